@@ -50,7 +50,7 @@ def score(results: Results, run: Finetuning) -> float:
 
 
 def _run(corpus: str, flags: dict[str, Any], lr: float) -> Finetuning:
-    return Finetuning(corpus, {"mixed_precision": "bfloat16", "lr": lr, "seed": 0} | flags)
+    return Finetuning(corpus, {"lr": lr, "seed": 0} | flags)
 
 
 def _with_seeds(results: Results, rates: dict[str, list[Finetuning]], best_of: Any) -> Study[dict[str, Entry]]:
