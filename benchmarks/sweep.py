@@ -21,7 +21,7 @@ import filelock
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT), str(ROOT / "recipes")]  # last, so that an installed frugal_opt and its kernels come first
 
-from benchmarks.sweeps import ablations, finetuning, plots, studies, tables, training  # noqa: E402
+from benchmarks.sweeps import ablations, finetuning, follow_ups, plots, studies, tables, training  # noqa: E402
 from benchmarks.sweeps.runner import run_all  # noqa: E402
 from benchmarks.sweeps.runs import Record, Results, Run  # noqa: E402
 from benchmarks.sweeps.search import Study, advance  # noqa: E402
@@ -39,6 +39,8 @@ class Report(NamedTuple):
 STUDIES = {
     "comparison": Report(studies.comparison, tables.comparison),
     "targets": Report(studies.targets, tables.targets),
+    "standard-library": Report(follow_ups.standard_library, tables.standard_library),
+    "half-the-tokens": Report(follow_ups.half_the_tokens, tables.half_the_tokens),
     "large": Report(studies.large, tables.large),
     "ablations": Report(ablations.ablations, tables.ablations),
     "cola": Report(finetuning.cola, tables.finetuned, "finetuning.jsonl"),

@@ -31,6 +31,7 @@ from pretraining import parallel, ranks
 from pretraining.batches import stable_hash, training_batch, validation_batches
 from pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from pretraining.comparison import compare
+from pretraining.cpu_precision import slow_products_note
 from pretraining.errors import InputError
 from pretraining.flags import parse_flags, with_preset
 from pretraining.gradients import LossScaler, clip_gradients
@@ -111,6 +112,8 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
     say(f"{spec}: {parameters:,} parameters on {parallel.place(settings)}{resumed}")
     for note in savings_notes(spec, plan.settings):
         say(f"{spec} {note}.")
+    if slow := slow_products_note(settings.device, settings.weights_dtype, settings.mixed_precision):
+        say(slow)
     earlier, progress.layout = progress.layout, parallel.layout(settings)
     if earlier not in (None, progress.layout):
         say(f"Note: the run was on {earlier}, and goes on with {progress.layout}. Sums will round differently.")

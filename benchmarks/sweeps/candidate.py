@@ -15,9 +15,15 @@ class Ideas:
 
     beta1: float = 0.9
     beta2: float = 0.999
+    matrix_beta2: float | None = None  # of the second moments that a matrix's rows share
+    token_beta2: float | None = None  # and of those of embedding and head
+    side: str = "short"  # where the basis lies; or "input", "output"
+    shared_by: str = "long"  # the side with a second moment for each index; or "input", "output"
+    other_side: float = 1.0  # a matrix's remainder's weight in the span of the momentum's columns
     rank: float = 0.0625
     projection: str = "power"  # or "svd", "random"
     update_gap: int = 10
+    inertia: float = 0.0  # the old basis's weight in a power iteration, beside the gradient's weight of 1
     on_refresh: str = "carry"  # or "reset", "keep"
     # Rates, as multiples of lr.
     matrix: float = 1.0
@@ -53,10 +59,11 @@ class Candidate(torch.optim.Optimizer):
             (param,) = group["params"]
             state = self.state[param]
             state["step"] = state.get("step", 0) + 1
-            param.sub_(self._direction(param.grad, state, group["role"]), alpha=group["lr"])
+            state["role"] = group["role"]
+            param.sub_(self._direction(param.grad, state), alpha=group["lr"])
 
-    def _direction(self, grad: Tensor, state: dict[str, Any], role: str) -> Tensor:
-        ideas = self.ideas
+    def _direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        ideas, role = self.ideas, state["role"]
         rule = {"vector": "adam", "embedding": ideas.embedding_rule, "head": ideas.head_rule}.get(role)
         if rule == "adam":
             return _average(state, "first", grad, ideas.beta1) / self._root(state, "second", grad.square())
@@ -70,12 +77,14 @@ class Candidate(torch.optim.Optimizer):
         outputs, inputs = grad.shape
         if role == "head" and ideas.head_subspace is not None:
             return self._split(grad, state, ideas.head_subspace / ideas.head, 1.0)
-        if outputs >= inputs:
-            return self._split(grad, state, ideas.subspace, ideas.remainder)
-        return self._split(grad.T, state, ideas.subspace, ideas.remainder).T * (outputs / inputs) ** ideas.fan_in_power
+        on_inputs = {"short": outputs >= inputs, "input": True, "output": False}[ideas.side]
+        by_outputs = {"long": outputs >= inputs, "input": False, "output": True}[ideas.shared_by]
+        parts = (state, ideas.subspace, ideas.remainder, int(on_inputs == by_outputs))
+        direction = self._split(grad, *parts) if on_inputs else self._split(grad.T, *parts).T
+        return direction * min(1, outputs / inputs) ** ideas.fan_in_power
 
-    def _split(self, grad: Tensor, state: dict[str, Any], inner: float, outer: float) -> Tensor:
-        """`grad` is long x short."""
+    def _split(self, grad: Tensor, state: dict[str, Any], inner: float, outer: float, shared_dim: int = 1) -> Tensor:
+        """The basis spans the rows of `grad`, and a second moment is shared along `shared_dim`."""
         ideas = self.ideas
         if (state["step"] - 1) % ideas.update_gap == 0:
             self._refresh(grad, state)
@@ -85,9 +94,12 @@ class Candidate(torch.optim.Optimizer):
         momentum = _average(state, "first", low, ideas.beta1).lerp_(low, ideas.fresh)
 
         squares = (grad if ideas.second_moment == "gradient" else remainder).square()
-        root = self._root(state, "rows", squares.mean(1, keepdim=True))
+        root = self._root(state, "rows", squares.mean(shared_dim, keepdim=True))
         if ideas.scaling == "rows_and_columns":
             root = root * self._root(state, "columns", (squares / root.square()).mean(0, keepdim=True))
+        if ideas.other_side != 1 and state["role"] == "matrix":
+            leading = torch.linalg.qr(momentum / root).Q
+            remainder = remainder - (1 - ideas.other_side) * leading @ (leading.T @ (remainder / root)) * root
         if ideas.inside == "momentum":
             return (inner * momentum @ basis.T + outer * remainder) / root
         if ideas.inside == "orthogonal":
@@ -99,7 +111,7 @@ class Candidate(torch.optim.Optimizer):
 
     def _refresh(self, grad: Tensor, state: dict[str, Any]) -> None:
         ideas, old = self.ideas, state.get("basis")
-        rank = max(1, round(ideas.rank * grad.shape[1]))
+        rank = max(1, round(ideas.rank * min(grad.shape)))
         basis = torch.randn(grad.shape[1], rank, generator=self.generator)
         if ideas.projection == "svd":
             basis = torch.linalg.svd(grad, full_matrices=False).Vh[:rank].T
@@ -108,7 +120,10 @@ class Candidate(torch.optim.Optimizer):
         else:
             basis = basis if old is None else old
             for _ in range(4 if old is None else 1):
-                basis = torch.linalg.qr(grad.T @ (grad @ basis)).Q
+                pulled = grad.T @ (grad @ basis)
+                if old is not None and ideas.inertia:
+                    pulled += ideas.inertia * old * pulled.norm(dim=0)
+                basis = torch.linalg.qr(pulled).Q
         state["basis"] = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()
         if old is not None and ideas.on_refresh == "carry":
             state["first"] = state["first"] @ (old.T @ state["basis"])
@@ -116,7 +131,8 @@ class Candidate(torch.optim.Optimizer):
             del state["first"]
 
     def _root(self, state: dict[str, Any], name: str, squares: Tensor) -> Tensor:
-        return _average(state, name, squares, self.ideas.beta2).sqrt_().add_(_EPS)
+        own = {"matrix": self.ideas.matrix_beta2, "vector": None}.get(state["role"], self.ideas.token_beta2)
+        return _average(state, name, squares, own or self.ideas.beta2).sqrt_().add_(_EPS)
 
 
 def _average(state: dict[str, Any], name: str, value: Tensor, beta: float) -> Tensor:

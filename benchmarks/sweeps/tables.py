@@ -74,6 +74,18 @@ def targets(results: Results, found: dict[str, Targets]) -> str:
     return markdown_table(["", *found], [[label, *(cells[label] for cells in columns)] for label in columns[0]])
 
 
+def standard_library(results: Results, seeds: dict[str, list[Run]]) -> str:
+    rows = [
+        [label, _rates(runs[0]), _spread([results.perplexity(run) for run in runs], 2)] for label, runs in seeds.items()
+    ]
+    return markdown_table(["", "Rates", "Perplexity, three seeds"], rows)
+
+
+def half_the_tokens(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
+    rows = [[label, *(_shown(results.perplexity(run)) for run in runs)] for label, runs in pairs.items()]
+    return markdown_table(["Optimizer", "All the tokens", "Half of them"], rows)
+
+
 def large(results: Results, runs: dict[str, Run]) -> str:
     rows = [
         [label, _rates(run), _shown(results.perplexity(run)), f"{bytes_a_parameter(results, run):.2f}"]

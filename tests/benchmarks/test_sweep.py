@@ -124,3 +124,15 @@ def test_bad_input_is_named(tmp_path, capsys, content, message):
     (tmp_path / "pretraining.jsonl").write_text(content)
     assert sweep.main(["comparison", "--results", str(tmp_path)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_emulated_bfloat16_gives_autocasts_gradients():
+    model = training._model(MICRO, 0)
+    windows = torch.randint(MICRO.vocabulary, (4, 17), generator=torch.Generator().manual_seed(0))
+
+    def gradient(precision):
+        loss = training._mean_loss(model, windows, precision)
+        return torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
+
+    native, emulated, exact = map(gradient, ("bfloat16", "emulated bfloat16", "no"))
+    assert (emulated - native).norm() < (exact - native).norm() / 4

@@ -1,0 +1,32 @@
+"""Studies of what the main ones leave open: LeanAdamW's one loss, and the Subset-Norm paper's claim about tokens."""
+
+from dataclasses import replace
+
+from benchmarks.sweeps import ablations, studies
+from benchmarks.sweeps.runs import Results, Run
+from benchmarks.sweeps.search import Study, rate, step_of
+
+
+def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
+    """Three seeds of each. No default was chosen by these."""
+    found = (yield from studies.targets(results))["Standard library"]
+    lean = studies.middle(found.lean)
+    runs = {
+        "AdamW, tuned": found.tuned,
+        "`LeanAdamW`": lean,
+        "The same at the next higher rate": replace(lean, lr=rate(step_of(lean.lr) + 1)),
+        "The remainder damped on both sides": replace(ablations.TWO_SIDED, setting=lean.setting),
+    }
+    seeds = {label: [replace(run, seed=seed) for seed in studies.SEEDS] for label, run in runs.items()}
+    yield [run for each in seeds.values() for run in each]
+    return seeds
+
+
+def half_the_tokens(results: Results) -> Study[dict[str, tuple[Run, Run]]]:
+    """The best run of each, and the same with a whole schedule of half the length."""
+    entries = yield from studies.comparison(results)
+    best = {label: entries[label].seeds[0] for label in (studies.ADAMW, studies.TWO_RATES, "AdamSNSM", studies.LEAN)}
+    half = replace(studies.SMALLEST, steps=studies.SMALLEST.steps // 2)
+    pairs = {label: (run, replace(run, setting=half)) for label, run in best.items()}
+    yield [shorter for _, shorter in pairs.values()]
+    return pairs
