@@ -27,6 +27,7 @@ from finetuning.settings import FREE_ON_RESUME, Settings
 from finetuning.tasks import Task, open_task
 from finetuning.training import Watcher, build_trainer, check_optimizer, last_whole_checkpoint, optimizer_options
 from pretraining import storage
+from pretraining.cpu_precision import slow_products_note
 from pretraining.errors import InputError
 from pretraining.flags import parse_flags, resumed_settings, with_preset
 from pretraining.memory import PeakMemory
@@ -53,11 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         return stopped(interruption, out)
     if summary["status"] == "diverged":
-        print(f"The loss was not finite after step {summary['steps']}. Lower --lr. The log is in {out}")
+        print(f"The loss or a score was not finite after step {summary['steps']}. Lower --lr. The log is in {out}")
         return 1
     scores = ", ".join(f"{name} {value:.4f}" for name, value in summary["validation"].items())
     state, peak = (format_bytes(summary[key]) for key in ("optimizer_state_bytes", "peak_memory_bytes"))
     print(f"\nValidation: {scores}\nOptimizer state {state}, peak memory {peak}\nResults are in {out}")
+    if summary["validation"]["loss"] > 2 * (before := summary["initial_validation"]["loss"] or math.inf):
+        print(f"Note: the validation loss has more than doubled from {before:.4f}. Lower --lr, or train for less long.")
     return 0
 
 
@@ -70,6 +73,8 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
     if stored and (summary := run.read_summary()):
         return summary
     check_optimizer(settings)
+    if slow := slow_products_note(settings.device, settings.weights_dtype, settings.mixed_precision):
+        print(slow)
     memory = PeakMemory(torch.device(check_device(str(settings.device))))
     transformers.set_seed(settings.seed)
     task = open_task(settings)
@@ -123,6 +128,8 @@ def train(trainer: Any, task: Task, settings: Settings, run: RunFolder, memory: 
     diverged = watcher.diverged or None in validation.values() or not math.isfinite(validation["loss"])
     if not diverged:
         model = task.model.merge_and_unload() if settings.lora_rank else task.model
+        if task.use_cache is not None:
+            model.config.use_cache = task.use_cache
         with storage.atomic(run.path / "model") as partial:
             model.save_pretrained(partial)
             task.tokenizer.save_pretrained(partial)

@@ -47,12 +47,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)# ]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)# ]*)#?([^) ]*)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], target
 
 
 def test_the_contributors_projection_chooses_what_it_says(monkeypatch):
-    namespace = {}
+    namespace = dict(vars(frugal_opt.projections))
     exec(EXAMPLE.search((ROOT / "docs" / "contributing.md").read_text())["code"], namespace)
     monkeypatch.setitem(frugal_opt.projections.PROJECTIONS, "topk", namespace["HeaviestColumns"]())
     param = torch.zeros(3, 2, requires_grad=True)

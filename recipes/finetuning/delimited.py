@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import statistics
 from collections.abc import Iterator
 
 from pretraining.errors import InputError
@@ -26,6 +27,7 @@ def rows_of(text: str, delimiter: str, name: str) -> Iterator[Row]:
         rows: Iterator[Row] = ((number, line.split("\t")) for number, line in enumerate(lines, 1))
     else:
         rows = _quoted_rows(text, delimiter, name)
+        rows = _without_swallowed_rows(rows, lines, name) if delimiter == "\t" else rows
     for number, cells in rows:
         is_hint = number == 1 and re.fullmatch(r'"?sep=."?', lines[0], re.IGNORECASE)
         if any(cell.strip() for cell in cells) and not is_hint:
@@ -35,13 +37,27 @@ def rows_of(text: str, delimiter: str, name: str) -> Iterator[Row]:
 def _has_literal_quotes(lines: list[str]) -> bool:
     """GLUE's TSV files have no quoting, so a sentence may open a quote and never close it. Excel's and pandas' have.
 
-    A writer that quotes does so for every cell with a quote in it, and its line breaks in cells make lines uneven.
+    A writer that quotes does so for every cell with a quote in it, and its line breaks in cells make lines short.
     """
     rows = [line.split("\t") for line in lines if line.strip()]
     while rows and len(rows[0]) == 1:  # a title
         rows.pop(0)
-    is_even = len({len(row) for row in rows}) == 1
-    return is_even and any('"' in cell and not _QUOTED.fullmatch(cell) for row in rows for cell in row)
+    with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _QUOTED.fullmatch(cell) for cell in row)}
+    widths = [len(row) for row in rows]
+    return bool(rows) and with_stray_quotes == {min(widths)} == {statistics.mode(widths)}
+
+
+def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) -> Iterator[Row]:
+    """In a TSV file that only seems quoted, a quote that opens one text and ends a later one would join their rows."""
+    for number, cells in rows:
+        spanned = lines[number - 1 : number + sum(cell.count("\n") for cell in cells)]
+        holds_rows = any("\t" in cell and "\n" in cell for cell in cells)
+        if holds_rows and all("\t" in line.strip() for line in spanned if line.strip()):
+            raise InputError(
+                f"{name}, line {number}: a quote opens here and closes on line {number + len(spanned) - 1}, which "
+                "would join several rows. Give every line the same number of tabs, or save the file as CSV."
+            )
+        yield number, cells
 
 
 def _quoted_rows(text: str, delimiter: str, name: str) -> Iterator[Row]:

@@ -11,23 +11,29 @@ class Task(NamedTuple):
     score: str
     # Each layout is the text columns and then the label's. The first is the hub's.
     layouts: tuple[tuple[str, ...], ...]
+    # Each way to spell the labels, in the hub's order.
+    labels: tuple[tuple[str, ...], ...] = (("0", "1"),)
     validation_split: str = "validation"
+    spare_files: tuple[str, ...] = ()  # named like validation data in the task's folder, and not that split
 
 
 _PAIR = ("sentence1", "sentence2", "label")
+_ENTAILMENT = (("0", "1"), ("entailment", "not_entailment"))
 TASKS = {
     "cola": Task("matthews_correlation", (("sentence", "label"), ("4", "2"))),
     "sst2": Task("accuracy", (("sentence", "label"),)),
-    "mrpc": Task("f1", (_PAIR, ("#1 String", "#2 String", "Quality"))),
+    "mrpc": Task("f1", (_PAIR, ("#1 String", "#2 String", "Quality")), spare_files=("dev_ids.tsv",)),
     "qqp": Task("f1", (("question1", "question2", "label"), ("question1", "question2", "is_duplicate"))),
-    "stsb": Task("pearson_correlation", (_PAIR, ("sentence1", "sentence2", "score"))),
+    "stsb": Task("pearson_correlation", (_PAIR, ("sentence1", "sentence2", "score")), labels=()),
     "mnli": Task(
         "accuracy",
         (("premise", "hypothesis", "label"), ("sentence1", "sentence2", "gold_label")),
+        (("0", "1", "2"), ("entailment", "neutral", "contradiction")),
         "validation_matched",
+        ("dev_mismatched.tsv",),
     ),
-    "qnli": Task("accuracy", (("question", "sentence", "label"),)),
-    "rte": Task("accuracy", (_PAIR,)),
+    "qnli": Task("accuracy", (("question", "sentence", "label"),), _ENTAILMENT),
+    "rte": Task("accuracy", (_PAIR,), _ENTAILMENT),
     "wnli": Task("accuracy", (_PAIR,)),
 }
 

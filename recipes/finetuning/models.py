@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers
 from pretraining import tokenization
 from pretraining.errors import InputError
 
@@ -23,6 +24,18 @@ def load_model(auto_class: Any, settings: Settings, **config: Any) -> Any:
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # the rest lists every kind of model
         raise InputError(f"Cannot load --model {settings.model_name} for --task {settings.task}: {reason}") from error
+
+
+def in_the_models_order(names: list[str], settings: Settings) -> list[str]:
+    """A classifier that already has these labels keeps its head, so each must keep its output."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(settings.model_name, trust_remote_code=False)
+    except (OSError, ValueError):
+        return names  # loading the model reports it
+    outputs = {str(name).casefold(): number for number, name in (config.id2label or {}).items()}
+    if outputs.keys() != {name.casefold() for name in names}:
+        return names
+    return sorted(names, key=lambda name: outputs[name.casefold()])
 
 
 def check_length(model: Any, tokenizer: Any, longest: int, settings: Settings) -> None:

@@ -84,7 +84,9 @@ class Settings:
         if self.batch_size % self.grad_accumulation:
             raise InputError(f"--grad-accumulation {self.grad_accumulation} must divide --batch-size.")
         if self.step_in_backward and self.grad_accumulation > 1:
-            raise InputError("--step-in-backward saves nothing with --grad-accumulation. Leave one of them out.")
+            raise InputError("Stepping in backward saves nothing with --grad-accumulation. Add --no-step-in-backward.")
+        if self.model == "":
+            raise InputError("Name the pretrained model with --model: a hub name or a folder.")
         if self.data is None and self.task not in TASKS:
             raise InputError(f"--task {self.task} needs --data. Only a GLUE task, such as --task cola, does not.")
         if len(self.text_column) > 2:

@@ -1,6 +1,8 @@
 """Reads texts and labels from CSV, TSV, JSON, JSON Lines and Parquet files."""
 
 import json
+import math
+import statistics
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +28,11 @@ class Example(NamedTuple):
     texts: tuple[str, ...]
     label: str
     place: str  # the file and the line, for messages
+    columns: Layout
+
+
+class MissingColumn(InputError):
+    pass
 
 
 def kind_of(path: Path) -> str | None:
@@ -93,17 +100,26 @@ def _from_delimited(text: str, kind: str, layouts: Sequence[Layout], name: str) 
         for delimiter in sorted(fitting, key=lambda each: len({len(cells) for _, cells in starts[each]})):
             return _from_rows(rows_of(text, delimiter, name), layout, positions, len(starts[delimiter][0][1]), name)
 
-    firsts = [start[0][1] for start in starts.values() if start] or [
+    firsts = [_below_titles(start) for start in starts.values() if start] or [
         cells for _, cells in rows_of(text, next(iter(starts)), name)
     ]
     raise _missing_column(name, max(firsts, key=len, default=[]), layouts)
 
 
+def _below_titles(start: list[Row]) -> list[str]:
+    """The first row with several cells filled, if most have."""
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in start]
+    usual = max(statistics.multimode(filled))
+    return next(cells for (_, cells), count in zip(start, filled, strict=True) if count >= min(usual, 2))
+
+
 def _from_rows(rows: Iterable[Row], layout: Layout, positions: list[int], width: int, name: str) -> list[Example]:
-    examples = []
+    rows, examples = list(rows), []
+    # Where the last column may be empty, an empty cell too many can come from a delimiter in the text.
+    longest = math.inf if width - 1 in positions else max(width, min((len(cells) for _, cells in rows), default=0))
     for number, cells in rows:
         place = f"{name}, line {number}"
-        if len(cells) <= max(positions) or any(cell.strip() for cell in cells[width:]):
+        if not max(positions) < len(cells) <= longest or any(cell.strip() for cell in cells[width:]):
             raise InputError(
                 f"{place} has {len(cells)} cells, and the first row has {width}. "
                 "Add what is missing, or put quotes around a text that holds the delimiter."
@@ -123,7 +139,7 @@ def _example(values: list[Any], layout: Layout, place: str) -> Example:
         raise InputError(f"{place} has no label in column {layout[-1]!r}. Fill it in, or delete the row.")
     if not any(texts):  # such as a row of totals, whose number would become a class
         raise InputError(f"{place} has no text in column {layout[0]!r}. Fill it in, or delete the row.")
-    return Example(tuple(texts), label, place)
+    return Example(tuple(texts), label, place, layout)
 
 
 def is_numbered(layout: Layout) -> bool:
@@ -147,7 +163,7 @@ def _missing_column(place: str, names: Sequence[Any], layouts: Sequence[Layout])
     folded = [_folded(name) for name in names]
     missing = min(([column for column in layout if _folded(column) not in folded] for layout in layouts), key=len)
     shown = ", ".join(repr(str(name)[:40]) for name in names[:20]) or "none"
-    return InputError(f"{place} has no column {' or '.join(map(repr, missing))}. Its columns: {shown}. {_NAME_THEM}")
+    return MissingColumn(f"{place} has no column {' or '.join(map(repr, missing))}. Its columns: {shown}. {_NAME_THEM}")
 
 
 def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:

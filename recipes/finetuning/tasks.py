@@ -5,23 +5,25 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from pretraining import storage
 from pretraining.batches import validation_batches
 from pretraining.errors import InputError
+from pretraining.readers import SUPPORTED
 from pretraining.settings import Settings as PretrainingSettings
-from pretraining.sources import open_source
+from pretraining.sources import Source, open_source
 from pretraining.token_cache import Corpus, tokenize_once
 
 from . import glue, scores
-from .examples import class_names, label_name, load_examples, number_of
-from .models import check_length, load_model, load_tokenizer
+from .examples import load_examples
+from .labels import class_names, label_name, number_of
+from .models import check_length, in_the_models_order, load_model, load_tokenizer
 from .settings import LANGUAGE_MODELLING, Settings
-from .tables import Example
+from .tables import Example, kind_of
 
 
 @dataclass
@@ -35,6 +37,9 @@ class Task:
     digest: str  # of the data, which a resumed run must find unchanged
     compute_metrics: Callable[[Any], dict[str, float]] | None = None
 
+    def __post_init__(self) -> None:
+        self.use_cache = getattr(self.model.config, "use_cache", None)  # Trainer turns it off in the model's config
+
 
 def open_task(settings: Settings) -> Task:
     """Checks the data before it loads any weights."""
@@ -43,13 +48,16 @@ def open_task(settings: Settings) -> Task:
 
 def _labelled(settings: Settings) -> Task:
     splits = load_examples(settings)
-    names = ["value"] if settings.is_regression else class_names(splits, settings)
+    names = ["value"] if settings.is_regression else class_names(splits.train, splits.validation, settings)
+    names = names if settings.labels else in_the_models_order(names, settings)
     ids = {name: number for number, name in enumerate(names)}
     train_targets, validation_targets = (
         [number_of(example) if settings.is_regression else ids[label_name(example.label)] for example in examples]
         for examples in (splits.train, splits.validation)
     )
     print(f"Data: {splits.description}. {len(splits.train):,} training and {len(splits.validation):,} validation rows.")
+    *texts, label = splits.train[0].columns
+    print(f"Columns: {' and '.join(map(repr, texts))} for the text, {label!r} for the label")
     if not settings.is_regression:
         counts = Counter(train_targets)
         print("Labels:", ", ".join(f"{name!r} ({counts[ids[name]]:,})" for name in names[:20]), flush=True)
@@ -66,7 +74,7 @@ def _labelled(settings: Settings) -> Task:
         label2id=ids,
         problem_type="regression" if settings.is_regression else "single_label_classification",
         pad_token_id=tokenizer.pad_token_id,
-        ignore_mismatched_sizes=True,  # a head for other labels is replaced
+        ignore_mismatched_sizes=True,  # a head for another number of labels is replaced
     )
     check_length(model, tokenizer, max(len(row["input_ids"]) for row in train + validation), settings)
 
@@ -92,27 +100,40 @@ def _encoded(examples: list[Example], targets: list[Any], tokenizer: Any, settin
 
 
 class _Windows(torch.utils.data.Dataset):
-    """The training tokens, cut into examples of one length."""
+    """The training tokens, cut into examples of one length that each begin with `start`."""
 
-    def __init__(self, corpus: Corpus, length: int) -> None:
-        self.corpus, self.length = corpus, length
+    def __init__(self, corpus: Corpus, length: int, start: list[int]) -> None:
+        self.corpus, self.length, self.start = corpus, length - len(start), start
 
     def __len__(self) -> int:
         return self.corpus.counts["train"] // self.length
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         ids = self.corpus.tokens("train")[index * self.length : (index + 1) * self.length]
-        return _predicting_itself(torch.from_numpy(np.asarray(ids, dtype=np.int64)))
+        return _predicting_itself(self.start + ids.tolist())
 
 
-def _predicting_itself(ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {"input_ids": ids, "labels": ids}
+def _predicting_itself(ids: list[int]) -> dict[str, torch.Tensor]:
+    return dict.fromkeys(("input_ids", "labels"), torch.tensor(ids))
+
+
+def _start_of_text(tokenizer: Any) -> list[int]:
+    """The token that LLaMA, Mistral and Gemma see before every text. GPT-2 and Qwen have none."""
+    first = tokenizer("a")["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] else []
+
+
+def _open_text(settings: Settings) -> Source:
+    path = Path(str(settings.data))
+    if path.is_file() and kind_of(path) in ("csv", "tsv"):
+        raise InputError(f"{path} is a table, and causal-lm reads {SUPPORTED}. For labels, add --task classification.")
+    return open_source(settings.data, settings.data_config, settings.text_field)
 
 
 def _language_modelling(settings: Settings) -> Task:
     if settings.seq_len < 2:
         raise InputError("--seq-len must be 2 or more for causal-lm.")
-    source = open_source(settings.data, settings.data_config, settings.text_field)
+    source = _open_text(settings)
     if source.streamed and not settings.steps:
         raise InputError(f"{source.name} is streamed, so it has no epochs. Say how long to train with --steps.")
     cache = PretrainingSettings(cache_dir=settings.cache_dir).cache
@@ -126,11 +147,12 @@ def _language_modelling(settings: Settings) -> Task:
             f"Too little text in {source.name}: {corpus.counts['train']:,} tokens for training and "
             f"{corpus.counts['validation']:,} for validation. Add text, or lower --seq-len."
         )
+    start = _start_of_text(tokenizer)
     windows = validation_batches(corpus, settings.eval_tokens, 1, settings.seq_len - 1)
-    validation = [_predicting_itself(window) for (window,) in windows]
+    validation = [_predicting_itself((start + window.tolist())[: settings.seq_len]) for (window,) in windows]
     model = load_model(transformers.AutoModelForCausalLM, settings)
     if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
         raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
     check_length(model, tokenizer, settings.seq_len, settings)
-    train = _Windows(corpus, settings.seq_len)
+    train = _Windows(corpus, settings.seq_len, start)
     return Task(model, tokenizer, train, validation, transformers.default_data_collator, "perplexity", corpus.digest)

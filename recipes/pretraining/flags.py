@@ -21,7 +21,7 @@ PRESET_FOLDER = Path(__file__).resolve().parent.parent / "presets"
 
 def setting(default: Any, group: str, help: str, rule: Rule | None = None, **argument: Any) -> Any:
     if isinstance(default, bool):
-        argument.setdefault("action", "store_true")
+        argument["action"] = argparse.BooleanOptionalAction  # so that a preset's switch can be turned off
         rule = ("true or false", lambda value: isinstance(value, bool))
     elif isinstance(default, int | float):
         argument |= {"type": type(default), "metavar": "N" if isinstance(default, int) else "X"}

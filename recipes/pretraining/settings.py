@@ -1,6 +1,5 @@
 """Every setting of a run: its default, its allowed values and its command-line flag."""
 
-import argparse
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,12 +86,7 @@ class Settings:
     parallel: str | None = setting(
         None, "hardware", "under torchrun, replicate the model or shard it (default: ddp)", choices=("ddp", "fsdp")
     )
-    cpu_offload: bool = setting(
-        False,
-        "hardware",
-        "with --parallel fsdp, keep weights, gradients and state on the CPU",
-        action=argparse.BooleanOptionalAction,
-    )
+    cpu_offload: bool = setting(False, "hardware", "with --parallel fsdp, keep weights, gradients and state on the CPU")
     mixed_precision: str = setting(
         "no", "hardware", "compute in this dtype over float32 weights", choices=("no", "bfloat16", "float16")
     )

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import datasets
 import pytest
+import tokenizers
 import torch
 import transformers
 from finetune import finetune, main
+from finetuning.settings import Settings
+from finetuning.tasks import open_task
 from pretraining.flags import presets
 from pretraining.sources import open_source
 from pretraining.tokenization import train_bpe
@@ -101,7 +104,46 @@ def test_the_7b_preset_frees_each_gradient_and_keeps_bfloat16(modelling, tmp_pat
     monkeypatch.setattr("finetuning.training.Watcher.on_pre_optimizer_step", note)
     finetune(tmp_path, **modelling, preset="7b-24gb")
     assert held and not any(held)
-    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.bfloat16
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert (saved.dtype, saved.config.use_cache) == (torch.bfloat16, True)
+
+
+def test_the_7b_preset_needs_a_model_and_its_switches_turn_off(modelling, tmp_path, capsys):
+    assert main(["--preset", "7b-24gb", "--data", str(modelling["data"]), "--out", str(tmp_path)]) == 2
+    assert "Name the pretrained model with --model" in capsys.readouterr().err
+    own = {"preset": "7b-24gb", "steps": 1, "grad_accumulation": 2, "no_step_in_backward": True, "out": tmp_path}
+    assert main(flags(modelling | own)) == 0
+
+
+def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):
+    plain = open_task(Settings(**modelling))
+    tokenizer, folder = plain.tokenizer, shutil.copytree(modelling["model"], tmp_path / "model")
+    tokenizer.bos_token = tokenizer.eos_token
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        f"{tokenizer.bos_token} $A", special_tokens=[(tokenizer.bos_token, tokenizer.bos_token_id)]
+    )
+    tokenizer.save_pretrained(folder)
+    marked = open_task(Settings(**modelling | {"model": str(folder)}))
+    for before, after in ((plain.train[0], marked.train[0]), (plain.validation[0], marked.validation[0])):
+        assert after["input_ids"].tolist() == [tokenizer.bos_token_id, *before["input_ids"][:-1].tolist()]
+
+
+def test_a_classifier_that_has_the_labels_keeps_their_order(classifying, tmp_path, capsys):
+    first = finetune(tmp_path, **classifying, labels=["other", "cat"])
+    assert "Columns: 'text' for the text, 'label' for the label" in capsys.readouterr().out
+    second = finetune(tmp_path / "again", **classifying | {"model": str(tmp_path / "model"), "steps": 1})
+    assert second["initial_validation"] == first["validation"]
+
+
+def test_a_run_that_ends_far_worse_says_so(classifying, tmp_path, capsys):
+    assert main(flags(classifying | {"out": tmp_path, "lr": 10, "steps": 3})) == 0
+    assert "the validation loss has more than doubled" in capsys.readouterr().out
+
+
+def test_a_table_given_to_a_language_model_points_to_classification(modelling, tmp_path, capsys):
+    (table := tmp_path / "a.csv").write_text("text,label\nfine,1\n")
+    assert main(flags(modelling | {"data": table, "out": tmp_path / "run"})) == 2
+    assert re.search(r"a\.csv is a table.*--task classification", capsys.readouterr().err)
 
 
 def test_a_glue_task_comes_from_the_hub_by_name(files, tmp_path, monkeypatch):

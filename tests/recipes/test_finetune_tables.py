@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from finetuning import glue, scores
-from finetuning.examples import class_names, load_examples, number_of
+from finetuning import glue, labels, scores
+from finetuning.examples import load_examples
+from finetuning.labels import number_of
 from finetuning.settings import Settings
 from pretraining.errors import InputError
 
@@ -42,6 +43,10 @@ def load(tmp_path, name, content, **settings):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = Settings(data=str(path), validation=[str(path)], **settings)
     return load_examples(settings), settings
+
+
+def class_names(splits, settings):
+    return labels.class_names(splits.train, splits.validation, settings)
 
 
 def rows_in(splits):
@@ -106,6 +111,14 @@ def test_each_glue_task_finds_its_columns(tmp_path, task, layout):
     [
         ("a.csv", "text,stars\nfine,1\n", r"a\.csv has no column 'label'\. Its columns: 'text', 'stars'"),
         ("a.csv", "body;label\nfine;1\n", r"a\.csv has no column 'text'\. Its columns: 'body', 'label'"),
+        ("a.csv", "My export\ntext,stars\nfine,1\n", r"no column 'label'\. Its columns: 'text', 'stars'"),
+        ("a.csv", "My export,\ntext,stars\nfine,1\n", r"no column 'label'\. Its columns: 'text', 'stars'"),
+        ("a.csv", "text,label,note\nfine,1,\ngood, but long,0,\n", r"a\.csv, line 3 has 4 cells"),
+        ("a.tsv", 'text\tlabel\n"open\t1\t\nmiddle\t0\nshut"\t1\nmore\t0\n', "line 2: a quote opens here .* line 4"),
+        *(
+            ("a.csv", f"text,label\nx,1\ny,0\nz,{mark}\n", "line 4 has the label .* marks a missing value")
+            for mark in ("NA", "#N/A", "NULL", "nan", "#REF!")
+        ),
         ("a.jsonl", json_lines() + '{"text": "x"}', r"a\.jsonl, line 7 has no column 'label'"),
         ("a.csv", "", r"a\.csv has no rows"),
         ("a.csv", ",\n,\n", r"a\.csv has no rows"),
@@ -129,6 +142,55 @@ def test_each_glue_task_finds_its_columns(tmp_path, task, layout):
 def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         class_names(*load(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("line", [0, 2, 4])
+def test_a_spare_tab_does_not_make_a_tsv_quoted(tmp_path, line):
+    rows = [('"open', "1"), ("middle", "0"), ('shut"', "1"), ("more", "0")]
+    lines = ["\t".join(row) + "\t" * (number == line) for number, row in enumerate([("text", "label"), *rows])]
+    assert rows_in(load(tmp_path, "a.tsv", "\n".join(lines))[0]) == rows
+
+
+@pytest.mark.parametrize("header", [("text", "label"), ("label", "text")])
+def test_a_quoted_tsv_keeps_tabs_and_line_breaks(tmp_path, header):
+    rows = [("def f():\n\treturn 1", "1"), ("a\tb", "0"), ("plain", "1")]
+    content = delimited([row if header[0] == "text" else row[::-1] for row in rows], "\t", header)
+    assert rows_in(load(tmp_path, "a.tsv", content)[0]) == rows
+
+
+@pytest.mark.parametrize("content", ["text,label\nx,1,\ny,0\n", "text,label,note\nx,1,,\ny,0,seen,\n"])
+def test_a_delimiter_may_end_a_line(tmp_path, content):
+    assert rows_in(load(tmp_path, "a.csv", content)[0]) == [("x", "1"), ("y", "0")]
+
+
+def test_a_glue_task_knows_its_labels(tmp_path):
+    with pytest.raises(InputError, match=r"line 4 has the unknown label '-1'. The labels in the task sst2"):
+        class_names(*load(tmp_path, "a.csv", "sentence,label\nx,1\ny,0\nz,-1\n", task="sst2"))
+    words = load(tmp_path, "a.csv", "premise,hypothesis,label\nx,y,neutral\n", task="mnli")
+    assert class_names(*words) == ["entailment", "neutral", "contradiction"]
+
+
+@pytest.mark.parametrize(("task", "spare"), [("mrpc", "dev_ids.tsv"), ("mnli", "dev_mismatched.tsv")])
+def test_a_glue_folder_validates_on_the_hubs_split(tmp_path, task, spare):
+    for name in ("train.tsv", "dev.tsv", spare):
+        (tmp_path / name).write_text(delimited([("x", "y", 1)], "\t", ("sentence1", "sentence2", "gold_label")))
+    assert len(load_examples(Settings(task, data=str(tmp_path), label_column="gold_label")).validation) == 1
+
+
+def test_an_unlabelled_file_in_a_folder_can_be_left_out(tmp_path):
+    (tmp_path / "train.csv").write_text(delimited(ROWS))
+    (tmp_path / "test.csv").write_text("id,text\n1,fine\n")
+    with pytest.raises(InputError, match=r"test\.csv has no column 'label'.*name the others with --data"):
+        load_examples(Settings(data=str(tmp_path)))
+
+
+def test_a_lone_label_is_pointed_out_and_never_held_out(tmp_path, capsys):
+    for lone in range(50):
+        rows = [(index, "pso" if index == lone else ("pos", "neg")[index % 2]) for index in range(50)]
+        (path := tmp_path / "all.csv").write_text(delimited(rows))
+        settings = Settings(data=str(path))
+        assert class_names(load_examples(settings), settings) == ["neg", "pos", "pso"]
+        assert f"line {lone + 2} has the label 'pso'" in capsys.readouterr().out
 
 
 def test_a_header_is_not_taken_for_an_example(tmp_path):

@@ -70,8 +70,17 @@ def test_the_manual_has_the_estimate_of_each_c4_preset(method):
     assert row.endswith(f"| {' | '.join(peaks)} |"), peaks
 
 
-def test_the_7b_preset_is_estimated_to_fit_24_gb():
-    settings = FinetuningSettings(**with_preset({"preset": "7b-24gb", "data": "text"}, "finetune"))
+SHAPES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SEVEN_BILLION = {
+    "LLaMA-7B": PRESETS["llama-7b"],
+    "Qwen2.5-7B": dict(zip(SHAPES, (3584, 18944, 28, 28, 4), strict=True), vocab_size=152_064),
+    "Mistral-7B": dict(zip(SHAPES, (4096, 14336, 32, 32, 8), strict=True), vocab_size=32_000),
+}
+
+
+@pytest.mark.parametrize("model", SEVEN_BILLION)
+def test_the_7b_preset_is_estimated_to_fit_24_gb(model):
+    settings = FinetuningSettings(**with_preset({"preset": "7b-24gb", "data": "text", "model": model}, "finetune"))
     workload = Workload(
         settings.weights_dtype,
         step_in_backward=settings.step_in_backward,
@@ -79,6 +88,6 @@ def test_the_7b_preset_is_estimated_to_fit_24_gb():
         batch_size=settings.batch_size,
         seq_len=settings.seq_len,
     )
-    peak = peak_in_gb(PRESETS["llama-7b"], settings.optimizer, workload)
+    peak = peak_in_gb(SEVEN_BILLION[model], settings.optimizer, workload)
     assert float(peak) < 21, "the CUDA context and fragmentation need room too"
-    assert f"a peak of {peak} GB" in (DOCS / "finetuning.md").read_text(), peak
+    assert f"| {model} | {peak} GB |" in (DOCS / "finetuning.md").read_text(), peak
