@@ -66,7 +66,7 @@ def compute(name: str, preset: str, ranks: int) -> Traffic:
         if rule.rank and projection == "svd":
             all_to_all = 4 * long * math.ceil(short / ranks) + ranks * short
             refresh += 8 * short**2 + wide * all_to_all
-        if rule.rank and projection == "power":
+        if rule.rank and projection in ("power", "tracking"):
             refresh += 4 * short * rule.rank + wide * low
         if wide and slot.method.tuning.on_refresh == "carry":
             refresh += low

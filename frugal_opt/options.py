@@ -140,7 +140,7 @@ ALLOWED: dict[str, Allowed] = {
     "alpha": _BETA,
     "rank": Allowed(_RANK_TEXT, _is_rank),
     "density": Allowed("a number in [0, 1]", lambda value: _is_number(value) and 0 <= value <= 1),
-    "projection": one_of("svd", "power", "random", "topk", "columns"),
+    "projection": one_of("svd", "power", "tracking", "random", "topk", "columns"),
     "side": one_of("short", "long", "both"),
     "proj_type": one_of("std", "reverse_std", "left", "right", "full"),
     "update_gap": _COUNT,

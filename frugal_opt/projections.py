@@ -168,6 +168,18 @@ class PowerIteration:
         return _qr_scratch(columns, rank)
 
 
+class Tracking(PowerIteration):
+    """Each vector moves only halfway to where a power iteration would put it, so the basis averages over gradients."""
+
+    def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:
+        if previous is None:
+            return (yield from super().choose(gradient, rank, previous))
+        pulled = yield from gradient.gram_times(previous)
+        peaks = pulled.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(pulled.dtype).tiny)
+        lengths = (pulled / peaks).square_().sum(1, keepdim=True).sqrt_() * peaks  # `pulled` squared could overflow
+        return {"basis": (yield from orthonormalize(pulled.addcmul_(previous, lengths), spare=previous))}
+
+
 class RandomBasis:
     subspace: ClassVar[Subspace] = "basis"
 
@@ -224,6 +236,7 @@ class RandomCoordinates(_Selection):
 PROJECTIONS: dict[str, Projection] = {
     "svd": TopSingular(),
     "power": PowerIteration(),
+    "tracking": Tracking(),
     "random": RandomBasis(),
     "topk": LargestColumns(),
     "columns": RandomColumns(),

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -18,3 +20,12 @@ def pytest_collection_modifyitems(config, items):
     # Under pytest-xdist, a file's tests share their fixtures, and the distributed tests share their ranks.
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ranks" if "ranks" in item.fixturenames else item.path.stem))
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate_state():
+    """accelerate keeps its settings for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

@@ -15,35 +15,35 @@ _FIRST = Run(Setting(), "Candidate", 1.7e-3)
 _DAMPED = _with(_FIRST, subspace=0.5)
 _FASTER_ENDS = _with(_DAMPED, embedding=12.0, vector=4.0)
 _HIGHER = Run(Setting(), "Candidate", 3e-3, {"update_gap": 40, "subspace": 0.25})
-DEFAULTS = _with(_HIGHER, subspace=0.4, head_rule="subspace", head_subspace=0.2, embedding=8.0, head=8.0)
-# The remainder's rate is 1.4 times the defaults'. The subspaces, embedding and head keep theirs, within 5%.
-_LONGER_REMAINDER = replace(_with(DEFAULTS, subspace=0.3, head_subspace=0.15, embedding=6.0, head=6.0), lr=4.2e-3)
-TWO_SIDED = _with(_LONGER_REMAINDER, other_side=0.2)
+_PLAIN_POWER = _with(_HIGHER, subspace=0.4, head_rule="subspace", head_subspace=0.2, embedding=8.0, head=8.0)
+# The remainder's rate is 1.4 times as high. The subspaces, embedding and head keep theirs, within 5%.
+_LONGER_REMAINDER = replace(_with(_PLAIN_POWER, subspace=0.3, head_subspace=0.15, embedding=6.0, head=6.0), lr=4.2e-3)
+DEFAULTS = _with(_PLAIN_POWER, inertia=1.0, update_gap=10)
 
 # The run before the change, and the change.
 _CHANGES: dict[str, tuple[Run, dict[str, Any]]] = {
     "Subspace at half weight, at a rate of 0.0017": (_FIRST, {"subspace": 0.5}),
     "Subspace at a quarter, at a rate of 0.003": (replace(_HIGHER, options={"update_gap": 40}), {"subspace": 0.25}),
     "Remainder at twice the weight": (_FIRST, {"remainder": 2.0}),
-    "Remainder at three quarters": (DEFAULTS, {"remainder": 0.75}),
-    "Remainder damped along the momentum's columns too": (DEFAULTS, {"other_side": 0.2}),
+    "Remainder at three quarters": (_PLAIN_POWER, {"remainder": 0.75}),
+    "Remainder damped along the momentum's columns too": (_PLAIN_POWER, {"other_side": 0.2}),
     "The same, with the remainder at 1.4 x the rate": (_LONGER_REMAINDER, {"other_side": 0.2}),
     "Rank 1/32, from 1/16": (_DAMPED, {"rank": 0.03}),
     "Rank 1/4": (_DAMPED, {"rank": 0.25}),
     "SVD, from a power iteration": (_DAMPED, {"projection": "svd"}),
     "A random subspace": (_DAMPED, {"projection": "random"}),
-    "The basis on the inputs, from the short side": (DEFAULTS, {"side": "input"}),
-    "A second moment for each output, from the long side": (DEFAULTS, {"shared_by": "output"}),
+    "The basis on the inputs, from the short side": (_PLAIN_POWER, {"side": "input"}),
+    "A second moment for each output, from the long side": (_PLAIN_POWER, {"shared_by": "output"}),
     "Gap 1, from 10": (_FASTER_ENDS, {"update_gap": 1}),
     "Gap 40": (_DAMPED, {"update_gap": 40}),
-    "Gap 10, with the old basis averaged in": (DEFAULTS, {"inertia": 1.0, "update_gap": 10}),
+    "Tracking every 10 steps, from a power iteration every 40": (_PLAIN_POWER, {"inertia": 1.0, "update_gap": 10}),
     "Momentum reset at a refresh, from carried": (_DAMPED, {"on_refresh": "reset"}),
     "Momentum kept as it is": (_DAMPED, {"on_refresh": "keep"}),
     "Nesterov's momentum": (_DAMPED, {"fresh": 0.3}),
-    "beta1 0.8, from 0.9": (DEFAULTS, {"beta1": 0.8}),
-    "beta1 0.95": (DEFAULTS, {"beta1": 0.95}),
-    "beta2 0.95 for the matrices, from 0.999": (DEFAULTS, {"matrix_beta2": 0.95}),
-    "beta2 0.95 for embedding and head": (DEFAULTS, {"token_beta2": 0.95}),
+    "beta1 0.8, from 0.9": (_PLAIN_POWER, {"beta1": 0.8}),
+    "beta1 0.95": (_PLAIN_POWER, {"beta1": 0.95}),
+    "beta2 0.95 for the matrices, from 0.999": (_PLAIN_POWER, {"matrix_beta2": 0.95}),
+    "beta2 0.95 for embedding and head": (_PLAIN_POWER, {"token_beta2": 0.95}),
     "A lower rate for matrices with many inputs": (_DAMPED, {"fan_in_power": 1.0}),
     "Embedding and head at 2 x, from 3 x": (_HIGHER, {"embedding": 2.0, "head": 2.0}),
     "Embedding and head at 8 x, from 3 x": (
@@ -51,11 +51,11 @@ _CHANGES: dict[str, tuple[Run, dict[str, Any]]] = {
         {"embedding": 8.0, "head": 8.0},
     ),
     "A subspace for the head": (_HIGHER, {"head_rule": "subspace"}),
-    "The head's subspace at full `scale`, from half": (DEFAULTS, {"head_subspace": 0.4}),
+    "The head's subspace at full `scale`, from half": (_PLAIN_POWER, {"head_subspace": 0.4}),
     "A subspace for the embedding too": (_with(_HIGHER, head_rule="subspace"), {"embedding_rule": "subspace"}),
-    "Full momentum on the head (`head_momentum`)": (DEFAULTS, {"head_rule": "momentum"}),
+    "Full momentum on the head (`head_momentum`)": (_PLAIN_POWER, {"head_rule": "momentum"}),
     "Adam on the embedding": (_FASTER_ENDS, {"embedding_rule": "adam"}),
-    "Vectors at 3 x": (DEFAULTS, {"vector": 3.0}),
+    "Vectors at 3 x": (_PLAIN_POWER, {"vector": 3.0}),
     "SCALE's head: momentum, then each token normalised": (_FASTER_ENDS, {"head_rule": "scale"}),
     "SCALE: that head, and no state for the matrices": (_FIRST, {"scaling": "instant", "head_rule": "scale"}),
     "RACS: second moments for rows and columns": (_FIRST, {"scaling": "rows_and_columns"}),

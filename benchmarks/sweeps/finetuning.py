@@ -17,15 +17,14 @@ _COLA = {"task": "cola", "model": "distilbert/distilbert-base-uncased", "epochs"
 _NOVELS = {"task": "causal-lm", "model": "distilbert/distilgpt2", "steps": 200, "batch_size": 4, "seq_len": 64}
 _FULL_RATES = (5e-5, 1e-4)
 _LEAN = "LeanAdamW:" + ",".join(f"{name}={value}" for name, value in lean(SMALLEST, 1.0).options.items())
-_COMPARED = {"AdamW": "AdamW", "LeanAdamW": _LEAN}
-# The flags and the two rates of each. Those that scale their steps down, or train less, need higher ones.
+# The flags and the two rates of each. Those that train fewer weights at the full rate need higher ones.
 _ON_COLA: dict[str, tuple[dict[str, Any], tuple[float, float]]] = {
     "AdamW": ({"optimizer": "AdamW"}, _FULL_RATES),
     "LeanAdamW": ({"optimizer": _LEAN}, _FULL_RATES),
     "LoRA, rank 8": ({"optimizer": "AdamW", "lora_rank": 8}, (5e-4, 1e-3)),
-    "AdamSNSM": ({"optimizer": "AdamSNSM"}, _FULL_RATES),
+    "AdamSNSM, rank 8": ({"optimizer": "AdamSNSM:rank=8"}, _FULL_RATES),
     "Frugal, 8 columns": ({"preset": "frugal-paper"}, (2e-4, 4e-4)),
-    "GaLore": ({"optimizer": "GaLore"}, (2e-4, 4e-4)),
+    "GaLore, rank 8": ({"optimizer": "GaLore:rank=8,scale=4"}, _FULL_RATES),
     "BAdam": ({"optimizer": "BAdam:freeze_inactive=true"}, (1e-4, 2e-4)),
 }
 
@@ -53,30 +52,28 @@ def _run(corpus: str, flags: dict[str, Any], lr: float) -> Finetuning:
     return Finetuning(corpus, {"lr": lr, "seed": 0} | flags)
 
 
-def _with_seeds(results: Results, rates: dict[str, list[Finetuning]], best_of: Any) -> Study[dict[str, Entry]]:
-    yield rates["AdamW"]
-    best = best_of(rates["AdamW"], key=lambda run: score(results, run))
-    seeds = {
-        name: [replace(best, flags=best.flags | {"optimizer": spec, "seed": seed}) for seed in SEEDS]
-        for name, spec in _COMPARED.items()
-    }
-    yield [run for runs in (*seeds.values(), *rates.values()) for run in runs]
-    return {name: Entry(runs, seeds.get(name, [])) for name, runs in rates.items()}
+def _seeds(run: Finetuning, **flags: Any) -> list[Finetuning]:
+    return [replace(run, flags=run.flags | flags | {"seed": seed}) for seed in SEEDS]
 
 
 def cola(results: Results) -> Study[dict[str, Entry]]:
     """DistilBERT on CoLA."""
     rates = {name: [_run("cola", _COLA | flags, lr) for lr in lrs] for name, (flags, lrs) in _ON_COLA.items()}
-    return _with_seeds(results, rates, max)
+    yield rates["AdamW"]
+    best = max(rates["AdamW"], key=lambda run: score(results, run))
+    seeds = {"AdamW": _seeds(best), "LeanAdamW": _seeds(best, optimizer=_LEAN)}
+    yield [run for runs in (*seeds.values(), *rates.values()) for run in runs]
+    return {name: Entry(runs, seeds.get(name, [])) for name, runs in rates.items()}
 
 
 def language_model(results: Results) -> Study[dict[str, Entry]]:
-    """DistilGPT2 on the novels."""
-    rates = {
-        name: [_run("novels", _NOVELS | {"eval_tokens": 8192, "optimizer": spec}, lr) for lr in (1e-4, 2e-4)]
-        for name, spec in _COMPARED.items()
-    }
-    return _with_seeds(results, rates, min)
+    """DistilGPT2 on the novels. LeanAdamW has one run, at AdamW's best rate."""
+    rates = [_run("novels", _NOVELS | {"eval_tokens": 8192, "optimizer": "AdamW"}, lr) for lr in (1e-4, 2e-4)]
+    yield rates
+    seeds = _seeds(min(rates, key=lambda run: score(results, run)))
+    ours = replace(seeds[0], flags=seeds[0].flags | {"optimizer": _LEAN})
+    yield [*seeds, ours]
+    return {"AdamW": Entry(rates, seeds), "LeanAdamW": Entry([ours], [])}
 
 
 def train(run: Finetuning, data: Path) -> Record:

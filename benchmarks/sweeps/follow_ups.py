@@ -1,21 +1,22 @@
-"""Studies of what the main ones leave open: LeanAdamW's one loss, and the Subset-Norm paper's claim about tokens."""
+"""Studies that add runs to what the main ones found."""
 
 from dataclasses import replace
 
-from benchmarks.sweeps import ablations, studies
+from benchmarks.sweeps import studies
 from benchmarks.sweeps.runs import Results, Run
-from benchmarks.sweeps.search import Study, rate, step_of
+from benchmarks.sweeps.search import Study
+
+_PLAIN_POWER = {"projection": "power", "update_gap": 40}
 
 
 def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
-    """Three seeds of each. No default was chosen by these."""
+    """Three seeds on the text that the defaults were not tuned on."""
     found = (yield from studies.targets(results))["Standard library"]
     lean = studies.middle(found.lean)
     runs = {
         "AdamW, tuned": found.tuned,
         "`LeanAdamW`": lean,
-        "The same at the next higher rate": replace(lean, lr=rate(step_of(lean.lr) + 1)),
-        "The remainder damped on both sides": replace(ablations.TWO_SIDED, setting=lean.setting),
+        "The same with a power iteration every 40 steps": replace(lean, options=lean.options | _PLAIN_POWER),
     }
     seeds = {label: [replace(run, seed=seed) for seed in studies.SEEDS] for label, run in runs.items()}
     yield [run for each in seeds.values() for run in each]

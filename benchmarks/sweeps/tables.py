@@ -108,10 +108,10 @@ def finetuned(results: Results, entries: dict[str, finetuning.Entry]) -> str:
     rows = [
         [
             label,
-            *(f"{finetuning.score(results, run):.{digits}f} at {run.flags['lr']:g}" for run in rates),
+            ", ".join(f"{finetuning.score(results, run):.{digits}f} at {run.flags['lr']:g}" for run in rates),
             _spread([finetuning.score(results, run) for run in seeds], digits) if seeds else "",
             f"{results.records[key_of(rates[0])]['state_bytes'] / 1e6:.1f}",
         ]
         for label, (rates, seeds) in entries.items()
     ]
-    return markdown_table(["", "Lower rate", "Higher rate", f"Three seeds at {first.flags['lr']:g}", "State, MB"], rows)
+    return markdown_table(["", "Seed 0, by rate", f"Three seeds at {first.flags['lr']:g}", "State, MB"], rows)

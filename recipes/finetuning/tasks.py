@@ -86,6 +86,7 @@ def _labelled(settings: Settings) -> Task:
     usual = "pearson_correlation" if settings.is_regression else "accuracy"
     score = glue.TASKS[settings.task].score if settings.task in glue.TASKS else usual
     digest = hashlib.sha256(json.dumps([names, train, validation]).encode()).hexdigest()
+    validation.sort(key=lambda row: len(row["input_ids"]))  # spares padding
     collator = transformers.DataCollatorWithPadding(tokenizer)
     return Task(model, tokenizer, train, validation, collator, score, digest, compute_metrics)
 

@@ -45,7 +45,7 @@ def test_ours_and_torchs_are_timed(tmp_path, capsys, dtype):
     (timed,) = (each["optimizers"] for each in results["runs"])
     assert list(timed) == names and all(record["average_ms"] > 0 for record in timed.values())
     assert all(timed[name]["backends"] == ["cpu"] for name in OURS)
-    assert [timed[name].get("gap") for name in ("LeanAdamW", "GaLore", "BAdam", "AdamSN")] == [40, 200, 50, None]
+    assert [timed[name].get("gap") for name in ("LeanAdamW", "GaLore", "BAdam", "AdamSN")] == [10, 200, 50, None]
     assert results["machine"]["versions"]["torch"] == torch.__version__
     assert capsys.readouterr().out.strip() == report.render(results)
 

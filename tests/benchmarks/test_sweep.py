@@ -69,7 +69,7 @@ def test_every_published_kind_of_run_trains(text, published):
 
 
 def test_the_last_candidate_is_lean_adamw():
-    """Up to the first basis, which both draw at random: gradients of the subspace's rank leave no doubt about it."""
+    """Up to the first basis, which both draw at random: two directions far apart in size leave no doubt about it."""
     models = [training._model(MICRO, 0) for _ in range(2)]
     (candidate,) = contenders.build(ablations.DEFAULTS, models[0])
     lean = frugal_opt.LeanAdamW(models[1], ablations.DEFAULTS.lr, weight_decay=0)
@@ -78,7 +78,8 @@ def test_the_last_candidate_is_lean_adamw():
         for first, second in zip(*(model.parameters() for model in models), strict=True):
             first.grad = torch.randn_like(first)
             if step == 0 and first.ndim == 2:
-                first.grad = first.grad[:, :2] @ first.grad[:2]
+                left, _, right = torch.linalg.svd(first.grad, full_matrices=False)
+                first.grad = left[:, :2] * torch.tensor([30.0, 3.0]) @ right[:2]
             second.grad = first.grad.clone()
         candidate.step()
         lean.step()

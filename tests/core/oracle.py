@@ -57,7 +57,7 @@ def spec_for(name, role, options):
         "GaLore": {"projection": "svd", "rank": 0.25, "scale": 0.25, "on_refresh": "keep"},
         "BAdam": {"update_gap": 50},
         "LeanAdamW": momentum
-        | {"step_size": "average", "rank": 1 / 16, "projection": "power", "update_gap": 40, "on_refresh": "carry"}
+        | {"step_size": "average", "rank": 1 / 16, "projection": "tracking", "update_gap": 10, "on_refresh": "carry"}
         | {"scale": 0.4},
         "PartitionedOptimizer": {"state_free": "sgd"},
     }[name]
@@ -132,10 +132,13 @@ class Oracle:
         if projection == "svd":
             left, _, right = torch.linalg.svd(grad)
             return largest_entry_positive(right[:rank].T), largest_entry_positive(left[:, :rank]) if both else None
-        if projection == "power" and self.basis is not None:
-            basis = largest_entry_positive(torch.linalg.qr(grad.T @ grad @ self.basis).Q)
+        if projection in ("power", "tracking") and self.basis is not None:
+            target = grad.T @ grad @ self.basis
+            if projection == "tracking":
+                target = target / target.norm(dim=0) + self.basis
+            basis = largest_entry_positive(torch.linalg.qr(target).Q)
             return basis, drawn["row_basis"].double().reshape(rows, rank).clone() if both else None
-        if projection in ("power", "random"):
+        if projection in ("power", "tracking", "random"):
             row_basis = drawn["row_basis"].double().reshape(rows, rank).clone() if both else None
             return drawn["basis"].double().reshape(columns, rank).clone(), row_basis
         if projection == "topk":
@@ -191,7 +194,7 @@ class Oracle:
     def state_free(self, remainder, grad):
         if self.spec.state_free != "sign":
             return remainder if self.spec.state_free == "sgd" else 0 * remainder
-        if self.basis is None or self.spec.projection not in ("svd", "power", "random"):
+        if self.basis is None or self.spec.projection not in ("svd", "power", "tracking", "random"):
             return remainder.sign()
         size = remainder.abs() / grad.square().mean().sqrt()
         self.undecided |= (size > 1e-9) & (size < 1e-3)

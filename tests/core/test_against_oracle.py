@@ -12,7 +12,7 @@ import frugal_opt
 
 SHAPES = [(13, 8), (8, 13), (8, 8)]
 ON_REFRESH = ["reset", "keep", "carry"]
-LOW_RANK = ["svd", "power", "random", "topk", "columns"]
+LOW_RANK = ["svd", "power", "tracking", "random", "topk", "columns"]
 SUBSETS = ["auto", "row", "column", "tensor", 1, 5, 8, 1000]
 ADAM = {"betas": (0.8, 0.9), "eps": 1e-3}
 

@@ -75,7 +75,8 @@ def test_what_is_not_parameters_is_refused(name):
 @every_class
 def test_learns(name):
     model = new_model()
-    optimizer = build(name, model.parameters(), lr=1.0 if name == "SGDSM" else 0.02)
+    rates = {"SGDSM": 1.0, "LeanAdamW": 0.02 / 8}  # LeanAdamW's head steps at eight times its rate
+    optimizer = build(name, model.parameters(), lr=rates.get(name, 0.02))
     first = model.loss().item()
     for _ in range(16):
         optimizer.zero_grad()

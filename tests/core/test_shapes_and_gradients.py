@@ -156,7 +156,7 @@ SHAPES = st.one_of(st.tuples(SIDES, SIDES), st.lists(SIDES, max_size=4).map(tupl
 OPTIONS = {
     "rank": st.sampled_from([1, 2, 5, 1000, 0.01, 0.5, 1.0]),
     "density": st.sampled_from([0, 0.01, 0.3, 0.99, 1]),
-    "projection": st.sampled_from(["svd", "power", "random", "topk", "columns"]),
+    "projection": st.sampled_from(["svd", "power", "tracking", "random", "topk", "columns"]),
     "side": st.sampled_from(["short", "long", "both"]),
     "proj_type": st.sampled_from(["std", "reverse_std", "left", "right", "full"]),
     "update_gap": st.integers(1, 3),
@@ -184,7 +184,7 @@ def options_for(draw, name):
         options["projection"] = draw(st.sampled_from([options["projection"], *MORE_PROJECTIONS[name]]))
         if options["projection"] in ("whole", "empty", "blocks", "layers") or draw(st.booleans()):
             options["rank"] = None
-    if "side" in options and options["projection"] not in ("svd", "power", "random"):
+    if "side" in options and options["projection"] not in ("svd", "power", "tracking", "random"):
         options["side"] = "short"
     return options | {"role": draw(st.sampled_from([None, "matrix", "embedding", "head"]))}
 

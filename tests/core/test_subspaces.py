@@ -1,5 +1,7 @@
 """What the oracle takes on trust: the random choices, and the bases of awkward gradients."""
 
+import math
+
 import pytest
 import torch
 from core.support import assert_same, noise, parameter, train, weights_of
@@ -78,6 +80,16 @@ def test_the_first_power_basis_is_near_the_top_singular_vectors():
     torch.testing.assert_close(basis @ basis.T, right[:4].T @ right[:4], rtol=0, atol=2e-3)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1.0, 9e7, 1e30])
+def test_a_tracking_basis_turns_halfway_whatever_the_gradients_size(size):
+    weight = parameter(4000, 2)
+    optimizer = frugal_opt.GaLore([weight], projection="tracking", rank=1, update_gap=1, role="matrix")
+    for angle in (0.0, 1.0):
+        weight.grad = size * torch.tensor([math.cos(angle), math.sin(angle)]).repeat(4000, 1)
+        optimizer.step()
+    torch.testing.assert_close(optimizer.state[weight]["basis"][:, 0], torch.tensor([math.cos(0.5), math.sin(0.5)]))
+
+
 AWKWARD = {
     "rank one": noise((40, 1), 1) * noise((1, 32), 2),
     "constant": torch.ones(40, 32),
@@ -90,7 +102,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("side", ["short", "long", "both"])
-@pytest.mark.parametrize("projection", ["svd", "power", "random"])
+@pytest.mark.parametrize("projection", ["svd", "power", "tracking", "random"])
 def test_bases_are_orthonormal_whatever_the_gradient(projection, side):
     weight = parameter(40, 32)
     optimizer = frugal_opt.GaLore([weight], projection=projection, side=side, update_gap=1, on_refresh="carry")

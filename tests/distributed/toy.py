@@ -27,7 +27,7 @@ CLASSES = {
 VARIANTS = {
     **{
         f"Frugal-{projection}": {"projection": projection, "update_gap": GAP, "on_refresh": "carry"}
-        for projection in ("svd", "power", "random", "topk", "columns", "rows", "coordinates")
+        for projection in ("svd", "power", "tracking", "random", "topk", "columns", "rows", "coordinates")
     },
     "Frugal-random-blocks": {"block_order": "random", "update_gap": GAP},
     "BAdam-random": {"block_order": "random", "update_gap": GAP},
