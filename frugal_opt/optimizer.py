@@ -280,6 +280,7 @@ class PartitionedOptimizer(Optimizer):
         """Steps these parameters, which have gradients. Returns whether that counts as a step."""
         if not slots:
             return False
+        stepping.refuse_capture()
         unready = [slot for slot in slots if stepping.needs_attention(slot)]
         stepping.follow_window(unready)
         for slot in unready:

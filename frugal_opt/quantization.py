@@ -1,6 +1,8 @@
 """8-bit state, through bitsandbytes' block-wise quantisation."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from types import ModuleType
 
 import torch
@@ -44,17 +46,32 @@ def dequantize(name: str, codes: Tensor, scales: Tensor) -> Tensor:
     return (values.square_() if _is_second_moment(name) else values).view(codes.shape)
 
 
-def quantize(name: str, value: Tensor, codes: Tensor, scales: Tensor, noise_key: int | None) -> None:
+def quantize(
+    name: str, value: Tensor, codes: Tensor, scales: Tensor, noise_key: int | None, skip: Tensor | None = None
+) -> None:
     """Writes `value` into `codes` and `scales`: without bias if there is a key, or else to the nearest level."""
     levels = _levels(not _is_second_moment(name), codes.device)
     flat = value.float().flatten()
     flat = (flat.sqrt() if _is_second_moment(name) else flat).nan_to_num(0.0, _LIMIT, -_LIMIT)
     blocks = torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK_SIZE)).view(1, -1, BLOCK_SIZE)
-    nearest, details = bitsandbytes().quantize_blockwise(blocks.view(-1), code=levels, blocksize=BLOCK_SIZE)
+    with _ordered_with_default_stream(blocks.device):
+        nearest, details = bitsandbytes().quantize_blockwise(blocks.view(-1), code=levels, blocksize=BLOCK_SIZE)
     if noise_key is not None:
         _dither(name, nearest.view(blocks.shape), blocks, details.absmax.view(1, -1, 1), levels, noise_key)
-    codes.view(-1).copy_(nearest[: len(flat)])
-    scales.copy_(details.absmax)
+    for stored, new in ((codes.view(-1), nearest[: len(flat)]), (scales, details.absmax)):
+        stored.copy_(new if skip is None else torch.where(skip, stored, new))
+
+
+@contextlib.contextmanager
+def _ordered_with_default_stream(device: torch.device) -> Iterator[None]:
+    """bitsandbytes quantises on the default stream, whichever is current."""
+    if device.type != "cuda":
+        yield
+        return
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    default.wait_stream(current)
+    yield
+    current.wait_stream(default)
 
 
 def _dither(name: str, codes: Tensor, blocks: Tensor, scales: Tensor, levels: Tensor, noise_key: int) -> None:

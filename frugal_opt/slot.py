@@ -30,6 +30,7 @@ class Slot:
     plan: Plan
     shard: Shard
     state: dict[str, Any]  # empty until the first step
+    skip: Tensor | None = None  # as in `Job`. A skipped step is still counted
 
     @property
     def label(self) -> str:
@@ -119,9 +120,9 @@ class Slot:
             return quantization.dequantize(name, self.state[name], self.state[name + SCALE_SUFFIX])
         return local(self.state[name])
 
-    def write(self, name: str, value: Tensor, noise_key: int | None = None) -> None:
+    def write(self, name: str, value: Tensor, noise_key: int | None = None, skip: Tensor | None = None) -> None:
         if name in self.plan.quantized:
-            quantization.quantize(name, value, self.state[name], self.state[name + SCALE_SUFFIX], noise_key)
+            quantization.quantize(name, value, self.state[name], self.state[name + SCALE_SUFFIX], noise_key, skip)
         else:
             stored = local(self.state[name])
             stored.copy_(value.reshape(stored.shape))

@@ -55,6 +55,15 @@ def check(slot: Slot) -> None:
         )
 
 
+def refuse_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "frugal_opt cannot step while a CUDA graph is captured: the rate, the step counts and the rounding noise "
+            "come from the host, so every replay would repeat this step's. Capture the forward and backward passes "
+            "alone, without step_in_backward, and call optimizer.step() after each replay."
+        )
+
+
 def is_dry_run(slots: list[Slot]) -> bool:
     """torch.distributed.checkpoint makes state exist by a step with lr 0 and zero gradients. That must not count."""
     if any(slot.state or slot.method.tuning.lr for slot in slots):
@@ -116,6 +125,8 @@ def step(slots: list[Slot]) -> None:
     for wave in lockstep.waves(reduced, budget):
         lockstep.run(wave)
     torch.autograd.graph.increment_version([slot.param for slot, _, _ in moving])
+    for backend, device in {(name, grad.device) for slot, name, grad in moving if slot.group["backend"] == "auto"}:
+        backends.confirm(backend, device)
 
 
 def _refresh(low_rank: list[tuple[Slot, Tensor]], budget: int) -> None:
@@ -140,14 +151,15 @@ def _job(slot: Slot, grad: Tensor, numbers: dict[tuple[int, int, int], Numbers])
     noisy = rule.stochastic_weight or rule.stochastic_state or slot.plan.quantized
     noise_key = slot.key(_ROUNDING_KEY) >> 32 if noisy else 0
     weight, moment_start = sharding.local(slot.param), slot.moment_box()[1] if any(slot.shard.groups) else (0, 0, 0)
-    return Job(weight, grad, slot.working_state(), rule, slot.shard.view, numbers[counts], noise_key, moment_start)
+    tensors = weight, grad, slot.working_state()
+    return Job(*tensors, rule, slot.shard.view, numbers[counts], noise_key, moment_start, slot.skip)
 
 
 def _requantize(slot: Slot, job: Job) -> None:
     noise_key = None if slot.method.structure.rounding == "nearest" else job.noise_key
     for name in slot.plan.quantized:
         if name not in SUBSPACE_AXES:
-            slot.write(name, job.state.pop(name), noise_key)
+            slot.write(name, job.state.pop(name), noise_key, job.skip)
 
 
 def _run(backend: str, requested: str, jobs: list[Job]) -> None:

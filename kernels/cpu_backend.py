@@ -33,7 +33,7 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    for together in _independent(jobs):
+    for together in _independent([job for job in jobs if not job.skip]):
         _run(together, STEP)
 
 
@@ -54,7 +54,8 @@ def project(job: Job) -> Sums:
 
 
 def apply(job: Job, direction: Direction) -> None:
-    _run([job], APPLY, Between(**direction._asdict()))
+    if not job.skip:
+        _run([job], APPLY, Between(**direction._asdict()))
 
 
 def _independent(jobs: list[Job]) -> Iterator[list[Job]]:

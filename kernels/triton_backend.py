@@ -48,7 +48,7 @@ def unsupported(signature: Signature) -> str | None:
     if device.type not in ("cuda", "cpu", "meta"):
         return f"it is on {device.type}"
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
-        return "Triton needs an NVIDIA GPU of compute capability 8.0 or more"
+        raise BackendUnavailableError("The triton backend needs an NVIDIA GPU of compute capability 8.0 or more.")
     floats = (dtype for name, dtype in signature.state_dtypes if name not in ("slots", "shifts"))
     for dtype in (signature.weight_dtype, signature.grad_dtype, *floats):
         if dtype not in DTYPES:
@@ -172,7 +172,8 @@ def _append_rows(words: bytearray, wave: _Wave, scratch: int, given: list[int]) 
     first = second = third = 0
     for job, (_, programs, offsets, scratch_bytes, constants), addresses in wave.entries:
         buffers = given or [scratch + offset for offset in offsets]
-        words += pack_step(first, second, third, *addresses, *buffers, job.noise_key)
+        skip = 0 if job.skip is None else job.skip.data_ptr()
+        words += pack_step(first, second, third, *addresses, *buffers, job.noise_key, skip)
         words += pack_numbers(job.numbers)
         words += constants
         first, second, third = first + programs[0], second + programs[1], third + programs[2]

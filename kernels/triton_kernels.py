@@ -58,6 +58,7 @@ from .triton_table import (
     SIGN_TOLERANCE,
     SQUARES,
     find_job,
+    is_skipped,
     number,
     pointer,
 )
@@ -67,6 +68,8 @@ from .triton_table import (
 def elementwise_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """One tile's step, for every rule that has no matrix product."""
     job, index = find_job(table + start, count, F)
+    if is_skipped(job):
+        return
     place = tile_place(job, index, F)
     _elementwise_step(job, place, _row_scales(job, place, F), F)
 
@@ -75,6 +78,8 @@ def elementwise_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: 
 def row_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """Both passes over a few contiguous rows, so that the second finds the gradient in the cache."""
     job, index = find_job(table + start, count, F)
+    if is_skipped(job):
+        return
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     batch = batch.to(tl.int64)
     denominator = update_row_subsets(job, batch, row, _read_rows(job, batch, row, F), F)
@@ -87,6 +92,8 @@ def row_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """The first pass where there is no basis."""
     job, index = find_job(table + start, count, F)
+    if F.fused and is_skipped(job):
+        return
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     batch = batch.to(tl.int64)
     _store_row_sums(job, batch, row, _read_rows(job, batch, row, F), F)
@@ -96,6 +103,8 @@ def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A block of L = G P, and the rows' sums of squares from the same read. Fused, it leaves D in place of L."""
     job, index = find_job(table + start, count, F)
+    if F.fused and is_skipped(job):
+        return
     rank = rank_of(job, F)
     index, slot = split_index(index, rank, F.block_rank)
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
@@ -118,6 +127,8 @@ def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.c
 def sign_floor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """For each row of one matrix, the larger of its own root mean square and the matrix's."""
     job, batch = find_job(table + start, count, F)
+    if is_skipped(job):
+        return
     rows = tl.load(job + ROWS)
     totals = tl.full((F.block_rows,), 0.0, tl.float32)
     for row in range(0, loop_bound(rows), F.block_rows):
@@ -135,6 +146,8 @@ def sign_floor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: t
 def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A tile of D P^T, and of L P^T for the remainder's sign, combined with G and written to W."""
     job, index = find_job(table + start, count, F)
+    if is_skipped(job):
+        return
     place = tile_place(job, index, F)
     mask = tile_mask(tl.load(job + ROWS), tl.load(job + COLUMNS), place[1], place[2], F)
     # These arrive while the product runs. Where the rule drops the remainder, the compiler drops the second load.

@@ -25,19 +25,19 @@ def _fields(first: int, count: int) -> list[tl.constexpr]:
 
 # Words that change at each step. The first three are the job's first program in each pass.
 WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, SUBSET_SQ, COMPENSATION, BASIS, SLOTS, SHIFTS = _fields(3, 9)
-DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR, NOISE_KEY = _fields(12, 6)
-pack_step = struct.Struct("=18Q").pack
+DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR, NOISE_KEY, SKIP = _fields(12, 7)
+pack_step = struct.Struct("=19Q").pack
 
-# Words 18 to 25 are float32 values, two to a word, and these fields count in halves.
-LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS, SCALE, FREE_SCALE = _fields(36, 9)
-CORRECTED_SCALE, ROOT_CORRECTION2, SUBSET_KEEP, SUBSET_GAIN, ROOT_SUBSET_CORRECTION = _fields(45, 5)
-SUBSET_WEIGHT, SIGN_TOLERANCE = _fields(50, 2)
+# Words 19 to 26 are float32 values, two to a word, and these fields count in halves.
+LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS, SCALE, FREE_SCALE = _fields(38, 9)
+CORRECTED_SCALE, ROOT_CORRECTION2, SUBSET_KEEP, SUBSET_GAIN, ROOT_SUBSET_CORRECTION = _fields(47, 5)
+SUBSET_WEIGHT, SIGN_TOLERANCE = _fields(52, 2)
 
 # Words that stay the same from step to step.
-ROWS, COLUMNS, RANK, WHOLE_COLUMNS = _fields(26, 4)
-START, MOMENT_START = tl.constexpr(30), tl.constexpr(33)  # batch, row, column
-WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = (tl.constexpr(at) for at in (36, 38, 40))  # of a matrix, of a stored row
-INNER_DIMENSIONS = tl.constexpr(42)  # size, weight's stride and gradient's stride of each, the fastest first
+ROWS, COLUMNS, RANK, WHOLE_COLUMNS = _fields(27, 4)
+START, MOMENT_START = tl.constexpr(31), tl.constexpr(34)  # batch, row, column
+WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = (tl.constexpr(at) for at in (37, 39, 41))  # of a matrix, of a stored row
+INNER_DIMENSIONS = tl.constexpr(43)  # size, weight's stride and gradient's stride of each, the fastest first
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,6 +81,12 @@ def find_job(table: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tuple:
         job += tl.where(tl.load(middle + F.position) <= program, half, 0) * (INNER_DIMENSIONS + 3 * F.inner_dimensions)
         count -= half
     return job, program - tl.load(job + F.position).to(tl.int32)
+
+
+@DeviceFunction
+def is_skipped(job: tl.tensor) -> tl.tensor:
+    address = tl.load(job + SKIP)
+    return tl.load(address.to(tl.pointer_type(tl.int8)), address != 0, other=0) != 0
 
 
 @DeviceFunction

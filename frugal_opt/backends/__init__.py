@@ -5,11 +5,16 @@ import importlib
 import warnings
 from typing import NamedTuple, cast
 
-from frugal_opt.backends import reference
+import torch
+from torch.torch_version import TorchVersion
+
+from frugal_opt.backends import reference, replicas
 from frugal_opt.backends.job import Backend, BackendUnavailableError, Signature
 
 _MODULES = {"triton": "frugal_opt.kernels.triton_backend", "cpu": "frugal_opt.kernels.cpu_backend"}
 _FUSED_FOR_DEVICE = {"cuda": "triton", "cpu": "cpu"}
+
+OLDEST_TRITON = "3.6"
 
 _given_up: set[str] = set()
 
@@ -24,9 +29,20 @@ def load(name: str) -> Backend:
     if name == "torch":
         return cast(Backend, reference)
     try:
+        if name == "triton":
+            _refuse_old_triton()
         return cast(Backend, importlib.import_module(_MODULES[name]))
     except (ImportError, OSError) as error:
         raise BackendUnavailableError(f"The {name} backend cannot be loaded: {error}") from error
+
+
+def _refuse_old_triton() -> None:
+    """An older one may compile the kernels and get them wrong. This runs before they are imported, which may fail."""
+    version = importlib.import_module("triton").__version__
+    if TorchVersion(version) < OLDEST_TRITON:
+        raise BackendUnavailableError(
+            f"The triton backend needs Triton {OLDEST_TRITON} or newer, not {version}. Upgrade torch and Triton."
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,6 +63,13 @@ def choose(requested: str, signature: Signature) -> Choice:
         except BackendUnavailableError as error:
             give_up(name, error)
     return Choice("torch", f"{name} backend unavailable")
+
+
+def confirm(backend: str, device: torch.device) -> None:
+    """Follows a step under "auto". The process group may be younger than the choice, so ranks compare only now."""
+    fused = _FUSED_FOR_DEVICE.get(device.type)
+    if fused and (backend == fused or fused in _given_up):
+        replicas.report(fused, works=fused not in _given_up)
 
 
 def give_up(name: str, error: BackendUnavailableError) -> None:

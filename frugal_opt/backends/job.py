@@ -74,6 +74,7 @@ class Job:
     numbers: Numbers
     noise_key: int  # 32 bits
     moment_start: Triple  # where the local low-rank moments begin in the whole ones
+    skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
 
 
 class Sums(NamedTuple):
@@ -114,7 +115,7 @@ class Backend(Protocol):
     """
 
     def unsupported(self, signature: Signature) -> str | None:
-        """Why there is no kernel for this, or None if there is one."""
+        """Why there is no kernel for this, or None. Raises BackendUnavailableError if this machine can run none."""
 
     def step(self, jobs: list[Job]) -> None:
         """Project, update and apply, for jobs that need nothing from other shards."""

@@ -88,7 +88,9 @@ def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direct
         squares = sums.subset_squares
         if rule.subsets == "runs" and rule.subset_mean:
             squares[-1] *= rule.subset_size / ((math.prod(job.view.whole) - 1) % rule.subset_size + 1)
-        denominator = _shared_step_size(job.state["subset_sq"], squares, rule.subset_weight, numbers)
+        second_moment = _working(job, job.state["subset_sq"], dtype=squares.dtype)
+        denominator = _shared_step_size(second_moment, squares, rule.subset_weight, numbers)
+        _store(job, "subset_sq", job.state["subset_sq"], second_moment, job.view.start)
     if sums.row_squares is not None:
         _, rows, columns = job.view.whole
         mean_row = (sums.row_squares.sum(1) if matrix_squares is None else matrix_squares) / rows
@@ -117,7 +119,7 @@ def apply(job: Job, direction: Direction) -> None:
 
         if rule.subsets == "elements":
             stored = view.of(job.state["subset_sq"])[piece]
-            second_moment = stored.to(dtype)
+            second_moment = _working(job, stored, dtype)
             change.div_(_shared_step_size(second_moment, grad.square(), 1.0, numbers))
             _store(job, "subset_sq", stored, second_moment, start)
         elif direction.denominator is not None:
@@ -154,7 +156,7 @@ def _low_rank_change(job: Job, grad: Tensor, direction: Direction, subspace: map
 def _stateful(job: Job, grad: Tensor, stored: Mapping[str, Tensor], start: Triple) -> Tensor:
     """Updates the moments, and returns `scale` times the state-full rule's direction."""
     numbers = job.numbers
-    moments = {name: moment.to(grad.dtype) for name, moment in stored.items()}
+    moments = {name: _working(job, moment, grad.dtype) for name, moment in stored.items()}
     first = moments["exp_avg"]
     if job.rule.stateful == "lion":
         direction = first.mul(numbers.beta1).add_(grad, alpha=1 - numbers.beta1).sign_().mul_(numbers.scale)
@@ -178,7 +180,7 @@ def _shared_step_size(second_moment: Tensor, squares: Tensor, subset_weight: flo
 
 
 def _move_weight(job: Job, stored: Tensor, compensation: Tensor | None, change: Tensor, start: Triple) -> None:
-    weight = stored.to(change.dtype)
+    weight = _working(job, stored, change.dtype)
     if compensation is not None:
         weight.add_(compensation)
     if job.numbers.decay != 1:
@@ -189,6 +191,11 @@ def _move_weight(job: Job, stored: Tensor, compensation: Tensor | None, change: 
         _store(job, "compensation", compensation, weight.sub_(stored), start)
 
 
+def _working(job: Job, stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """What the arithmetic changes in place: the stored tensor itself, unless it is narrower or may have to be kept."""
+    return stored.to(dtype, copy=job.skip is not None)
+
+
 def _store(job: Job, name: str, stored: Tensor, value: Tensor, start: Triple) -> None:
     """The one rounding of a tensor that is stored less exactly than it is computed."""
     if value is stored:
@@ -196,4 +203,4 @@ def _store(job: Job, name: str, stored: Tensor, value: Tensor, start: Triple) ->
     stochastic = job.rule.stochastic_weight if name == "weight" else job.rule.stochastic_state
     if stochastic and stored.dtype == torch.bfloat16:
         value = round_stochastically(value.float(), start, job.noise_key, name)
-    stored.copy_(value)
+    stored.copy_(value if job.skip is None else torch.where(job.skip, stored, value))

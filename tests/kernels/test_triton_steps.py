@@ -365,3 +365,18 @@ def test_what_has_no_kernel_gives_its_reason(method, dtype, options, reason):
     job = make_job(method, (72, 32), dtype, device="meta", **options)
     dtypes = tuple((name, tensor.dtype) for name, tensor in job.state.items())
     assert reason in triton_backend.unsupported(Signature(job.rule, DEVICE, dtype, dtype, dtypes))
+
+
+@pytest.mark.parametrize("run", [triton_backend.step, in_phases, reference.step], ids=["fused", "phases", "torch"])
+@pytest.mark.parametrize("method", [*PATHS, "rmsprop"])
+def test_a_skipped_job_writes_nothing_and_its_neighbour_steps(method, run):
+    skipped = [make_job(method, (72, 32)), make_job(method, (32, 72), BF16, rounding="kahan")]
+    taken, plain = make_job(method, (72, 32), seed=1), make_job(method, (72, 32), seed=1)
+    taken.skip = torch.tensor(False, device=DEVICE)
+    for job in skipped:
+        job.grad[3, 5], job.skip = torch.nan, torch.tensor(True, device=DEVICE)
+    before = [clone(job) for job in skipped]
+    run([*skipped, taken])
+    run([plain])
+    for job, expected in zip([*skipped, taken], [*before, plain], strict=True):
+        assert_same_bits(job, expected)
