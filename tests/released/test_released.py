@@ -1,0 +1,69 @@
+"""A program written against a release, and what it pickled, go on working. `surface.py` wrote the stored files."""
+
+import importlib
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import frugal_opt
+from tests.released import surface
+
+RELEASE = Path(__file__).parent / "0.1.0"
+RELEASED = json.loads((RELEASE / "surface.json").read_text())
+WEIGHTS = torch.load(RELEASE / "weights.pt", weights_only=True)
+PICKLES = pickle.loads((RELEASE / "optimizers.pickle").read_bytes())
+
+
+@pytest.fixture(scope="module")
+def today():
+    return surface.python_surface()
+
+
+def assert_takes_the_same_calls(released, current):
+    positional = [each for each in released if each[1].startswith("POSITIONAL")]
+    assert current[: len(positional)] == positional
+    assert [each for each in released if each not in current] == []
+    assert [name for name, kind, default in current if "_empty" in default] == [
+        name for name, kind, default in released if "_empty" in default
+    ]
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_signatures(name, today):
+    assert_takes_the_same_calls(RELEASED["signatures"][name], today["signatures"][name])
+
+
+@pytest.mark.parametrize("name", RELEASED["modules"])
+def test_a_class_keeps_its_path_and_its_options(name, today):
+    assert getattr(importlib.import_module(RELEASED["modules"][name]), name) is getattr(frugal_opt, name)
+    assert RELEASED["defaults"][name].items() <= today["defaults"][name].items()
+
+
+@pytest.mark.parametrize("name", RELEASED["members"])
+def test_what_a_function_returns_keeps_its_members(name, today):
+    for member, signature in RELEASED["members"][name].items():
+        assert_takes_the_same_calls(signature or [], today["members"][name][member] or [])
+
+
+@pytest.mark.parametrize("script", RELEASED["flags"])
+def test_flags(script):
+    flags = surface.flags_of(script)
+    for name, released in RELEASED["flags"][script].items():
+        assert flags[name]["nargs"] == released["nargs"], name
+        assert not flags[name]["choices"] or set(released["choices"]) <= set(flags[name]["choices"]), name
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize("case", WEIGHTS)
+def test_weights_on_fixed_gradients(case, backend):
+    torch.testing.assert_close(surface.go_on(surface.start(case, backend=backend), range(surface.STEPS)), WEIGHTS[case])
+
+
+@pytest.mark.parametrize("name", RELEASED["modules"])
+def test_a_pickle_opens_and_goes_on(name):
+    optimizer = pickle.loads(PICKLES[name])
+    assert type(optimizer) is getattr(frugal_opt, name)
+    torch.testing.assert_close(surface.go_on(optimizer, range(surface.PICKLED_AT, surface.STEPS)), WEIGHTS[name])
