@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import frugal_opt
@@ -16,10 +17,14 @@ from frugal_opt.reports.report import Report
 from frugal_opt.reports.workload import DTYPES, Workload
 from frugal_opt.text import table
 
+_LARGEST_COUNT = 1_000_000_000
+
 
 def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not an integer, 1 or more.")
+    if int(text) > _LARGEST_COUNT:
+        raise argparse.ArgumentTypeError(f"{text} is more than the limit of {_LARGEST_COUNT:,}.")
     return int(text)
 
 
@@ -74,6 +79,9 @@ def _memory(options: argparse.Namespace) -> None:
         raise ValueError("8-bit state cannot be sharded. Use --state-dtype bfloat16 with --shards.")
     if options.html is not None:
         page.check_destination(options.html)
+        model = Path(options.model).expanduser()
+        if Path(options.html).resolve() in (model.resolve(), (model / "config.json").resolve()):
+            raise ValueError(f"--html {options.html} would overwrite the model's config. Name another file.")
 
     estimator = Estimator(load_skeleton(options.model))
     reports = [estimator.estimate(name, workload) for name in optimizer_names()]

@@ -1,20 +1,14 @@
 """`LlamaForCausalLM`'s shapes and activations by formula, so that presets need no transformers."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from frugal_opt.model_presets import PRESETS
+from frugal_opt.reports.config_checks import LLAMA_FLAGS, LLAMA_OPTIONAL_SIZES, LLAMA_SIZES, checked_fields
 from frugal_opt.reports.skeleton import TokenBytes
 from frugal_opt.reports.workload import Workload
-
-_REQUIRED = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
-_OPTIONAL = ("vocab_size", "num_key_value_heads", "head_dim")
-_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias")
 
 
 @dataclass
@@ -90,23 +84,19 @@ def _named(**children: nn.Module) -> nn.Module:
 
 def plain_llama(model: str) -> Llama | None:
     """None for all but a preset or a sound LLaMA config file. transformers then reads it, or says what is wrong."""
-    if model.lower() in PRESETS:
-        return from_fields(PRESETS[model.lower()])
-    path = Path(model).expanduser()
-    try:
-        fields = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return from_fields(fields) if isinstance(fields, dict) else None
+    fields = checked_fields(model)
+    return None if fields is None else from_fields(fields)
 
 
 def from_fields(fields: dict[str, Any]) -> Llama | None:
-    given = {name: fields[name] for name in (*_REQUIRED, *_OPTIONAL, *_FLAGS) if fields.get(name) is not None}
+    names = (*LLAMA_SIZES, *LLAMA_OPTIONAL_SIZES, *LLAMA_FLAGS)
+    given = {name: fields[name] for name in names if fields.get(name) is not None}
     sound = (
         fields.get("model_type", "llama") == "llama"
-        and all(name in given for name in _REQUIRED)
+        and all(name in given for name in LLAMA_SIZES)
         and all(
-            type(value) is bool if name in _FLAGS else type(value) is int and value > 0 for name, value in given.items()
+            type(value) is bool if name in LLAMA_FLAGS else type(value) is int and value > 0
+            for name, value in given.items()
         )
         and given["hidden_size"] % given["num_attention_heads"] == 0
     )

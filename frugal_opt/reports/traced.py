@@ -1,18 +1,23 @@
 """Any transformers model: built on the meta device, and run on fake tensors to see what its forward pass keeps."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from frugal_opt.model_presets import resolve_config
+from frugal_opt.reports.config_checks import checked_config
 from frugal_opt.reports.llama import Llama
 from frugal_opt.reports.skeleton import TokenBytes, layers_of
 from frugal_opt.reports.workload import Workload
+
+# Each architecture has its own names for how many parts it has, so no check of the config can know them all.
+MOST_MODULES = 100_000
 
 
 class _FusedAttention(TorchFunctionMode):
@@ -32,7 +37,7 @@ class _FusedAttention(TorchFunctionMode):
 
 class Traced:
     def __init__(self, model: str) -> None:
-        self.name, self.config = model, resolve_config(model)
+        self.name, self.config = model, checked_config(model)
         self.notes: list[str] = []
         self._token_bytes: dict[tuple[str, int], TokenBytes] = {}
 
@@ -41,10 +46,16 @@ class Traced:
 
         config = copy.deepcopy(self.config)
         config.use_cache = False
-        declared = getattr(transformers, (config.architectures or [""])[0], None)
+        declared = getattr(transformers, str((config.architectures or [""])[0]), None)
         kinds = (transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM, transformers.AutoModel)
+        built = itertools.count(1)
+
+        def count(*_: Any) -> None:
+            if next(built) > MOST_MODULES:
+                raise ValueError(f"it has more than {MOST_MODULES:,} modules. Check its numbers of layers and experts.")
+
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), register_module_module_registration_hook(count):
                 if declared is not None:
                     return declared._from_config(config, dtype=workload.weight_dtype)
                 kind = next((kind for kind in kinds if type(config) in kind._model_mapping), kinds[-1])

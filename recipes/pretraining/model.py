@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from frugal_opt.model_presets import resolve_config
+from frugal_opt.reports.config_checks import checked_config
 
 from . import storage
 from .batches import stable_hash
@@ -24,13 +24,11 @@ _STRIP_ROWS = 64
 def model_config(settings: Settings, tokenizer: Any) -> dict[str, Any]:
     """The config of --model as plain data, fitted to the tokenizer (None for a BPE yet to be trained)."""
     try:
-        config = resolve_config(settings.model).to_dict()
+        config = checked_config(settings.model).to_dict()
     except ValueError as error:
         raise InputError(str(error)) from error
     if config["model_type"] != "llama":
         raise InputError(f"--model {settings.model} is a {config['model_type']} model. This recipe trains LLaMA only.")
-    if config["num_attention_heads"] % config["num_key_value_heads"]:
-        raise InputError(f"--model {settings.model}: num_key_value_heads must divide num_attention_heads.")
 
     needed = SMALLEST_VOCABULARY if tokenizer is None else vocabulary_size(tokenizer)
     vocabulary = settings.vocab_size or (config["vocab_size"] if tokenizer is None else needed)

@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from pretraining.model import build_skeleton
+from pretraining.errors import InputError
+from pretraining.model import build_skeleton, model_config
+from pretraining.settings import Settings
 from recipe_helpers import MICRO_LLAMA
 
 from frugal_opt.model_presets import PRESETS, resolve_config
@@ -45,6 +47,15 @@ def test_a_bad_config_is_named(tmp_path, content, message):
     (tmp_path / "bad.json").write_text(content)
     with pytest.raises(ValueError, match=rf"bad\.json.*{message}"):
         resolve_config(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize(
+    "own", [{"num_hidden_layers": 400_000_000}, {"intermediate_size": -1}, {"head_dims": 8}], ids=str
+)
+def test_the_recipe_refuses_a_wrong_size(tmp_path, own):
+    (tmp_path / "bad.json").write_text(json.dumps(MICRO_LLAMA | own))
+    with pytest.raises(InputError, match=rf"bad\.json is not valid: {next(iter(own))} is"):
+        model_config(Settings(model=str(tmp_path / "bad.json")), None)
 
 
 @pytest.mark.parametrize("name", ["llama-2b", "missing.json", "/no/such/folder"])

@@ -144,6 +144,7 @@ def test_sizes(text, size):
         ("llama-tiny --budget 0GB", "above zero"),
         ("llama-tiny --shards 0", "1 or more"),
         ("llama-tiny --batch-size -1", "1 or more"),
+        ("llama-tiny --seq-len 1000000001", "limit of 1,000,000,000"),
         ("llama-tiny --shards 2 --state-dtype 8bit", "bfloat16"),
         ("llama-tiny --html .", "is a folder"),
         ("llama-tiny --html nowhere/page.html", "no folder"),
