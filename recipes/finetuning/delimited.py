@@ -1,16 +1,16 @@
 """CSV and TSV text as rows of cells, whichever delimiter and quoting its program chose."""
 
 import csv
-import io
 import re
 import statistics
 from collections.abc import Iterator
+from itertools import dropwhile
 
 from pretraining.errors import InputError
 
 Row = tuple[int, list[str]]  # the line that it begins on, and its cells
 
-_QUOTED = re.compile(r'"([^"]|"")*"')
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')  # possessive, or matching keeps 100 bytes for each character
 
 
 def likely_delimiters(text: str, kind: str) -> list[str]:
@@ -26,7 +26,7 @@ def rows_of(text: str, delimiter: str, name: str) -> Iterator[Row]:
     if delimiter == "\t" and _has_literal_quotes(lines):
         rows: Iterator[Row] = ((number, line.split("\t")) for number, line in enumerate(lines, 1))
     else:
-        rows = _quoted_rows(text, delimiter, name)
+        rows = _quoted_rows(lines, delimiter, name)
         rows = _without_swallowed_rows(rows, lines, name) if delimiter == "\t" else rows
     for number, cells in rows:
         is_hint = number == 1 and re.fullmatch(r'"?sep=."?', lines[0], re.IGNORECASE)
@@ -39,9 +39,8 @@ def _has_literal_quotes(lines: list[str]) -> bool:
 
     A writer that quotes does so for every cell with a quote in it, and its line breaks in cells make lines short.
     """
-    rows = [line.split("\t") for line in lines if line.strip()]
-    while rows and len(rows[0]) == 1:  # a title
-        rows.pop(0)
+    below_titles = dropwhile(lambda line: "\t" not in line, filter(str.strip, lines))
+    rows = [line.split("\t") for line in below_titles]
     with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _QUOTED.fullmatch(cell) for cell in row)}
     widths = [len(row) for row in rows]
     return bool(rows) and with_stray_quotes == {min(widths)} == {statistics.mode(widths)}
@@ -60,9 +59,9 @@ def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) ->
         yield number, cells
 
 
-def _quoted_rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
+def _quoted_rows(lines: list[str], delimiter: str, name: str) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True, skipinitialspace=True)
     begins = 1
     try:
         for cells in reader:

@@ -82,15 +82,26 @@ def _files(settings: Settings) -> tuple[list[Path], list[Path]]:
     found = find_files(given[0], kind_of, SUPPORTED)
     spare = glue.TASKS[settings.task].spare_files if settings.task in glue.TASKS else ()
     validation = given[1:] or _outermost([path for path in found.validation if path.name not in spare])
-    train = [path for path in _outermost(found.train) if not any(path.samefile(other) for other in validation)]
+    taken = set(map(_identity, validation))
+    train = [path for path in _outermost(found.train) if _identity(path) not in taken]
     if not train:
         raise InputError(f"{given[0]} has no training file beside those of --validation.")
     return train, validation
 
 
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every name of one file."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Replace the file or leave it out.") from error
+    return status.st_dev, status.st_ino
+
+
 def _outermost(paths: list[Path]) -> list[Path]:
     """GLUE's folders repeat their rows in subfolders."""
-    return [path for path in paths if len(path.parts) == min(len(other.parts) for other in paths)]
+    depth = min((len(path.parts) for path in paths), default=0)
+    return [path for path in paths if len(path.parts) == depth]
 
 
 def _read(path: Path, layouts: list[Layout], settings: Settings) -> list[Example]:

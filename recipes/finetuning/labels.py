@@ -48,14 +48,25 @@ def class_names(train: list[Example], validation: list[Example], settings: Setti
                 f"{example.place} has the unknown label {example.label!r}. The labels in {origin} are "
                 f"{', '.join(map(repr, names[:20]))}. Correct it, or list every label with --labels."
             )
-    if len(names) < 2:
-        raise InputError(f"{settings.data}: {origin} have only the label {names[0]!r}. Classification needs two.")
+    _refuse_one_label(list(counts), settings)
     if not settings.labels:
         _refuse_near_twins(train)
-        for example in train:
-            if counts[label_name(example.label)] == 1 and max(counts.values()) >= _MANY_ROWS:
+        for example in train if max(counts.values()) >= _MANY_ROWS else ():
+            if counts[label_name(example.label)] == 1:
                 print(f"Note: only {example.place} has the label {example.label!r}. If it is a typo, correct it.")
     return names
+
+
+def check_numbers(train: list[Example], settings: Settings) -> None:
+    _refuse_one_label(list({number_of(example): example.label for example in train}.values()), settings)
+
+
+def _refuse_one_label(present: list[str], settings: Settings) -> None:
+    if len(present) < 2:
+        raise InputError(
+            f"{settings.data or settings.task}: the training rows have only the label {present[0]!r}, and learning "
+            "needs two. Add rows with another, or check --label-column."
+        )
 
 
 def _refuse_missing_values(examples: list[Example]) -> None:

@@ -1,5 +1,6 @@
 """Loads the pretrained model, and adds adapters to it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,7 +8,18 @@ import transformers
 from pretraining import tokenization
 from pretraining.errors import InputError
 
+from frugal_opt.reports.config_checks import checked_fields
+
 from .settings import LANGUAGE_MODELLING, Settings
+
+
+def check_local_config(settings: Settings) -> None:
+    """Loading even the tokenizer builds the config, however many layers it has."""
+    if (path := Path(settings.model_name, "config.json")).is_file():
+        try:
+            checked_fields(str(path))
+        except ValueError as error:
+            raise InputError(str(error)) from error
 
 
 def load_tokenizer(settings: Settings) -> Any:

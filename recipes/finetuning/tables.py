@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretraining.errors import InputError
-from pretraining.readers import clean, open_text
+from pretraining.readers import TOO_MUCH_FOR_JSON, clean, open_text
 
 from .delimited import Row, likely_delimiters, rows_of
 
 SUPPORTED = "CSV (.csv), TSV (.tsv, .tab), JSON Lines or a JSON list (.jsonl, .ndjson, .json), their .gz, or Parquet"
 _KINDS = {"csv": "csv", "tsv": "tsv", "tab": "tsv", "jsonl": "json", "ndjson": "json", "json": "json"}
+# In characters. A tokenizer needs over 100 bytes for each, even for those that it then cuts off.
+LONGEST_TEXT = 1_000_000
+LONGEST_LABEL = 1_000
 _LINES_ABOVE_A_HEADER = 20
 _NO_CONTENT = ' \n\t,;|"'
 _NAME_THEM = "Name them with --text-column and --label-column, by number from 1 if the file has no header."
@@ -129,7 +132,13 @@ def _from_rows(rows: Iterable[Row], layout: Layout, positions: list[int], width:
 
 
 def _example(values: list[Any], layout: Layout, place: str) -> Example:
-    for value, column in zip(values, layout, strict=True):
+    limits = [*[LONGEST_TEXT] * (len(layout) - 1), LONGEST_LABEL]
+    for value, column, limit in zip(values, layout, limits, strict=True):
+        if isinstance(value, str) and len(value) > limit:
+            raise InputError(
+                f"{place}: column {column!r} holds {len(value):,} characters, and the limit is {limit:,}. "
+                "Shorten it, or check the columns and look for a quote that closes too late."
+            )
         if isinstance(value, Mapping | list | bytes):
             raise InputError(f"{place}: column {column!r} holds a {type(value).__name__}. It needs one text or number.")
         if value is None or value != value:
@@ -183,6 +192,8 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
                 f"{path}, line {error.lineno} is not JSON ({error.msg}, column {error.colno}). "
                 "Write one JSON object on each line."
             ) from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{path}, line {line} {TOO_MUCH_FOR_JSON}") from error
         if isinstance(value, list):
             yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
         else:

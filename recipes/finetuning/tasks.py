@@ -19,9 +19,10 @@ from pretraining.sources import Source, open_source
 from pretraining.token_cache import Corpus, tokenize_once
 
 from . import glue, scores
+from .encoding import encode
 from .examples import load_examples
-from .labels import class_names, label_name, number_of
-from .models import check_length, in_the_models_order, load_model, load_tokenizer
+from .labels import check_numbers, class_names, label_name, number_of
+from .models import check_length, check_local_config, in_the_models_order, load_model, load_tokenizer
 from .settings import LANGUAGE_MODELLING, Settings
 from .tables import Example, kind_of
 
@@ -43,11 +44,14 @@ class Task:
 
 def open_task(settings: Settings) -> Task:
     """Checks the data before it loads any weights."""
+    check_local_config(settings)
     return _language_modelling(settings) if settings.task == LANGUAGE_MODELLING else _labelled(settings)
 
 
 def _labelled(settings: Settings) -> Task:
     splits = load_examples(settings)
+    if settings.is_regression:
+        check_numbers(splits.train, settings)
     names = ["value"] if settings.is_regression else class_names(splits.train, splits.validation, settings)
     names = names if settings.labels else in_the_models_order(names, settings)
     ids = {name: number for number, name in enumerate(names)}
@@ -92,9 +96,8 @@ def _labelled(settings: Settings) -> Task:
 
 
 def _encoded(examples: list[Example], targets: list[Any], tokenizer: Any, settings: Settings) -> list[dict[str, Any]]:
-    columns = [list(column) for column in zip(*(example.texts for example in examples), strict=True)]
-    encoded = tokenizer(*columns, truncation=True, max_length=settings.seq_len, split_special_tokens=True)
-    rows = [{key: encoded[key][row] for key in encoded} | {"labels": target} for row, target in enumerate(targets)]
+    encoded = encode([example.texts for example in examples], tokenizer, settings.seq_len)
+    rows = [row | {"labels": target} for row, target in zip(encoded, targets, strict=True)]
     if cut := sum(len(row["input_ids"]) >= settings.seq_len for row in rows):
         print(f"Note: {cut:,} of {len(rows):,} texts reach --seq-len {settings.seq_len}, and end there.")
     return rows

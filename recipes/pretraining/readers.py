@@ -17,6 +17,9 @@ from .errors import InputError
 TEXT_PASSAGE = 2_000
 # A longer record is cut too, which bounds the tokenizer's memory.
 LONGEST_PASSAGE = 100_000
+# A line of JSON can only be parsed whole.
+LONGEST_JSON_LINE = 100_000_000
+TOO_MUCH_FOR_JSON = "is nested too deeply, or holds a number of thousands of digits. Correct it, or delete it."
 
 KINDS = {
     ".txt": "text",
@@ -154,17 +157,24 @@ def _filled_lines(text: TextIO) -> Iterator[str]:
 
 def _read_json_lines(path: Path, field: str) -> Iterator[Passage]:
     with open_text(path) as text:
-        for number, line in enumerate(text, start=1):
+        for number, line in enumerate(iter(lambda: text.readline(LONGEST_JSON_LINE + 1), ""), start=1):
+            where = f"{path}, line {number}"
+            if len(line) - line.endswith("\n") > LONGEST_JSON_LINE:
+                raise InputError(
+                    f"{where} is longer than the limit of {LONGEST_JSON_LINE:,} characters. "
+                    "Write one JSON object on each line, or save a long document as a text file."
+                )
             line = line.lstrip(_BOM).strip()
             if not line:
                 continue
-            where = f"{path}, line {number}"
             try:
                 record = json.loads(line, strict=False)
             except json.JSONDecodeError as error:
                 raise InputError(
                     f"{where} is not JSON ({error.msg}, column {error.colno}). Write one JSON object on each line."
                 ) from error
+            except (RecursionError, ValueError) as error:
+                raise InputError(f"{where} {TOO_MUCH_FOR_JSON}") from error
             yield from record_passages(record, field, where)
 
 

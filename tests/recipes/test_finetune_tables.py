@@ -12,6 +12,7 @@ from finetuning import glue, labels, scores
 from finetuning.examples import load_examples
 from finetuning.labels import number_of
 from finetuning.settings import Settings
+from finetuning.tasks import open_task
 from pretraining.errors import InputError
 
 ROWS = [
@@ -166,8 +167,18 @@ def test_a_delimiter_may_end_a_line(tmp_path, content):
 def test_a_glue_task_knows_its_labels(tmp_path):
     with pytest.raises(InputError, match=r"line 4 has the unknown label '-1'. The labels in the task sst2"):
         class_names(*load(tmp_path, "a.csv", "sentence,label\nx,1\ny,0\nz,-1\n", task="sst2"))
-    words = load(tmp_path, "a.csv", "premise,hypothesis,label\nx,y,neutral\n", task="mnli")
+    words = load(tmp_path, "a.csv", "premise,hypothesis,label\nx,y,neutral\ny,x,entailment\n", task="mnli")
     assert class_names(*words) == ["entailment", "neutral", "contradiction"]
+
+
+@pytest.mark.parametrize(
+    "own", [{"task": "rte"}, {"labels": ["0", "1"]}, {"task": "stsb"}, {"task": "regression"}], ids=str
+)
+def test_training_rows_with_one_label_are_refused(tmp_path, own):
+    (tmp_path / "train.csv").write_text("sentence1,sentence2,label\nx,y,1\ny,x,1\n")
+    (tmp_path / "dev.csv").write_text("sentence1,sentence2,label\nx,y,0\ny,x,1\n")
+    with pytest.raises(InputError, match="the training rows have only the label '1'"):
+        open_task(Settings(data=str(tmp_path), **own))
 
 
 @pytest.mark.parametrize(("task", "spare"), [("mrpc", "dev_ids.tsv"), ("mnli", "dev_mismatched.tsv")])
