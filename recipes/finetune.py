@@ -13,6 +13,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,11 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the two packages when this file is imported, too
 
+from finetuning.checkpoints import Publisher, newest_checkpoint, staging_folder
 from finetuning.models import with_adapters
 from finetuning.settings import FREE_ON_RESUME, Settings
 from finetuning.tasks import Task, open_task
-from finetuning.training import Watcher, build_trainer, check_optimizer, last_whole_checkpoint, optimizer_options
+from finetuning.training import NoStepsLeft, Watcher, build_trainer, check_optimizer, optimizer_options
 from pretraining import storage
 from pretraining.cpu_precision import slow_products_note
 from pretraining.errors import InputError
@@ -76,22 +78,30 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
     if slow := slow_products_note(settings.device, settings.weights_dtype, settings.mixed_precision):
         print(slow)
     memory = PeakMemory(torch.device(check_device(str(settings.device))))
-    transformers.set_seed(settings.seed)
-    task = open_task(settings)
-    if stored and stored["data_digest"] != task.digest:
-        raise InputError("Cannot resume: the data or the tokenizer has changed since the run began. Restore it.")
-    if settings.lora_rank:
-        task.model = with_adapters(task.model, settings)
+    checkpoints = run.path / "checkpoints"
+    with ExitStack() as held:
+        newest = None
+        if stored:  # a damaged checkpoint shows before any weights are loaded
+            held.enter_context(run.locked())
+            newest = newest_checkpoint(checkpoints, has_adapters=bool(settings.lora_rank))
+        transformers.set_seed(settings.seed)
+        task = open_task(settings)
+        if stored and stored["data_digest"] != task.digest:
+            raise InputError("Cannot resume: the data or the tokenizer has changed since the run began. Restore it.")
+        if settings.lora_rank:
+            task.model = with_adapters(task.model, settings)
 
-    with run.locked():
-        if not stored:
+        if not stored:  # bad input leaves no folder behind
+            held.enter_context(run.locked())
             run.check_unused()
-        trainer = build_trainer(task, settings, run.path / "checkpoints")
+        trainer = build_trainer(task, settings, held.enter_context(staging_folder(checkpoints)))
+        trainer.add_callback(Publisher(checkpoints, newest))
         if not stored:
             stored = {"settings": asdict(settings), "versions": installed_versions(), "data_digest": task.digest}
             stored["initial_validation"] = validate(trainer, task)
             storage.write_json(run.path / "settings.json", stored, FORMAT_VERSION)
-        summary = train(trainer, task, settings, run, memory) | {"initial_validation": stored["initial_validation"]}
+        summary = train(trainer, task, settings, run, memory, newest)
+        summary["initial_validation"] = stored["initial_validation"]
         run.write_summary(summary)
     return run.read_summary() or summary
 
@@ -112,14 +122,17 @@ def settings_for(run: RunFolder, given: dict[str, Any], resume: bool) -> tuple[S
     return replace(settings, device=device, model=settings.model_name), {}
 
 
-def train(trainer: Any, task: Task, settings: Settings, run: RunFolder, memory: PeakMemory) -> Summary:
+def train(
+    trainer: Any, task: Task, settings: Settings, run: RunFolder, memory: PeakMemory, newest: Path | None
+) -> Summary:
     """From the newest checkpoint to the end. Then it validates, and writes the model."""
     trained = sum(param.numel() for param in task.model.parameters() if param.requires_grad)
     memory.reset()
     with deferred_stop() as stop:
         watcher = Watcher(stop)
         trainer.add_callback(watcher)
-        trainer.train(resume_from_checkpoint=last_whole_checkpoint(run.path / "checkpoints"))
+        with suppress(NoStepsLeft):
+            trainer.train(resume_from_checkpoint=str(newest) if newest else None)
         storage.write_text(run.path / "metrics.jsonl", "".join(map(storage.to_json, trainer.state.log_history)))
         stop.raise_if_set()
     peak_memory = memory.read()

@@ -134,7 +134,7 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
         ranks.on_first(run.log_metrics, {"step": 0, "tokens": 0, **validate()})
         progress.initial_loss = progress.validation_loss
 
-    diverged = None
+    diverged, saved_step = None, progress.step
     hidden = True if ranks.rank() else None  # None shows the bar on a terminal only
     bar = tqdm(
         desc=spec, initial=progress.step, total=settings.steps, position=bar_position, leave=False, disable=hidden
@@ -165,7 +165,8 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
             if diverged:
                 break
             if stop.is_set() or is_due(step, settings.checkpoint_every, settings):
-                save_checkpoint(run, progress, model, optimizer, scaler)
+                save_checkpoint(run, progress, saved_step, model, optimizer, scaler)
+                saved_step = step
                 stop.raise_if_set()
                 memory.reset()
 

@@ -1,6 +1,5 @@
 """Builds the Trainer, and watches it train."""
 
-import json
 import math
 import sys
 import time
@@ -11,8 +10,8 @@ from typing import Any
 
 import torch
 import transformers
-from pretraining import storage
 from pretraining.errors import InputError
+from pretraining.model import checkpoint_activations
 from pretraining.signals import StopRequest
 from pretraining.specs import optimizer_classes, parse_spec
 
@@ -50,11 +49,11 @@ def check_optimizer(settings: Settings) -> None:
         print("Note: AdamW rounds bfloat16 weights to nearest, which loses most updates at a fine-tuning rate.")
 
 
-def build_trainer(task: Task, settings: Settings, checkpoints: Path) -> Any:
+def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
     name, options = optimizer_options(settings)
     micro_batch = settings.batch_size // settings.grad_accumulation
     arguments = transformers.TrainingArguments(
-        output_dir=str(checkpoints),
+        output_dir=str(staging),
         learning_rate=options["lr"],
         weight_decay=options["weight_decay"],
         num_train_epochs=settings.epochs,
@@ -67,11 +66,8 @@ def build_trainer(task: Task, settings: Settings, checkpoints: Path) -> Any:
         seed=settings.seed,
         bf16=settings.mixed_precision == "bfloat16",
         use_cpu=settings.device == "cpu",
-        activation_checkpointing=settings.activation_checkpointing,
-        activation_checkpointing_kwargs={"use_reentrant": False},
         save_strategy="steps" if settings.checkpoint_every else "no",
         save_steps=settings.checkpoint_every or 1,
-        save_total_limit=1,
         logging_steps=10,
         logging_nan_inf_filter=False,
         prediction_loss_only=task.compute_metrics is None,
@@ -79,6 +75,11 @@ def build_trainer(task: Task, settings: Settings, checkpoints: Path) -> Any:
         disable_tqdm=not sys.stderr.isatty(),
         report_to=[],
     )
+    if settings.activation_checkpointing:
+        try:
+            checkpoint_activations(task.model)
+        except ValueError as error:
+            raise InputError(f"--model {settings.model_name}: {error} Add --no-activation-checkpointing.") from error
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or Trainer would replicate the model on every GPU that it sees
     trainer = (transformers.Trainer if settings.task == LANGUAGE_MODELLING else LengthGroupingTrainer)(
         task.model,
@@ -98,15 +99,8 @@ def build_trainer(task: Task, settings: Settings, checkpoints: Path) -> Any:
     return trainer
 
 
-def last_whole_checkpoint(checkpoints: Path) -> str | None:
-    """Trainer writes its state file last. A folder without one was cut short, and is removed."""
-    whole = {}
-    for folder in checkpoints.glob("checkpoint-*"):
-        try:
-            whole[json.loads((folder / "trainer_state.json").read_bytes())["global_step"]] = str(folder)
-        except (FileNotFoundError, ValueError):
-            storage.remove(folder)
-    return whole[max(whole)] if whole else None
+class NoStepsLeft(Exception):
+    """Resumed after its last step, Trainer would take one more, and a callback cannot ask it not to."""
 
 
 class Watcher(transformers.TrainerCallback):
@@ -119,6 +113,8 @@ class Watcher(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.state_bytes = frugal_opt.state_bytes(kwargs["optimizer"])
+        if state.global_step >= state.max_steps:
+            raise NoStepsLeft
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._step_began = time.perf_counter()
@@ -128,8 +124,14 @@ class Watcher(transformers.TrainerCallback):
         self.state_bytes = max(self.state_bytes, frugal_opt.state_bytes(kwargs["optimizer"]))
         if self.stop.is_set():
             control.should_save = control.should_training_stop = True
+        # The loss is logged only every few steps, and lags the weights by one.
+        if control.should_save and not all(param.detach().sum().isfinite() for param in kwargs["model"].parameters()):
+            self._diverge(control)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not math.isfinite(kwargs["logs"].get("loss", 0.0)):
-            self.diverged = control.should_training_stop = True
-            control.should_save = False  # it would replace the last sound checkpoint
+            self._diverge(control)
+
+    def _diverge(self, control: Any) -> None:
+        self.diverged = control.should_training_stop = True
+        control.should_save = False  # it would replace the last sound checkpoint

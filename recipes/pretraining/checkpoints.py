@@ -3,6 +3,7 @@
 Each rank writes its own part with torch.distributed.checkpoint, and any number of ranks can read them back.
 """
 
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -18,10 +19,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 import frugal_opt
 
 from . import ranks, storage
-from .errors import InputError
+from .errors import RESTORE_OR_MOVE, InputError
 from .run_folder import RunFolder
 
 FORMAT_VERSION = 1
+_OWN_FILE = re.compile(r"progress\.json|\.metadata|__\d+_\d+\.distcp")
 
 
 @dataclass
@@ -38,23 +40,25 @@ class Progress:
     layout: str | None = None
 
 
-def save_checkpoint(run: RunFolder, progress: Progress, model: Any, optimizer: Any, scaler: Any) -> None:
-    """The folder gets its name only once every rank's part is on disk, and the older one goes only then."""
-    target = run.path / "checkpoints" / f"step-{progress.step:08d}"
-    with ranks.held_by_first(_publishing(run, progress, target)):
+def save_checkpoint(run: RunFolder, progress: Progress, replaces: int, model: Any, optimizer: Any, scaler: Any) -> None:
+    """The folder gets its name only once every rank's part is on disk, and that of step `replaces` goes only then."""
+    target = _folder(run, progress.step)
+    with ranks.held_by_first(_publishing(run, progress, target, _folder(run, replaces))):
         ranks.on_each(_write, _state(model, optimizer, scaler), target)
 
 
+def _folder(run: RunFolder, step: int) -> Path:
+    return run.path / "checkpoints" / f"step-{step:08d}"
+
+
 @contextmanager
-def _publishing(run: RunFolder, progress: Progress, target: Path) -> Iterator[None]:
+def _publishing(run: RunFolder, progress: Progress, target: Path, replaced: Path) -> Iterator[None]:
     with _explained(_cannot_write(target)), storage.atomic(target) as partial:
         partial.mkdir(parents=True)
         fields = {"progress": asdict(progress), "metrics_bytes": run.sync_metrics()}
         storage.write_json(partial / "progress.json", fields, FORMAT_VERSION)
         yield
-    for other in target.parent.glob("step-*"):
-        if other != target:
-            storage.remove(other)
+    storage.remove_files(replaced, [path.name for path in replaced.glob("*") if _OWN_FILE.fullmatch(path.name)])
 
 
 def _write(state: dict[str, Any], target: Path) -> None:
@@ -73,15 +77,27 @@ def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) 
         ranks.on_first(run.rewind_metrics, 0)
         return Progress()
     folder = run.path / "checkpoints" / name
-    fields = ranks.on_first(storage.read_json, folder / "progress.json", FORMAT_VERSION)
+    progress, metrics_bytes = ranks.on_first(_read_progress, folder)
     state = ranks.on_each(_template, folder, model, optimizer, scaler)
     ranks.on_each(_read, state, folder)
-    model.load_state_dict(state["model"])
-    numbered = {int(number): entry for number, entry in state["optimizer"]["state"].items()}
-    optimizer.load_state_dict(state["optimizer"] | {"state": numbered})
-    scaler.load_state_dict(state["scaler"])
-    ranks.on_first(run.rewind_metrics, fields["metrics_bytes"])
-    return Progress(**fields["progress"])
+    with _explained(_cannot_read(folder)):
+        model.load_state_dict(state["model"])
+        numbered = {int(number): entry for number, entry in state["optimizer"]["state"].items()}
+        optimizer.load_state_dict(state["optimizer"] | {"state": numbered})
+        scaler.load_state_dict(state["scaler"])
+    ranks.on_first(run.rewind_metrics, metrics_bytes)
+    return progress
+
+
+def _read_progress(folder: Path) -> tuple[Progress, int]:
+    """Also the size that the metrics log had."""
+    with _explained(_cannot_read(folder)):
+        fields = json.loads((folder / "progress.json").read_bytes())
+        storage.check_version(fields, FORMAT_VERSION, folder / "progress.json")
+        progress = Progress(**fields["progress"])
+        if progress.step != int(folder.name.removeprefix("step-")):
+            raise ValueError(f"progress.json is that of step {progress.step}")
+        return progress, int(fields["metrics_bytes"])
 
 
 def _template(folder: Path, model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:
@@ -97,8 +113,8 @@ def _template(folder: Path, model: Any, optimizer: Any, scaler: Any) -> dict[str
             frugal_opt.prepare_load(optimizer, folder)
         else:
             _make_state(optimizer)
-    state = _state(model, optimizer, scaler)
-    state["optimizer"]["state"] = {number: state["optimizer"]["state"][number] for number in sorted(numbers)}
+        state = _state(model, optimizer, scaler)
+        state["optimizer"]["state"] = {number: state["optimizer"]["state"][number] for number in sorted(numbers)}
     return state
 
 
@@ -117,7 +133,7 @@ def _read(state: dict[str, Any], folder: Path) -> None:
 
 
 def _cannot_read(folder: Path) -> tuple[str, str]:
-    return f"Cannot read the checkpoint {folder}", "Restore it from a copy, or delete it to start over."
+    return f"Cannot read the checkpoint {folder}", RESTORE_OR_MOVE
 
 
 def _state(model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:

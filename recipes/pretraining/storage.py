@@ -4,8 +4,9 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,29 +25,48 @@ def atomic(target: Path) -> Iterator[Path]:
 
     The caller must be the only writer of `target`.
     """
-    partial = partial_of(target)
-    remove(partial)
+    remove_partial(target)
     try:
-        yield partial
-        for path in [*partial.rglob("*"), partial]:
-            _sync(path)
-        if target.is_dir():
-            remove(target)
-        partial.replace(target)
-        _sync(target.parent)
+        yield partial_of(target)
+        publish(partial_of(target), target)
     finally:
-        remove(partial)
+        remove_partial(target)
+
+
+def publish(written: Path, target: Path) -> None:
+    """Put `written` on disk and rename it. A folder in its way may hold anything, so that is kept."""
+    for path in [*written.rglob("*"), written]:
+        _sync(path)
+    if target.is_dir() and not target.is_symlink() and not any(target.iterdir()):
+        target.rmdir()
+    if target.is_dir() or (written.is_dir() and os.path.lexists(target)):
+        names = (target.with_name(f"{target.name}.kept-{number}") for number in count(1))
+        kept = target.rename(next(name for name in names if not os.path.lexists(name)))
+        print(f"Note: {target} was there already, and is kept as {kept.name}.")
+    written.replace(target)
+    _sync(target.parent)
 
 
 def partial_of(target: Path) -> Path:
     return target.with_name(target.name + PARTIAL)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
+def remove_partial(target: Path) -> None:
+    partial = partial_of(target)
+    if partial.is_dir() and not partial.is_symlink():
+        shutil.rmtree(partial)
     else:
-        path.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove a replaced checkpoint's own files, and its folder if that leaves it empty. A link leads to a copy."""
+    if folder.is_symlink() or not folder.is_dir():
+        return
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def _sync(path: Path) -> None:

@@ -48,6 +48,11 @@ def metrics(folder):
     return [strict_json(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
 def assert_same_run(folder, expected):
     for name in ("metrics.jsonl", "model/model.safetensors"):
         assert (folder / name).read_bytes() == (expected / name).read_bytes(), name

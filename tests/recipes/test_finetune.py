@@ -15,7 +15,7 @@ from finetuning.tasks import open_task
 from pretraining.flags import presets
 from pretraining.sources import open_source
 from pretraining.tokenization import train_bpe
-from recipe_helpers import MICRO_LLAMA, flags, sentences, signal_after
+from recipe_helpers import MICRO_LLAMA, contents, flags, sentences, signal_after
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
@@ -99,7 +99,7 @@ def test_the_7b_preset_frees_each_gradient_and_keeps_bfloat16(modelling, tmp_pat
 
     def note(self, args, state, control, model, **kwargs):
         held.extend(param.grad is not None for param in model.parameters())
-        assert model.is_activation_checkpointing
+        assert model.model.gradient_checkpointing
 
     monkeypatch.setattr("finetuning.training.Watcher.on_pre_optimizer_step", note)
     finetune(tmp_path, **modelling, preset="7b-24gb")
@@ -169,13 +169,95 @@ def test_a_stopped_run_resumes_to_the_same_weights(request, tmp_path, monkeypatc
     with monkeypatch.context() as patch:
         signal_after("finetuning.training.Watcher.on_step_begin", 8, signal.SIGTERM, patch.setattr)
         assert main(flags(settings | {"out": out})) == 128 + signal.SIGTERM
-    cut_short = shutil.copytree(out / "checkpoints" / "checkpoint-8", out / "checkpoints" / "checkpoint-9")
+    cut_short = shutil.copytree(out / "checkpoints" / "checkpoint-8", out / "checkpoints.partial" / "checkpoint-9")
     (cut_short / "trainer_state.json").write_text('{"global_')
     assert main(["--resume", "--out", str(out), "--lr", "1"]) == 2
     assert main(["--resume", "--out", str(out)]) == 0
     assert weights(out) == weights(tmp_path / "unbroken")
     assert json.loads((out / "summary.json").read_text())["validation"] == unbroken["validation"]
     assert main(flags(settings | {"out": out})) == 2, "a new run never overwrites an old one"
+
+
+@pytest.fixture
+def stopped(modelling, tmp_path, monkeypatch):
+    """Stops a run in `tmp_path` after two steps, and returns its checkpoint."""
+
+    def stopped(**own):
+        with monkeypatch.context() as patch:
+            signal_after("finetuning.training.Watcher.on_step_begin", 2, signal.SIGTERM, patch.setattr)
+            assert main(flags(modelling | own | {"out": tmp_path})) == 128 + signal.SIGTERM
+        return tmp_path / "checkpoints" / "checkpoint-2"
+
+    return stopped
+
+
+def test_only_the_replaced_checkpoint_is_deleted(stopped, tmp_path):
+    own = stopped()
+    for name in ("checkpoint-best", "checkpoint-2.bak", "checkpoint-1", "checkpoint-99-good"):
+        shutil.copytree(own, own.with_name(name))
+    own.with_name("checkpoint-notes").mkdir()
+    for folder in (own, own.with_name("checkpoint-notes")):
+        (folder / "notes.txt").write_bytes(b"mine")
+    expected = {name: data for name, data in contents(own.parent).items() if not name.startswith("checkpoint-2/")}
+    finetune(tmp_path, resume=True, checkpoint_every=2)
+    left = {name: data for name, data in contents(own.parent).items() if not name.startswith("checkpoint-8/")}
+    assert left == expected | {"checkpoint-2/notes.txt": b"mine"}
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_damaged_checkpoint_is_named_and_kept(stopped, tmp_path, capsys, lora_rank):
+    folder = stopped(lora_rank=lora_rank)
+    stored = ("adapter_model.safetensors", "adapter_config.json") if lora_rank else ("model.safetensors",)
+    for name in (
+        stored if lora_rank else (*stored, "trainer_state.json", "optimizer.pt", "scheduler.pt", "rng_state.pth")
+    ):
+        whole = (folder / name).read_bytes()
+        for damaged in (None, whole[:-20]):
+            (folder / name).unlink() if damaged is None else (folder / name).write_bytes(damaged)
+            before = contents(tmp_path)
+            assert main(["--resume", "--out", str(tmp_path)]) == 2
+            assert f"{folder}: {name} is {'damaged' if damaged else 'missing'}" in capsys.readouterr().err
+            assert contents(tmp_path) == before
+        (folder / name).write_bytes(whole)
+    assert main(["--resume", "--out", str(tmp_path)]) == 0
+
+
+def test_a_failed_save_keeps_the_older_checkpoint(stopped, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise OSError("No space left on device")
+
+    before = contents(stopped().parent)
+    monkeypatch.setattr(transformers.TrainerState, "save_to_json", fail)
+    with pytest.raises(OSError, match="No space"):
+        finetune(tmp_path, resume=True)
+    assert contents(tmp_path / "checkpoints") == before
+
+
+def test_weights_that_are_not_finite_replace_no_checkpoint(stopped, tmp_path, monkeypatch):
+    def spoil(self, args, state, control, model, **kwargs):
+        model.lm_head.weight.data[0, 0] = torch.nan
+
+    before = contents(stopped(checkpoint_every=1).parent)
+    monkeypatch.setattr("finetuning.training.Watcher.on_optimizer_step", spoil)
+    assert finetune(tmp_path, resume=True)["status"] == "diverged"
+    assert contents(tmp_path / "checkpoints") == before
+
+
+def test_a_run_killed_before_its_summary_keeps_its_model_folder(modelling, tmp_path):
+    finetune(tmp_path, **modelling | {"steps": 2})
+    (tmp_path / "summary.json").unlink()
+    (tmp_path / "model" / "README.md").write_text("mine")
+    before = contents(tmp_path / "model")
+    assert finetune(tmp_path, resume=True)["steps"] == 2
+    assert contents(tmp_path / "model.kept-1") == before
+    assert weights(tmp_path) == before["model.safetensors"]
+
+
+def test_the_models_config_is_checked_before_it_is_built(modelling, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", "num_hidden_layers": 400_000_000}))
+    assert main(flags(modelling | {"model": tmp_path, "out": tmp_path / "run"})) == 2
+    assert "num_hidden_layers is 400000000" in capsys.readouterr().err
 
 
 def test_a_run_does_not_resume_on_other_data(classifying, tmp_path, capsys):

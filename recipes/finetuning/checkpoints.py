@@ -1,0 +1,84 @@
+"""Checkpoints: checkpoints/checkpoint-N/, in Trainer's format.
+
+Trainer's own handling is not safe: it writes in place, deletes whatever has a name like its own, and resumes in
+silence without the files that it does not find.
+"""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import transformers
+from pretraining import storage
+from pretraining.errors import RESTORE_OR_MOVE, InputError
+
+_ARCHIVES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
+
+
+@contextmanager
+def staging_folder(checkpoints: Path) -> Iterator[Path]:
+    """Where Trainer writes, so that a save that is cut short never stands among the checkpoints."""
+    storage.remove_partial(checkpoints)
+    try:
+        yield storage.partial_of(checkpoints)
+    finally:
+        storage.remove_partial(checkpoints)
+
+
+class Publisher(transformers.TrainerCallback):
+    """Moves each whole checkpoint into place, and then removes the one that it replaces."""
+
+    def __init__(self, checkpoints: Path, previous: Path | None) -> None:
+        self.checkpoints, self.previous = checkpoints, previous
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        target = self.checkpoints / f"checkpoint-{state.global_step}"
+        self.checkpoints.mkdir(exist_ok=True)
+        storage.publish(Path(args.output_dir, target.name), target)
+        if self.previous and self.previous != target:
+            storage.remove_files(self.previous, [path.name for path in target.iterdir()])
+        self.previous = target
+
+
+def newest_checkpoint(checkpoints: Path, has_adapters: bool) -> Path | None:
+    """Raises if it is not whole. Going back to an older one, or to the start, is for the user to choose."""
+    names = (re.fullmatch(r"checkpoint-([1-9][0-9]*)", path.name) for path in checkpoints.glob("*"))
+    step = max((int(found[1]) for found in names if found), default=0)
+    if not step:
+        return None
+    folder = checkpoints / f"checkpoint-{step}"
+    with _blamed_on(folder, "trainer_state.json") as path:
+        if (stored := transformers.TrainerState.load_from_json(str(path)).global_step) != step:
+            raise ValueError(f"it is that of step {stored}")
+    for name in _ARCHIVES:
+        with _blamed_on(folder, name) as path, zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError("its checksum is wrong")
+    if has_adapters:
+        with _blamed_on(folder, "adapter_config.json") as path:
+            json.loads(path.read_bytes())
+    for name in ["adapter_model.safetensors"] if has_adapters else _weight_files(folder):
+        with _blamed_on(folder, name) as path, safetensors.safe_open(path, "pt"):
+            pass  # opening compares the file's size with its header
+    return folder
+
+
+def _weight_files(folder: Path) -> list[str]:
+    with _blamed_on(folder, "model.safetensors.index.json") as index:
+        if not index.exists():
+            return ["model.safetensors"]
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
+@contextmanager
+def _blamed_on(folder: Path, name: str) -> Iterator[Path]:
+    try:
+        yield folder / name
+    except Exception as error:  # a damaged file raises almost anything
+        cause = f"is damaged ({error})" if (folder / name).exists() else "is missing"
+        raise InputError(f"Cannot read the checkpoint {folder}: {name} {cause}. {RESTORE_OR_MOVE}") from error
