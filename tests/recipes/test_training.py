@@ -1,5 +1,6 @@
 import json
 import math
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def test_the_summary_and_the_log(unbroken):
     assert [row["step"] for row in log if "validation_loss" in row] == [0, 4, 8, 9]
     assert (log[1]["lr"], log[-1]["lr"]) == pytest.approx((0.01, 0.001))
     stored = strict_json((folder / "settings.json").read_text())
-    assert (stored["settings"]["vocab_size"], stored["versions"]["torch"]) == (300, torch.__version__)
+    assert (stored["settings"]["vocab_size"], stored["versions"]["torch"]) == (300, version("torch"))
 
 
 def test_the_exported_model_has_the_reported_perplexity(unbroken):
