@@ -1,9 +1,9 @@
-"""Tests the Triton kernels on this machine's GPU, then times the step under each tiling.
+"""Tests the Triton kernels on this machine's GPU, and times the step beside fused AdamW.
 
 python benchmarks/gpu_check.py
 
-It needs torch, triton and pytest, and runs from a checkout with nothing installed. Whatever is still running when the
-time is up is stopped and reported as such.
+It needs torch, triton and pytest, and runs from a checkout with nothing installed. The most important parts come first,
+and the results are saved after each. Whatever is still running when the time is up is stopped and reported as such.
 """
 
 import argparse
@@ -11,21 +11,26 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ("tests/kernels/test_triton_steps.py", "tests/kernels/test_triton_optimizers.py")
-TILINGS = ("default", "small", "large")
-OPTIMIZERS = ("AdamW-fused", "LeanAdamW", "Frugal", "AdamSN", "AdamSNSM", "GaLore")
-FORMAT_VERSION = 1
+sys.path.append(str(ROOT))
 
-# The share of the time that the tests may take, so that the benchmark always gets its turn.
-_TESTS_SHARE = 0.45
+from benchmarks.step_timing import report  # noqa: E402
+
+TEST_FILES = ("tests/kernels/test_triton_steps.py", "tests/kernels/test_triton_optimizers.py")
+REPEATS = "repeats_bit_for_bit"
+OPTIMIZERS = ("AdamW-fused", "LeanAdamW", "Frugal", "AdamSN", "AdamSNSM", "GaLore")
+FORMAT_VERSION = 2
+
+# One part may take this share of the time, so that one that hangs leaves some to the others.
+_LARGEST_SHARE = 0.5
 
 _BENCHMARK = """
 import sys
@@ -37,12 +42,33 @@ with triton_tiles.using(sys.argv[1]):
 """
 
 
+class Tests(NamedTuple):
+    keywords: str
+
+
+class Timing(NamedTuple):
+    flags: tuple[str, ...]
+    tiling: str = "default"
+
+
+PARTS: dict[str, Tests | Timing] = {
+    "repeats": Tests(REPEATS),
+    "bfloat16": Timing(("--dtype", "bfloat16")),
+    "tests": Tests(f"not {REPEATS}"),
+    "float32": Timing(("--dtype", "float32", "--no-svd")),
+    "tf32": Timing(("--dtype", "float32", "--tf32", "--no-svd")),
+    "small-tiles": Timing(("--dtype", "bfloat16", "--no-svd"), "small"),
+    "large-tiles": Timing(("--dtype", "bfloat16", "--no-svd"), "large"),
+}
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--out", type=Path, default=Path("gpu-check"), help="a new folder for the results (default: gpu-check)")
-    add("--shapes", default="llama-1b", help="as in step_time.py (default: llama-1b, which needs about 16 GB)")
+    add("--shapes", default="llama-1b", help="as in step_time.py (default: llama-1b, which needs about 24 GB)")
     add("--minutes", type=float, default=9.5, help="for the whole check (default: 9.5)")
+    add("--parts", nargs="+", default=list(PARTS), choices=PARTS, help="default: all, in this order")
     args = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU. Without one, `pytest tests/kernels` interprets and compiles the kernels.")
@@ -52,76 +78,90 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def start(arguments: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
-    """Each part has its own process: after a fault in a kernel, a process cannot use its GPU again."""
+def run_together(commands: Sequence[Sequence[str]], log: Path, deadline: float) -> str:
+    """Each has its own process, since after a fault in a kernel a process cannot use its GPU again."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "2", "PYTHONUNBUFFERED": "1"}
-    with log.open("wb") as output:
-        return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, stdout=output, stderr=output)
-
-
-def finish(process: subprocess.Popen[bytes], deadline: float) -> str:
-    try:
-        return "failed" if process.wait(max(0.0, deadline - time.monotonic())) else "passed"
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-        return "out of time"
+    outputs = [tempfile.TemporaryFile() for _ in commands]  # noqa: SIM115
+    processes = [
+        subprocess.Popen([sys.executable, *command], cwd=ROOT, env=environment, stdout=output, stderr=output)
+        for command, output in zip(commands, outputs, strict=True)
+    ]
+    outcomes = set()
+    for process, output in zip(processes, outputs, strict=True):
+        try:
+            outcomes.add("failed" if process.wait(max(0.0, deadline - time.monotonic())) else "passed")
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            outcomes.add("out of time")
+        with output, log.open("ab") as saved:
+            output.seek(0)
+            saved.write(output.read())
+    return min(outcomes, key=["failed", "out of time", "passed"].index)
 
 
 def worker_count() -> int:
     """Compiling takes most of the tests' time, on one core each. A test may hold 5 GB of the GPU, and one holds 13."""
-    return max(1, min(8, (os.cpu_count() or 1) // 2, int(torch.cuda.mem_get_info()[0] // (9 * 2**30))))
+    return max(1, min(12, (os.cpu_count() or 1) - 1, int(torch.cuda.mem_get_info()[0] // (6 * 2**30))))
 
 
-def run_tests(out: Path, deadline: float) -> dict[str, str]:
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    listing = out / "collection.log"
-    outcome = finish(start([*pytest, "--collect-only", *TESTS], listing), deadline)
-    names = [line for line in listing.read_text().splitlines() if line.startswith("tests/") and "::" in line]
-    if outcome != "passed" or not names:
-        return {listing.name: "failed" if outcome == "passed" else outcome}
+def run_tests(part: Tests, log: Path, scratch: Path, deadline: float) -> str:
+    pytest, listing = ["-m", "pytest", "-q", "-p", "no:cacheprovider"], scratch / "listing"
+    outcome = run_together([[*pytest, "--collect-only", "-k", part.keywords, *TEST_FILES]], listing, deadline)
+    lines = listing.read_text(encoding="utf-8").splitlines()
+    names = [line for line in lines if line.startswith("tests/") and "::" in line]
+    if outcome != "passed":
+        with log.open("a", encoding="utf-8") as saved:
+            print(*lines, sep="\n", file=saved)
+        return outcome
     workers = min(worker_count(), len(names))
-    logs = [out / f"tests-{index}.log" for index in range(workers)]
-    processes = [start([*pytest, "-rfEs", *names[index::workers]], log) for index, log in enumerate(logs)]
-    return {log.name: finish(process, deadline) for log, process in zip(logs, processes, strict=True)}
+    commands = [[*pytest, "-rfEs", "--tb=short", *names[index::workers]] for index in range(workers)]
+    return run_together(commands, log, deadline)
 
 
-def run_benchmark(tiling: str, args: argparse.Namespace, deadline: float) -> tuple[str, dict[str, Any]]:
-    """The outcome, and each optimizer's record."""
-    results = args.out / f"step-time-{tiling}.json"
-    flags = ["--dtype", "bfloat16", "--shapes", args.shapes, "--seconds", "0.5", "--json", str(results)]
-    process = start(["-c", _BENCHMARK, tiling, *flags, "--optimizers", *OPTIMIZERS], results.with_suffix(".log"))
-    outcome = finish(process, deadline)
+def run_timing(part: Timing, shapes: str, log: Path, scratch: Path, deadline: float) -> tuple[str, dict[str, Any]]:
+    stored = scratch / "results.json"
+    flags = [*part.flags, "--shapes", shapes, "--seconds", "0.5", "--json", str(stored), "--optimizers", *OPTIMIZERS]
+    outcome = run_together([["-c", _BENCHMARK, part.tiling, *flags]], log, deadline)
     if outcome != "passed":
         return outcome, {}
-    records = json.loads(results.read_text(encoding="utf-8"))["runs"][0]["optimizers"]
-    if any(record.get("backends", ["triton"]) != ["triton"] for record in records.values()):
+    results = report.read(stored)
+    if any(record.get("backends", ["triton"]) != ["triton"] for record in results["runs"][0]["optimizers"].values()):
         outcome = "did not use the Triton kernels"
-    return outcome, records
+    return outcome, results
 
 
-def table(step_ms: dict[str, dict[str, float]]) -> str:
-    rows = [["ordinary step, ms", *step_ms]]
-    rows += [[name, *(f"{ms[name]:.2f}" if name in ms else "-" for ms in step_ms.values())] for name in OPTIMIZERS]
-    return "\n".join(f"{row[0]:<20}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)
+def save(summary: dict[str, Any], out: Path) -> str:
+    outcomes = report.markdown_table(["Part", "Outcome"], list(summary["outcomes"].items()))
+    timings = (f"## {name}\n\n{report.render(results)}" for name, results in summary["timings"].items())
+    text = "\n\n".join([outcomes, *timings]) + "\n"
+    (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
+    (out / "report.md").write_text(text, encoding="utf-8")
+    return text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     began = time.monotonic()
     args = parse(argv)
     args.out.mkdir(parents=True, exist_ok=True)
-    print(f"Testing the kernels. The logs are in {args.out}", flush=True)
-    outcomes = run_tests(args.out, began + 60 * args.minutes * _TESTS_SHARE)
-    step_ms = {}
-    for tiling in TILINGS:
-        print(f"Timing the {tiling} tiling", flush=True)
-        outcomes[f"step-time-{tiling}.log"], records = run_benchmark(tiling, args, began + 60 * args.minutes)
-        step_ms[tiling] = {name: record["step"]["ms"] for name, record in records.items() if "step" in record}
-
-    summary = {"format_version": FORMAT_VERSION, "outcomes": outcomes, "step_ms": step_ms}
-    (args.out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
-    print("", table(step_ms), "", *(f"{log}: {outcome}" for log, outcome in outcomes.items()), sep="\n")
+    outcomes = dict.fromkeys(args.parts, "not reached")
+    summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "outcomes": outcomes, "timings": {}}
+    for name in args.parts:
+        save(summary, args.out)
+        now, part = time.monotonic(), PARTS[name]
+        deadline = min(began + 60 * args.minutes, now + 60 * args.minutes * _LARGEST_SHARE)
+        if now >= deadline:
+            break
+        with tempfile.TemporaryDirectory() as scratch:
+            if isinstance(part, Tests):
+                outcomes[name] = run_tests(part, args.out / "tests.log", Path(scratch), deadline)
+            else:
+                log = args.out / "timing.log"
+                outcomes[name], results = run_timing(part, args.shapes, log, Path(scratch), deadline)
+                summary["timings"] |= {name: results} if results else {}
+        print(f"{name}: {outcomes[name]}, after {time.monotonic() - now:.0f} s", flush=True)
+    print("", save(summary, args.out), f"The results and logs are in {args.out}", sep="\n")
     return int(any(outcome != "passed" for outcome in outcomes.values()))
 
 

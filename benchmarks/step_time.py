@@ -29,6 +29,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: a GPU if there is one")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of weights and gradients")
+    add("--tf32", action="store_true", help="allow TF32 in float32 products on a GPU")
+    add("--no-svd", action="store_true", help="do not time our SVD refreshes, which take seconds each")
     add("--shapes", nargs="+", default=["50m"], choices=SHAPES, help="several show how time grows (default: 50m)")
     add("--optimizers", nargs="+", default=list(CONTENDERS), choices=CONTENDERS, help="default: all")
     add("--seconds", type=float, default=2.0, help="to sample each figure for, beyond three steps (default: 2)")
@@ -57,7 +59,7 @@ def time_shapes(shapes: str, args: argparse.Namespace) -> measure.Record:
         print(f"{shapes}: {name}", file=sys.stderr, flush=True)
         if CONTENDERS[name].svd and "products" not in run:
             run["products"] = measure.time_products(named, watch)
-        run["optimizers"][name] = measure.time_contender(CONTENDERS[name], named, watch)
+        run["optimizers"][name] = measure.time_contender(CONTENDERS[name], named, watch, svd=not args.no_svd)
     for target in report.TARGETS.get((args.device.type, args.dtype, shapes), ()):
         if args.device.type == "cpu" and {target.optimizer, target.baseline} <= set(args.optimizers):
             pair = (CONTENDERS[target.optimizer], CONTENDERS[target.baseline])
@@ -72,10 +74,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
+    if args.tf32:
+        torch.set_float32_matmul_precision("high")
     results = {
         "format_version": report.FORMAT_VERSION,
         "device": args.device.type,
-        "dtype": args.dtype,
+        "dtype": args.dtype + (" with TF32" if args.tf32 else ""),
         "machine": machine.describe(args.device),
         "runs": [time_shapes(shapes, args) for shapes in args.shapes],
     }

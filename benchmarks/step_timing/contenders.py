@@ -18,7 +18,7 @@ class Contender(NamedTuple):
     build: Callable[[NamedParameters], list[Optimizer]]
     package: str
     gap_option: str | None = None  # the group key that holds the steps between refreshes
-    svd: bool = False  # its first step does the same work as any later refresh
+    svd: bool = False  # a refresh takes so long that it is timed only once
     gpu_only: bool = False
 
 

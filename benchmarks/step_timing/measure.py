@@ -17,6 +17,7 @@ from frugal_opt import PartitionedOptimizer
 Record = dict[str, Any]
 
 _MOST_SAMPLES = 100
+_CYCLES_PER_MS = 4e6  # more than any GPU has
 
 
 class Stopwatch:
@@ -37,6 +38,21 @@ class Stopwatch:
         while len(times) < least or (sum(times) < 1e3 * self.seconds and len(times) < _MOST_SAMPLES):
             times.append(self.once(call))
         return summary(times)
+
+    def apart(self, call: Callable[[], object], ms: float) -> Record:
+        """The host's and the GPU's share of a call that takes `ms`. A busy GPU lets the host run ahead of it."""
+        host, device = [], []
+        for _ in range(7):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(int(ms * _CYCLES_PER_MS))
+            start.record()
+            began = perf_counter()
+            call()
+            host.append(1e3 * (perf_counter() - began))
+            end.record()
+            self._wait()
+            device.append(start.elapsed_time(end))
+        return {"host_ms": summary(host)["ms"], "device_ms": summary(device)["ms"]}
 
     def _wait(self) -> None:
         if self.device.type != "cpu":
@@ -83,14 +99,14 @@ def time_products(named: NamedParameters, watch: Stopwatch) -> Record:
     return watch.sample(multiply) | {"rank": rank}
 
 
-def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatch) -> Record:
+def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatch, svd: bool = True) -> Record:
     """The timings, or `skipped` with the reason. Only a peer is ever skipped: a fault of ours is raised."""
     if importlib.util.find_spec(contender.package) is None:
         return {"skipped": "not installed"}
     if contender.gpu_only and watch.device.type != "cuda":
         return {"skipped": "needs a GPU"}
     try:
-        return _time_steps(contender, contender.build(named), watch)
+        return _time_steps(contender, contender.build(named), watch, svd)
     except Exception as error:
         if contender.package == "frugal_opt":
             raise
@@ -111,7 +127,7 @@ def time_in_turns(ours: Contender, theirs: Contender, named: NamedParameters, wa
     return {"ratio": ratios["ms"], "quartiles": ratios["quartiles_ms"], "samples": ratios["samples"]}
 
 
-def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch) -> Record:
+def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch, svd: bool) -> Record:
     def step() -> None:
         for optimizer in optimizers:
             optimizer.step()
@@ -120,23 +136,31 @@ def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwa
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if option in group]
     gap = groups[0][option] if option else None
 
-    def set_gap(steps: int) -> None:
+    def set_option(name: str | None, value: object) -> None:
         for group in groups:
-            group[str(option)] = steps
+            group[str(name)] = value
 
-    set_gap(10**9)
-    first = watch.once(step)
+    set_option(option, 10**9)
+    our_svd = contender.svd and isinstance(optimizers[0], PartitionedOptimizer)
+    if our_svd:  # any basis makes the same ordinary step
+        set_option("projection", "random")
+    step()
     step()
     ordinary = watch.sample(step)
+    if watch.device.type == "cuda":
+        ordinary |= watch.apart(step, ordinary["ms"])
     record = {"step": ordinary, "average_ms": ordinary["ms"]}
-    if gap:
-        set_gap(1)
-        if contender.svd and watch.device.type == "cpu":  # nothing is compiled there, and a second one takes as long
-            refreshing = summary([first])
+    if our_svd:
+        set_option("projection", "svd")
+    if gap and (svd or not our_svd):
+        set_option(option, 1)
+        if contender.svd:
+            refreshing = summary([watch.once(step)])
         else:
-            if not contender.svd:
-                step()
+            step()
             refreshing = watch.sample(step, least=1)
+            if watch.device.type == "cuda":
+                refreshing |= watch.apart(step, refreshing["ms"])
         extra = max(0.0, refreshing["ms"] - ordinary["ms"])
         record |= {"refresh_step": refreshing, "gap": gap, "average_ms": round(ordinary["ms"] + extra / gap, 4)}
     if isinstance(optimizers[0], PartitionedOptimizer):

@@ -59,9 +59,12 @@ def measured_targets(device: str, dtype: str, run: Record) -> list[Record]:
 
 
 def render(results: Record) -> str:
-    parts = [_setting(results)]
+    parts, on_gpu = [_setting(results)], results["device"] == "cuda"
     for run in results["runs"]:
-        parts += [f"`{run['shapes']}`, {run['parameters'] / 1e6:,.1f} million parameters:", _times(run)]
+        parts += [
+            f"`{run['shapes']}`, {run['parameters'] / 1e6:,.1f} million parameters:",
+            (_gpu_times if on_gpu else _times)(run),
+        ]
         skipped = [f"{name} ({record['skipped']})" for name, record in run["optimizers"].items() if "skipped" in record]
         if skipped:
             parts.append(f"Skipped: {', '.join(skipped)}.")
@@ -127,6 +130,17 @@ def _times(run: Record) -> str:
     records = {name: {"step": step, "average_ms": step["ms"]} for name, step in bare.items()} | _timed(run)
     header = ["", "Backend", "Step, ms", "Quartiles", "A refresh adds, ms", "Gap", "Average, ms", "Floor / average"]
     return markdown_table(header, [row(name, record) for name, record in records.items()])
+
+
+def _gpu_times(run: Record) -> str:
+    def cells(timed: Record) -> list[str]:
+        return [_ms(timed[key]) if key in timed else "" for key in ("ms", "device_ms", "host_ms")]
+
+    rows = [["`w += g`, the floor", *cells(run["floor"]), *cells({}), "", ""]]
+    for name, record in _timed(run).items():
+        average = [str(record["gap"]), _ms(record["average_ms"])] if "gap" in record else ["", ""]
+        rows.append([name, *cells(record["step"]), *cells(record.get("refresh_step", {})), *average])
+    return markdown_table(["ms", "Step", "GPU", "Host", "Refresh step", "GPU", "Host", "Gap", "Average"], rows)
 
 
 def _targets(run: Record) -> str:
