@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 from benchmarks.step_timing import report  # noqa: E402
+from frugal_opt.text import table  # noqa: E402
 
 TEST_FILES = ("tests/kernels/test_triton_steps.py", "tests/kernels/test_triton_optimizers.py")
 REPEATS = "repeats_bit_for_bit"
@@ -133,7 +134,7 @@ def run_timing(part: Timing, shapes: str, log: Path, scratch: Path, deadline: fl
 
 
 def save(summary: dict[str, Any], out: Path) -> str:
-    outcomes = report.markdown_table(["Part", "Outcome"], list(summary["outcomes"].items()))
+    outcomes = table(["Part", "Outcome"], list(summary["outcomes"].items()), markdown=True)
     timings = (f"## {name}\n\n{report.render(results)}" for name, results in summary["timings"].items())
     text = "\n\n".join([outcomes, *timings]) + "\n"
     (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")

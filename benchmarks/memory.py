@@ -22,10 +22,10 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its compiled kernels come first
 
+from benchmarks.common import machine, pages  # noqa: E402
 from benchmarks.peak_memory import tables  # noqa: E402
 from benchmarks.peak_memory.estimates import estimate  # noqa: E402
 from benchmarks.peak_memory.settings import DEFAULT_MODELS, MODELS, SETTINGS  # noqa: E402
-from benchmarks.step_timing import machine  # noqa: E402
 
 PAGE = ROOT / "docs" / "memory.md"
 RESULTS = ROOT / "benchmarks" / "results" / "memory.json"
@@ -76,8 +76,7 @@ def measure(name: str, fields: dict[str, int], device: str) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     if args.update_docs:
-        filled = tables.filled_page(PAGE.read_text(encoding="utf-8"), json.loads(RESULTS.read_bytes()))
-        PAGE.write_text(filled, encoding="utf-8")
+        PAGE.write_text(pages.filled_page(PAGE, lambda _: tables.render(json.loads(RESULTS.read_bytes()))), "utf-8")
         return 0
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)

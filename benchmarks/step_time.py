@@ -16,7 +16,8 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its compiled kernels come first
 
-from benchmarks.step_timing import machine, measure, report  # noqa: E402
+from benchmarks.common import machine, pages  # noqa: E402
+from benchmarks.step_timing import measure, report  # noqa: E402
 from benchmarks.step_timing.contenders import CONTENDERS  # noqa: E402
 from benchmarks.step_timing.shapes import SHAPES, make_parameters  # noqa: E402
 
@@ -70,7 +71,7 @@ def time_shapes(shapes: str, args: argparse.Namespace) -> measure.Record:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     if args.update_docs:
-        PAGE.write_text(report.filled_page(PAGE.read_text(encoding="utf-8"), RESULTS), encoding="utf-8")
+        PAGE.write_text(pages.filled_page(PAGE, lambda name: report.render_file(RESULTS / name)), encoding="utf-8")
         return 0
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,6 @@ docs/results.md has the method.
 import argparse
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ import filelock
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT), str(ROOT / "recipes")]  # last, so that an installed frugal_opt and its kernels come first
 
+from benchmarks.common.pages import filled_page  # noqa: E402
 from benchmarks.sweeps import ablations, finetuning, follow_ups, plots, studies, tables, training  # noqa: E402
 from benchmarks.sweeps.runner import run_all  # noqa: E402
 from benchmarks.sweeps.runs import Record, Results, Run  # noqa: E402
@@ -73,14 +73,8 @@ def table_of(name: str, folder: Path) -> str:
     return "Not measured." if missing else report.table(results, found)
 
 
-def filled_page(page: str, folder: Path) -> str:
-    """`page` with each study's table between `<!-- STUDY -->` and `<!-- end -->`."""
-    marked = re.compile(rf"<!-- ({'|'.join(STUDIES)}) -->.*?<!-- end -->", re.DOTALL)
-    return marked.sub(lambda match: f"<!-- {match[1]} -->\n{table_of(match[1], folder)}\n<!-- end -->", page)
-
-
 def update_docs(folder: Path) -> None:
-    PAGE.write_text(filled_page(PAGE.read_text(encoding="utf-8"), folder), encoding="utf-8")
+    PAGE.write_text(filled_page(PAGE, lambda name: table_of(name, folder)), encoding="utf-8")
     results = Results(folder / STUDIES["comparison"].file)
     if entries := advance(studies.comparison(results), results)[1]:
         plots.draw_all(results, entries, PAGE.parent / "images")

@@ -1,6 +1,9 @@
-"""Sizes and tables for the terminal."""
+"""Sizes and tables for the terminal and for Markdown."""
 
 from collections.abc import Sequence
+
+# A cell stays text: it neither ends early nor opens a tag.
+_ESCAPES = str.maketrans({"|": r"\|", "<": r"\<"})
 
 
 def format_bytes(count: float) -> str:
@@ -11,15 +14,18 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], right_from: int = 1) -> str:
-    """Columns from `right_from` on are aligned to the right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], right_from: int = 1, markdown: bool = False) -> str:
+    """Columns from `right_from` on are aligned to the right. Markdown lines up in a terminal too."""
+    lines = [[cell.translate(_ESCAPES) if markdown else cell for cell in line] for line in (header, *rows)]
+    widths = [max(3 if markdown else 0, *map(len, column)) for column in zip(*lines, strict=True)]
+    rule = [":" if markdown and place >= right_from else "" for place in range(len(widths))]
+    lines.insert(1, [end.rjust(width, "-") for end, width in zip(rule, widths, strict=True)])
 
-    def line(cells: Sequence[str]) -> str:
+    def joined(cells: Sequence[str]) -> str:
         aligned = (
             cell.rjust(width) if place >= right_from else cell.ljust(width)
             for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
         )
-        return "  ".join(aligned).rstrip()
+        return f"| {' | '.join(aligned)} |" if markdown else "  ".join(aligned).rstrip()
 
-    return "\n".join([line(header), line(["-" * width for width in widths]), *map(line, rows)])
+    return "\n".join(map(joined, lines))

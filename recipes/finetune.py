@@ -21,6 +21,8 @@ from typing import Any
 import torch
 import transformers
 
+from frugal_opt.text import format_bytes
+
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the two packages when this file is imported, too
 
 from finetuning.checkpoints import Publisher, newest_checkpoint, staging_folder
@@ -37,7 +39,7 @@ from pretraining.preparation import check_device
 from pretraining.run_folder import RunFolder, choose_folder, installed_versions, stopped, unused_folder
 from pretraining.settings import with_absolute_paths
 from pretraining.signals import deferred_stop
-from pretraining.summary import Summary, format_bytes, perplexity
+from pretraining.summary import Summary, perplexity
 
 FORMAT_VERSION = 1
 

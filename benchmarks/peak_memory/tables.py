@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from frugal_opt.text import table
+
 FORMAT_VERSION = 1
 TOLERANCE = 0.10
-START, END = "<!-- measurements -->", "<!-- end of measurements -->"
 
 
 def error_of(row: dict[str, Any]) -> float:
@@ -17,10 +18,11 @@ def render(results: dict[str, Any]) -> str:
     header = ["Setting"]
     for model in models:
         header += [f"{model}: peak, MB", "estimate", "bytes a parameter"]
-    lines = [header, ["---", *["---:"] * (len(header) - 1)]]
-    for setting in dict.fromkeys(setting for setting, _ in rows):
-        lines.append([f"`{setting}`", *(cell for model in models for cell in _cells(rows.get((setting, model))))])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [
+        [f"`{setting}`", *(cell for model in models for cell in _cells(rows.get((setting, model))))]
+        for setting in dict.fromkeys(setting for setting, _ in rows)
+    ]
+    return table(header, lines, markdown=True)
 
 
 def _cells(row: dict[str, Any] | None) -> list[str]:
@@ -32,7 +34,3 @@ def _cells(row: dict[str, Any] | None) -> list[str]:
         estimate if abs(error_of(row)) <= TOLERANCE else f"**{estimate}**",
         f"{row['peak_bytes'] / row['parameters']:.2f}",
     ]
-
-
-def filled_page(page: str, results: dict[str, Any]) -> str:
-    return f"{page[: page.index(START)]}{START}\n{render(results)}\n{page[page.index(END) :]}"

@@ -1,10 +1,10 @@
 """Turns results into Markdown, for the terminal and for docs/speed.md."""
 
 import json
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from frugal_opt.text import table
 
 FORMAT_VERSION = 1
 PRODUCTS = "two products"
@@ -85,17 +85,12 @@ def read(path: Path) -> Record:
     return results
 
 
-def filled_page(page: str, folder: Path) -> str:
-    """`page` with the text between `<!-- FILE.json -->` and `<!-- end -->` made from that file in `folder`."""
-
-    def fill(match: re.Match[str]) -> str:
-        if not (folder / match[1]).exists():
-            return f"<!-- {match[1]} -->\nNot measured.\n<!-- end -->"
-        results = read(folder / match[1])
-        text = render_growth(results) if len(results["runs"]) > 1 else render(results)
-        return f"<!-- {match[1]} -->\n{text}\n<!-- end -->"
-
-    return re.sub(r"<!-- (\w+\.json) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+def render_file(path: Path) -> str:
+    """What docs/speed.md shows of stored results."""
+    if not path.exists():
+        return "Not measured."
+    results = read(path)
+    return render_growth(results) if len(results["runs"]) > 1 else render(results)
 
 
 def _timed(run: Record) -> dict[str, Record]:
@@ -129,7 +124,7 @@ def _times(run: Record) -> str:
         bare[f"{PRODUCTS}, rank {run['products']['rank']}"] = run["products"]
     records = {name: {"step": step, "average_ms": step["ms"]} for name, step in bare.items()} | _timed(run)
     header = ["", "Backend", "Step, ms", "Quartiles", "A refresh adds, ms", "Gap", "Average, ms", "Floor / average"]
-    return markdown_table(header, [row(name, record) for name, record in records.items()])
+    return table(header, [row(name, record) for name, record in records.items()], markdown=True)
 
 
 def _gpu_times(run: Record) -> str:
@@ -140,7 +135,7 @@ def _gpu_times(run: Record) -> str:
     for name, record in _timed(run).items():
         average = [str(record["gap"]), _ms(record["average_ms"])] if "gap" in record else ["", ""]
         rows.append([name, *cells(record["step"]), *cells(record.get("refresh_step", {})), *average])
-    return markdown_table(["ms", "Step", "GPU", "Host", "Refresh step", "GPU", "Host", "Gap", "Average"], rows)
+    return table(["ms", "Step", "GPU", "Host", "Refresh step", "GPU", "Host", "Gap", "Average"], rows, markdown=True)
 
 
 def _targets(run: Record) -> str:
@@ -154,7 +149,7 @@ def _targets(run: Record) -> str:
         ]
         for target in run["targets"]
     ]
-    return markdown_table(["Target", "Against", "Ratio", "At most", "Met"], rows)
+    return table(["Target", "Against", "Ratio", "At most", "Met"], rows, markdown=True)
 
 
 def _growth(small: Record, large: Record) -> str:
@@ -168,19 +163,10 @@ def _growth(small: Record, large: Record) -> str:
         if name in after
     ]
     growth = f"Time for {large['parameters'] / small['parameters']:.1f} x the parameters"
-    return markdown_table(["", f"Average at `{small['shapes']}`, ms", f"At `{large['shapes']}`, ms", growth], rows)
+    return table(
+        ["", f"Average at `{small['shapes']}`, ms", f"At `{large['shapes']}`, ms", growth], rows, markdown=True
+    )
 
 
 def _ms(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
-
-    def line(cells: Sequence[str]) -> str:
-        rest = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
-        return f"| {' | '.join([cells[0].ljust(widths[0]), *rest])} |"
-
-    return "\n".join(map(line, [header, rule, *rows]))

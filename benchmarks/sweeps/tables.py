@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.step_timing.report import markdown_table
 from benchmarks.sweeps import finetuning
 from benchmarks.sweeps.runs import Results, Run, key_of
 from benchmarks.sweeps.studies import TOKEN_SHARES, Entry, Targets, middle
+from frugal_opt.text import table
 
 
 def bytes_a_parameter(results: Results, run: Run) -> float:
@@ -41,8 +41,8 @@ def comparison(results: Results, entries: dict[str, Entry]) -> str:
         ]
         for label, (grid, seeds) in ranked
     ]
-    return markdown_table(
-        ["Optimizer", "Perplexity, three seeds", "State, bytes a parameter", "Best rates", "Grid"], rows
+    return table(
+        ["Optimizer", "Perplexity, three seeds", "State, bytes a parameter", "Best rates", "Grid"], rows, markdown=True
     )
 
 
@@ -71,19 +71,19 @@ def targets(results: Results, found: dict[str, Targets]) -> str:
         return cells
 
     columns = [column(each) for each in found.values()]
-    return markdown_table(["", *found], [[label, *(cells[label] for cells in columns)] for label in columns[0]])
+    return table(["", *found], [[label, *(cells[label] for cells in columns)] for label in columns[0]], markdown=True)
 
 
 def standard_library(results: Results, seeds: dict[str, list[Run]]) -> str:
     rows = [
         [label, _rates(runs[0]), _spread([results.perplexity(run) for run in runs], 2)] for label, runs in seeds.items()
     ]
-    return markdown_table(["", "Rates", "Perplexity, three seeds"], rows)
+    return table(["", "Rates", "Perplexity, three seeds"], rows, markdown=True)
 
 
 def half_the_tokens(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
     rows = [[label, *(_shown(results.perplexity(run)) for run in runs)] for label, runs in pairs.items()]
-    return markdown_table(["Optimizer", "All the tokens", "Half of them"], rows)
+    return table(["Optimizer", "All the tokens", "Half of them"], rows, markdown=True)
 
 
 def large(results: Results, runs: dict[str, Run]) -> str:
@@ -91,7 +91,7 @@ def large(results: Results, runs: dict[str, Run]) -> str:
         [label, _rates(run), _shown(results.perplexity(run)), f"{bytes_a_parameter(results, run):.2f}"]
         for label, run in runs.items()
     ]
-    return markdown_table(["Optimizer", "Rates", "Perplexity", "State, bytes a parameter"], rows)
+    return table(["Optimizer", "Rates", "Perplexity", "State, bytes a parameter"], rows, markdown=True)
 
 
 def ablations(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
@@ -99,7 +99,7 @@ def ablations(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
     for label, runs in pairs.items():
         before, after = map(results.perplexity, runs)
         rows.append([label, _shown(before), _shown(after), f"{after - before:+.2f}"])
-    return markdown_table(["Change", "Before", "After", "Difference"], rows)
+    return table(["Change", "Before", "After", "Difference"], rows, markdown=True)
 
 
 def finetuned(results: Results, entries: dict[str, finetuning.Entry]) -> str:
@@ -114,4 +114,4 @@ def finetuned(results: Results, entries: dict[str, finetuning.Entry]) -> str:
         ]
         for label, (rates, seeds) in entries.items()
     ]
-    return markdown_table(["", "Seed 0, by rate", f"Three seeds at {first.flags['lr']:g}", "State, MB"], rows)
+    return table(["", "Seed 0, by rate", f"Three seeds at {first.flags['lr']:g}", "State, MB"], rows, markdown=True)

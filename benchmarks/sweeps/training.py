@@ -19,7 +19,7 @@ from pretraining.settings import Settings
 from pretraining.sources import open_source
 from pretraining.token_cache import Corpus, tokenize_once
 
-from benchmarks.step_timing import machine
+from benchmarks.common import machine
 from benchmarks.sweeps import contenders
 from benchmarks.sweeps.bfloat16 import EmulatedAutocast
 from benchmarks.sweeps.runs import Record, Run, Setting

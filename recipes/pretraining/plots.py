@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from frugal_opt.text import format_bytes
+
 from . import storage
-from .summary import Summary, format_bytes, format_perplexity
+from .summary import Summary, format_perplexity
 
 Metrics = list[dict[str, Any]]
 

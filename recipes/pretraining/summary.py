@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from frugal_opt.text import format_bytes, table
+
 from . import ranks
 from .checkpoints import Progress
 from .optimizers import resolve_options
@@ -56,35 +58,25 @@ def summarise(settings: Settings, progress: Progress, parameters: int, diverged:
     }
 
 
-def format_bytes(size: float) -> str:
-    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= s), ("B", 1))
-    return f"{size / scale:.{2 if 1 < scale <= size < 10 * scale else 1 if scale > 1 else 0}f} {unit}"
-
-
 def format_perplexity(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}" if value < 1e6 else f"{value:.1e}"
 
 
 def format_table(summaries: Sequence[Summary]) -> str:
     """A Markdown table that also lines up in a terminal, and a line for each thing that it cannot show."""
-    rows = [["Optimizer", "Rate", "Perplexity", "State", "Bytes/param", "Peak memory", "Tokens/s"]]
-    rows += [_row(summary) for summary in summaries]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    lines = ["| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |" for row in rows]
+    header = ["Optimizer", "Rate", "Perplexity", "State", "Bytes/param", "Peak memory", "Tokens/s"]
     notes = [f"{run['label']} {run['status']}: {run['reason']}" for run in summaries if run["status"] != "finished"]
     notes += [f"{run['label']} {note}." for run in summaries for note in run.get("notes", ())]
     if any(run.get("ranks", 1) > 1 for run in summaries):
         notes.append("State and peak memory are those of the fullest rank. Tokens are those of all ranks.")
-    return "\n\n".join(["\n".join(lines), *notes]) + "\n"
+    return "\n\n".join([table(header, [_row(run) for run in summaries], markdown=True), *notes]) + "\n"
 
 
 def _row(run: Summary) -> list[str]:
-    label = run["label"].replace("|", "\\|").replace("<", "\\<")
     if run["status"] == "failed":
-        return [label, "-", "failed", "-", "-", "-", "-"]
+        return [run["label"], "-", "failed", "-", "-", "-", "-"]
     return [
-        label,
+        run["label"],
         f"{run['options']['lr']:g}",
         format_perplexity(run["validation_perplexity"]) if run["status"] == "finished" else run["status"],
         format_bytes(run["optimizer_state_bytes"]),

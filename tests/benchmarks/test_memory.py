@@ -41,7 +41,7 @@ def test_a_setting_is_measured_in_its_own_process(tmp_path, monkeypatch, capsys)
     (row,) = json.loads((tmp_path / "memory.json").read_text())["rows"]
     assert row["state_bytes"] == row["estimated_state_bytes"]
     assert row["estimate_bytes"] == pytest.approx(row["peak_bytes"], rel=tables.TOLERANCE)
-    assert "| `AdamW` |" in capsys.readouterr().out
+    assert "| `AdamW` " in capsys.readouterr().out
 
 
 @on_glibc

@@ -9,6 +9,7 @@ import torch
 
 import frugal_opt
 from benchmarks import step_time
+from benchmarks.common.pages import filled_page
 from benchmarks.step_timing import contenders, measure, report, shapes
 from benchmarks.step_timing.contenders import CONTENDERS, Contender
 from frugal_opt import refresh
@@ -133,13 +134,14 @@ def test_a_bad_argument_stops_it_before_any_timing(arguments, capsys):
 def test_the_docs_show_the_stored_results():
     page = step_time.PAGE.read_text(encoding="utf-8")
     assert "<!-- step_time.json -->" in page
-    assert report.filled_page(page, step_time.RESULTS) == page, "run benchmarks/step_time.py --update-docs"
+    filled = filled_page(step_time.PAGE, lambda name: report.render_file(step_time.RESULTS / name))
+    assert filled == page, "run benchmarks/step_time.py --update-docs"
 
 
 def test_results_of_another_format_are_refused(tmp_path):
     (tmp_path / "old.json").write_text(json.dumps({"format_version": 0}))
     with pytest.raises(ValueError, match=r"old\.json is not in results format"):
-        report.filled_page("<!-- old.json -->\n<!-- end -->", tmp_path)
+        report.render_file(tmp_path / "old.json")
 
 
 def test_it_runs_from_any_folder_with_the_package_not_installed(tmp_path):

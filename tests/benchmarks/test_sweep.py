@@ -39,7 +39,7 @@ def found_by(study, results):
 def test_the_page_shows_the_kept_results_of_todays_defaults():
     page = sweep.PAGE.read_text()
     assert "Not measured" not in page
-    assert page == sweep.filled_page(page, sweep.RESULTS)
+    assert page == sweep.filled_page(sweep.PAGE, lambda name: sweep.table_of(name, sweep.RESULTS))
 
 
 def test_every_grid_has_one_size_and_its_best_rate_inside(published):
