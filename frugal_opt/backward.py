@@ -14,25 +14,32 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from frugal_opt import backward_guards, backward_segments, sharding, stepping
+from frugal_opt import backward_guards, backward_segments, clip_history, sharding, stepping
 from frugal_opt.clipping import Clipper
 from frugal_opt.inspection import core_of
 from frugal_opt.optimizer import PartitionedOptimizer
 from frugal_opt.slot import Slot
 
-# The first group carries the norm that the next step clips by, since checkpoints keep nothing but groups and state.
+# The first group carries the norms that the next step clips by, since checkpoints keep nothing but groups and state.
+# They all go under this one key: torch.distributed.checkpoint would not load an older checkpoint that lacks another.
 NORM_KEY = "last_grad_norm"
 
 _SECOND_PASS = (
     "step_in_backward has already updated the weights in an earlier backward pass, and optimizer.step() has not been "
     "called since. To accumulate gradients, run every backward pass but the last under `with handle.accumulate():`, "
-    "which keeps all gradients in memory. This pass has changed no weight."
+    "which keeps all gradients in memory. Otherwise call optimizer.step() first. This pass has changed no weight."
 )
 _SECOND_GRADIENT = (
     "step_in_backward has already updated {label}, and now it has another gradient. If a backward pass was cut short, "
-    "call optimizer.step() before the next. If the parameter is shared between reentrant checkpoint segments, use "
-    "torch.utils.checkpoint with use_reentrant=False."
+    "call optimizer.zero_grad() before the next. If the parameter is shared between reentrant checkpoint segments, "
+    "use torch.utils.checkpoint with use_reentrant=False."
 )
+_LATE_GRADIENT = (
+    "{label} was given a gradient between backward() and step(), as by code that averages .grad over ranks. With "
+    "step_in_backward it had already moved by this rank's own gradient, and the new one was dropped. Change or average "
+    "gradients in Tensor.register_hook, use FSDP2, or do without step_in_backward."
+)
+_TAKEN = "step_in_backward is already on for these parameters. Call remove() on its handle first."
 _LATE_OPTIONS = (
     "The learning rate or another option of {label} changed between backward() and step(). With step_in_backward the "
     "update happens in backward(), so this step took the earlier value. Set options before backward(), and call "
@@ -44,8 +51,9 @@ def step_in_backward(optimizer: Any, max_grad_norm: float | None = None, clip: s
     """Updates each parameter during `backward()` and frees its gradient. Keep calling `step()` and the scheduler.
 
     The whole gradient's norm is not known until the pass is over. So with `max_grad_norm`, `clip="global"` scales by
-    the last step's global norm, and `clip="tensor"` clips each tensor to `max_grad_norm` by its own. The very first
-    step has no earlier norm and always clips per tensor. GradScaler, DDP and torch's clipping functions are refused.
+    the last step's global norm and stops a spike by each tensor's own recent norms, while `clip="tensor"` clips each
+    tensor to `max_grad_norm`. A gradient that is not finite is skipped, and counted in the handle's `skipped`.
+    GradScaler, DDP, DeepSpeed and torch's clipping functions are refused.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
@@ -65,7 +73,10 @@ def step_in_backward(optimizer: Any, max_grad_norm: float | None = None, clip: s
 
 
 class BackwardHandle:
-    """What `step_in_backward` returns. The hooks stay until `remove()`, or until the optimizer is gone."""
+    """What `step_in_backward` returns. The hooks stay until `remove()`, or until the optimizer is gone.
+
+    A copy or a pickle of it, as of a module that holds it, is a removed handle.
+    """
 
     def __init__(self, optimizer: PartitionedOptimizer, clipper: Clipper, gradient_state: Any) -> None:
         # A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
@@ -74,9 +85,11 @@ class BackwardHandle:
         self._accumulating = False
         self._lock = threading.RLock()  # autograd runs one thread a device
         self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._setup_call = backward_guards.lightning_setup_call()
+        self._has_warned = False
         self._open_step()
 
-        _refuse_taken(self._params())
+        self._claim(self._params())
         self._watch_parameters()
         backward_guards.enlist(self)
         optimizer.__dict__["_on_new_parameters"] = self._watch_parameters
@@ -87,13 +100,25 @@ class BackwardHandle:
             optimizer.register_load_state_dict_pre_hook(self._before_load),
             optimizer.register_load_state_dict_post_hook(self._after_load),
         ]
-        self._finalizer = weakref.finalize(optimizer, self._unhook)
+        self._finalizer: Any = weakref.finalize(optimizer, self._unhook)
         self._after_load(optimizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"grad_norm": self.grad_norm, "skipped": self.skipped}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._clipper, self._accumulating, self._finalizer = Clipper(None, "global"), False, None
+        self._clipper.last_norm, self._clipper.skipped = state["grad_norm"], state["skipped"]
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The global norm of the last step's gradients before clipping. `optimizer.step()` sets it."""
         return self._clipper.last_norm
+
+    @property
+    def skipped(self) -> Tensor:
+        """How many gradients, one a tensor and step, were left out as not finite. `optimizer.step()` adds to it."""
+        return self._clipper.skipped
 
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
@@ -106,7 +131,7 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Returns the optimizer to ordinary steps."""
-        if self._finalizer.alive:
+        if self._finalizer and self._finalizer.alive:
             del self._optimizer.__dict__["_on_new_parameters"]
             self._optimizer.param_groups[0].pop(NORM_KEY, None)
             self._finalizer()
@@ -118,6 +143,17 @@ class BackwardHandle:
         self._open_step()
         backward_guards.discharge(self)
 
+    def _claim(self, params: list[Tensor]) -> None:
+        clip_history.parse(self._optimizer.param_groups[0].get(NORM_KEY))
+        for other in backward_guards.watchers(params):
+            # Lightning drops the earlier optimizer when it asks for a new one, as after its rate finder.
+            if self._setup_call and other._setup_call and other._setup_call is not self._setup_call:
+                other.remove()
+        if backward_guards.watchers(params):
+            gc.collect()  # the other optimizer may be garbage
+        if backward_guards.watchers(params):
+            raise RuntimeError(_TAKEN)
+
     def _params(self) -> list[Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
@@ -125,7 +161,7 @@ class BackwardHandle:
         """Follows the optimizer's parameters. One that is missed for a step is stepped by `step()`, just as exactly."""
         params = dict.fromkeys(param for param in self._params() if param.is_floating_point())
         if new := [param for param in params if param not in self._hooks]:
-            backward_guards.refuse_ddp(new)
+            backward_guards.refuse_late_averaging(new)
         for param in new:
             # torch refuses a hook on a frozen parameter, but keeps it through freezing and thawing.
             trainable = param.requires_grad
@@ -140,7 +176,7 @@ class BackwardHandle:
         self._held: set[Tensor] = set()
         self._graph_tasks: set[int] = set()
         self._pass_is_over = False
-        self._late_change: Slot | None = None
+        self._complaint: str | None = None
 
     @torch._disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
@@ -157,18 +193,41 @@ class BackwardHandle:
                 self._held.add(param)
                 return
             if not self._stepped:
-                self._slots = {slot.param: slot for slot in self._optimizer._survey().slots}
-                self._pass_is_over = False
-                backward_guards.cover_accelerate()
+                self._begin_pass()
             if slot := self._slots.get(param):
                 sharding.await_offload(param)
-                self._clipper.take(slot)
-                self._optimizer._step_slots([slot], may_be_dry_run=False)
-                self._optimizer._stepped_early = True
+                self._step([slot])
                 self._stepped.add(param)
-                param.grad = None
                 if param.is_cpu and param.nbytes >= 2**20 and (trim := _malloc_trim()):
                     trim(0)
+
+    def _begin_pass(self) -> None:
+        backward_guards.cover_libraries()
+        self._has_warned = self._has_warned or backward_guards.warn_of_replicas(self._hooks)
+        self._slots = {slot.param: slot for slot in self._optimizer._survey().slots}
+        self._pass_is_over = False
+        self._clipper.open(self._params())
+
+    def _prepare_clipping(self) -> None:
+        """Ahead of the pass, since FSDP2 calls hooks on a stream of its own, which other hooks would not wait for."""
+        if self._hooks and not any(param.is_meta for param in self._hooks):
+            self._clipper.open(self._params())
+
+    def _step(self, slots: list[Slot]) -> None:
+        self._clipper.take(slots)
+        self._optimizer._step_slots(slots, may_be_dry_run=False)
+        self._optimizer._stepped_early = True
+        for slot in slots:
+            slot.param.grad = None
+
+    def _was_cut_short(self) -> bool:
+        return bool(self._graph_tasks) and not self._pass_is_over and torch._C._current_graph_task_id() < 0
+
+    def _abandon_pass(self) -> None:
+        """The steps that it took stand, and the next pass starts afresh."""
+        self._clipper.finish(is_whole=False)
+        self._open_step()
+        backward_segments.forget(self._hooks)
 
     def _await_end_of_pass(self) -> None:
         task = torch._C._current_graph_task_id()
@@ -196,36 +255,40 @@ class BackwardHandle:
 
     @torch._disable_dynamo
     def _take_the_rest(self) -> None:
-        """Measures and clips the gradients that are still there. The ordinary step then takes them."""
+        """Steps the gradients that are still there, since the ordinary step would neither clip nor skip them."""
         slots = self._optimizer._survey().slots
-        changed = (
-            slot for slot in slots if slot.param in self._stepped and slot.method != self._slots[slot.param].method
-        )
-        self._late_change = next(changed, None)
+        for slot in slots:
+            if slot.param in self._stepped and slot.param.grad is not None:
+                self._complaint, slot.param.grad = self._complaint or _LATE_GRADIENT.format(label=slot.label), None
+            elif slot.param in self._stepped and slot.method != self._slots[slot.param].method:
+                self._complaint = self._complaint or _LATE_OPTIONS.format(label=slot.label)
         rest = [slot for slot in slots if slot.param.grad is not None]
         for slot in rest:
             stepping.check(slot)
-        if self._stepped or not stepping.is_dry_run(rest):
-            for slot in rest:
-                self._clipper.take(slot)
+        if rest and (self._stepped or not stepping.is_dry_run(rest)):
+            self._clipper.open(self._params())
+            self._step(rest)
 
     @torch._disable_dynamo
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        late_change = self._late_change
+        complaint = self._complaint
         self._clipper.finish()
         self._open_step()
         backward_segments.forget(self._hooks)
         self._watch_parameters()
         for param in self._hooks:
             param.grad = None
-        if late_change:
-            raise RuntimeError(_LATE_OPTIONS.format(label=late_change.label))
+        self._prepare_clipping()
+        if complaint:
+            raise RuntimeError(complaint)
 
     def _before_save(self, optimizer: Any) -> None:
-        if self._clipper.needs_last_norm:
-            optimizer.param_groups[0][NORM_KEY] = None if self.grad_norm is None else float(self.grad_norm)
+        if self._clipper.history:
+            optimizer.param_groups[0][NORM_KEY] = self._clipper.history.saved()
 
     def _before_load(self, optimizer: Any, state_dict: Any) -> None:
+        for group in state_dict.get("param_groups", ())[:1]:
+            clip_history.parse(group.get(NORM_KEY))
         if NORM_KEY in optimizer.param_groups[0]:
             optimizer.param_groups[0][NORM_KEY] = None
 
@@ -234,13 +297,7 @@ class BackwardHandle:
         self._before_save(optimizer)
         self._open_step()
         self._watch_parameters()
-
-
-def _refuse_taken(params: list[Tensor]) -> None:
-    if backward_guards.watches(params):
-        gc.collect()  # the other optimizer may be garbage
-    if backward_guards.watches(params):
-        raise RuntimeError("step_in_backward is already on for these parameters. Call remove() on its handle first.")
+        self._prepare_clipping()
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """Refuses what would silently go wrong with `step_in_backward`.
 
 torch offers no hook for these, and a freed gradient leaves nothing to notice them by. So a few of its functions are
-wrapped for as long as a handle lives. A wrapper only looks, and only at the parameters of a live handle.
+wrapped for as long as a handle lives. A wrapper changes no result, and minds only the parameters of a live handle.
 """
 
 import functools
+import gc
+import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad
 from torch.utils._pytree import tree_leaves
 
-from frugal_opt import backward_segments, sharding, wrappers
+from frugal_opt import backward_hsdp, backward_segments, sharding, wrappers
 
 if TYPE_CHECKING:
     from frugal_opt.backward import BackwardHandle
@@ -27,6 +30,16 @@ _SCALER = (
 _DDP = (
     "step_in_backward cannot work with DistributedDataParallel: each rank would step on its own gradients before DDP "
     "has averaged them. Use FSDP2 (torch.distributed.fsdp.fully_shard), or do without step_in_backward."
+)
+_DEEPSPEED = (
+    "step_in_backward cannot work with DeepSpeed, at any stage: its engine averages, accumulates and clips gradients "
+    "after the backward pass, when the weights have already moved. Use FSDP2 (torch.distributed.fsdp.fully_shard), or "
+    "do without step_in_backward."
+)
+_REPLICAS = (
+    "step_in_backward runs on one of {ranks} ranks, and steps parameters that are not sharded by this rank's own "
+    "gradients. If other ranks hold replicas of them, those will drift apart, since no .grad is left to average after "
+    "backward(). Use FSDP2, or average in Tensor.register_hook. Pipeline stages and independent models are fine."
 )
 _CLIPPING = (
     "step_in_backward has already applied and freed these gradients, so clip_grad_norm_ and clip_grad_value_ would "
@@ -46,17 +59,26 @@ def enlist(handle: "BackwardHandle") -> None:
     _wrap(torch.amp.GradScaler, "scale", _scale)
     _wrap(DistributedDataParallel, "__init__", _start_ddp)
     _wrap(CheckpointFunction, "forward", _run_segment)
+    _wrap(torch.optim.Optimizer, "zero_grad", _zero_grad)
+    _wrap(torch.nn.Module, "zero_grad", _zero_grad)
     for name, guard in (("_clip_grads_with_norm_", _clip), ("clip_grad_value_", _clip), ("_get_total_norm", _norm)):
         # Their decorator's closure holds the body. Wrapping it there also reaches those who imported them by name.
         cells = getattr(clip_grad, name).__closure__ or ()
         owner, attribute = (next(iter(cells)), "cell_contents") if len(cells) == 1 else (clip_grad, name)
         _wrap(owner, attribute, guard)
+    cover_libraries()
 
 
-def cover_accelerate() -> None:
-    """Its clipping calls nothing of torch's when there are no gradients. It may be imported at any time."""
+def cover_libraries() -> None:
+    """These may be imported at any time."""
+    # Its clipping calls nothing of torch's when there are no gradients.
     if accelerator := getattr(sys.modules.get("accelerate"), "Accelerator", None):
         _wrap(accelerator, "clip_grad_norm_", _clip_as_method)
+    if group := backward_hsdp.group_class():
+        _wrap(group, "post_backward", _reduce_layer)
+    if (engine := _deepspeed_engine()) and (id(engine), "__init__") not in _wrapped:
+        _refuse_deepspeed(param for handle in _handles for param in handle._hooks)
+        _wrap(engine, "__init__", _start_deepspeed)
 
 
 def discharge(handle: "BackwardHandle") -> None:
@@ -72,14 +94,54 @@ def watches(params: Iterable[Tensor]) -> bool:
     return any(param in handle._hooks for param in params for handle in _handles)
 
 
+def watchers(params: list[Tensor]) -> list["BackwardHandle"]:
+    return [handle for handle in _handles if any(param in handle._hooks for param in params)]
+
+
+def lightning_setup_call() -> object | None:
+    """Stands for the running call of `configure_optimizers`, if there is one. Only the call stack shows it."""
+    frame, outermost = inspect.currentframe(), None
+    while frame:
+        outermost = frame if frame.f_code.co_name == "configure_optimizers" else outermost
+        frame = frame.f_back
+    # The frame itself would keep its optimizer alive, and its id is reused.
+    return outermost.f_locals.setdefault("_frugal_opt_call", object()) if outermost else None
+
+
 def refuse_scaler(scaler: Any) -> None:
     if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
         raise RuntimeError(_SCALER)
 
 
-def refuse_ddp(params: Iterable[Tensor]) -> None:
+def refuse_late_averaging(params: list[Tensor]) -> None:
     if wrappers.under_ddp(params):
         raise RuntimeError(_DDP)
+    _refuse_deepspeed(params)
+
+
+def warn_of_replicas(params: Iterable[Tensor]) -> bool:
+    """Only a collective could tell replicas from pipeline stages, and it would hang on a rank that has no handle."""
+    dist = torch.distributed
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return False
+    if any(param.requires_grad and not sharding.is_sharded(param) and not param._backward_hooks for param in params):
+        warnings.warn(_REPLICAS.format(ranks=dist.get_world_size()), RuntimeWarning, stacklevel=2)
+        return True
+    return False
+
+
+def _deepspeed_engine() -> Any:
+    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+
+
+def _refuse_deepspeed(params: Iterable[Tensor]) -> None:
+    """At stage 0 parameters keep no trace of their engine, hence the search."""
+    if engine := _deepspeed_engine():
+        ours = set(params)
+        gc.collect()
+        built = (found for found in gc.get_objects() if issubclass(type(found), engine) and "_modules" in vars(found))
+        if any(param in ours for found in built for param in found.parameters()):
+            raise RuntimeError(_DEEPSPEED)
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -128,6 +190,30 @@ def _start_ddp(start: Callable[..., Any], self: Any, module: Any, *args: Any, **
     if watches(module.parameters()):
         raise RuntimeError(_DDP)
     start(self, module, *args, **kwargs)
+
+
+def _start_deepspeed(start: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    modules = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.nn.Module)]
+    if any(watches(module.parameters()) for module in modules):
+        raise RuntimeError(_DEEPSPEED)
+    start(self, *args, **kwargs)
+
+
+def _reduce_layer(post_backward: Callable[..., Any], group: Any, *args: Any) -> None:
+    post_backward(group, *args)
+    if watches(param.sharded_param for param in group.fsdp_params):
+        backward_hsdp.release_earlier_buffer(group)
+
+
+@torch._disable_dynamo
+def _zero_grad(zero_grad: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """After a pass that an exception cut short, this is how a loop says that it gives the batch up."""
+    for handle in [handle for handle in _handles if handle._was_cut_short()]:
+        is_module = isinstance(self, torch.nn.Module)
+        params = self.parameters() if is_module else (param for group in self.param_groups for param in group["params"])
+        if any(param in handle._hooks for param in params):
+            handle._abandon_pass()
+    return zero_grad(self, *args, **kwargs)
 
 
 def _run_segment(forward: Callable[..., Any], node: Any, *args: Any) -> Any:

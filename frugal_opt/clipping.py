@@ -1,23 +1,30 @@
-"""Measures and clips gradients one at a time, with no full-size temporary and no wait for the device."""
+"""Measures and clips gradients as they arrive, with no full-size temporary and no wait for the device."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from frugal_opt import lockstep, sharding, stepping
 from frugal_opt.backends.reference import arithmetic_dtype
+from frugal_opt.clip_history import EPS, ClipHistory
 from frugal_opt.lockstep import Task
 from frugal_opt.sharding import Shard
 from frugal_opt.slot import Slot
 from frugal_opt.view import BATCH, COLUMNS, ROWS
 
-_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _CPU_PIECE = 2**18
+
+_Kind = tuple[torch.device, torch.dtype]
 
 
 class Clipper:
+    """A step is `open`, any number of `take`, and `finish`. The result does not depend on the order of arrivals."""
+
     def __init__(self, max_grad_norm: float | None, clip: str) -> None:
         if clip not in ("global", "tensor"):
             raise ValueError(f"clip={clip!r} is not allowed. It must be 'global' or 'tensor'.")
@@ -25,40 +32,96 @@ class Clipper:
         if max_grad_norm is not None and not (is_number and max_grad_norm > 0):
             raise ValueError(f"max_grad_norm={max_grad_norm!r} is not allowed. It must be None or a number above 0.")
         self._max_norm = None if max_grad_norm in (None, math.inf) else float(max_grad_norm or 0)
-        self.needs_last_norm = self._max_norm is not None and clip == "global"
+        self.history = ClipHistory(self._max_norm) if self._max_norm is not None and clip == "global" else None
         self.last_norm: Tensor | None = None
-        self._norms: dict[int, tuple[Shard, Tensor]] = {}
+        self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._norms: dict[int, Tensor] = {}
+        self._count = 0
+        self._opened_for: Any = None
+        self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
+        self._limits: tuple[Tensor, Tensor] | None = None
+        self._limits_by_kind: dict[_Kind, tuple[Tensor, Sequence[Tensor]]] = {}
 
     @torch.no_grad()
-    def take(self, slot: Slot) -> None:
-        """Notes this gradient's norm, then clips the gradient in place."""
-        grad = slot.param.grad
-        assert grad is not None
-        if grad.layout != torch.strided:
-            stepping.check(slot)
-        norm = norm_of(sharding.local_grad(slot.param))
-        self._norms[slot.index] = slot.shard, norm
+    def open(self, params: list[Tensor]) -> None:
+        """Takes all of the optimizer's parameters. Calling it again does nothing unless they have changed."""
+        like = next((param for param in params if param.requires_grad), params[0])
+        opened_for = [param.requires_grad for param in params], like.dtype, sharding.local(like).device
+        if opened_for == self._opened_for:
+            return
+        self._opened_for, self._count, self._zero = opened_for, len(params), _zero_for(like)
+        self._limits = self.history.limits(params, self._zero) if self.history else None
+        self._limits_by_kind.clear()
+
+    @torch.no_grad()
+    def take(self, slots: list[Slot]) -> None:
+        """Notes these gradients' norms, clips them in place, and sets `skip` where one is not finite."""
+        for slot in slots:
+            grad: Any = slot.param.grad
+            if grad.layout != torch.strided:
+                stepping.check(slot)
+        norms = [norm_of(sharding.local_grad(slot.param)) for slot in slots]
+        if any(any(slot.shard.groups) for slot in slots):  # every rank must clip and skip alike
+            norms = lockstep.run(_whole_norm(slot.shard, norm) for slot, norm in zip(slots, norms, strict=True))
+        kinds: dict[_Kind, list[Slot]] = defaultdict(list)
+        for slot, norm in zip(slots, norms, strict=True):
+            self._norms[slot.index] = norm
+            kinds[norm.device, norm.dtype].append(slot)
+        for kind, alike in kinds.items():
+            self._clip(kind, alike)
+
+    def _clip(self, kind: _Kind, slots: list[Slot]) -> None:
+        norms = _joined([self._norms[slot.index] for slot in slots])
+        for slot, skip in zip(slots, _parted(_is_not_finite(norms)), strict=True):
+            slot.skip = skip
         if self._max_norm is None:
             return
-        if self.needs_last_norm and self.last_norm is not None:
-            norm = self.last_norm.to(norm.device, norm.dtype)
-        elif any(slot.shard.groups):
-            norm = lockstep.run([_whole_square(slot.shard, norm)])[0].sqrt()
-        sharding.local(grad).mul_((self._max_norm / (norm + _EPS)).clamp_(max=1.0))
+        if self._limits is None:
+            factors = (self._max_norm / (norms + EPS)).clamp_(max=1.0)
+        else:
+            if kind not in self._limits_by_kind:
+                self._limits_by_kind[kind] = self._limits[0].to(*kind), self._limits[1].to(*kind).unbind()
+            scale, caps = self._limits_by_kind[kind]
+            factors = torch.minimum(_joined([caps[slot.index] for slot in slots]) / norms, scale)
+        for slot, factor in zip(slots, _parted(factors), strict=True):
+            sharding.local(slot.param.grad).mul_(factor)
 
-    def finish(self) -> None:
-        """Ends a step. Shards add their parts in one reduction, in an order that does not depend on the arrivals."""
-        if self._norms:
-            squares = lockstep.run(_whole_square(*self._norms[index]) for index in sorted(self._norms))
-            self.last_norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
-            self._norms.clear()
+    @torch.no_grad()
+    def finish(self, is_whole: bool = True) -> None:
+        """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
+        if not self._norms:
+            return
+        found, self._norms, zero = self._norms, {}, self._zero
+        norms = torch.stack([found.get(index, zero).to(zero) for index in range(self._count)])
+        self.skipped = self.skipped + _is_not_finite(norms).sum()
+        if is_whole:
+            self.last_norm = torch.linalg.vector_norm(norms)
+            if self.history:
+                self.history.learn(norms, self.last_norm)
+                self._opened_for = None
 
-    def restart(self, last_norm: float | None, like: Tensor | None) -> None:
-        self._norms.clear()
-        self.last_norm = None
-        if last_norm is not None and like is not None:
-            device = sharding.local(like).device
-            self.last_norm = torch.tensor(last_norm, dtype=arithmetic_dtype(like.dtype), device=device)
+    def restart(self, saved: Any, like: Tensor | None) -> None:
+        """Goes on from what `history.saved()` gave."""
+        self.finish(is_whole=False)
+        self._opened_for = None
+        latest = self.history.restore(saved) if self.history else None
+        self.last_norm = None if latest is None or like is None else _zero_for(like).fill_(latest)
+
+
+def _zero_for(param: Tensor) -> Tensor:
+    return torch.zeros((), dtype=arithmetic_dtype(param.dtype), device=sharding.local(param).device)
+
+
+def _is_not_finite(norms: Tensor) -> Tensor:
+    return (norms < math.inf).logical_not_()  # half the kernels of `~isfinite`
+
+
+def _joined(scalars: list[Tensor]) -> Tensor:
+    return scalars[0] if len(scalars) == 1 else torch.stack(scalars)
+
+
+def _parted(joined: Tensor) -> Sequence[Tensor]:
+    return joined.unbind() if joined.ndim else (joined,)
 
 
 def norm_of(tensor: Tensor) -> Tensor:
@@ -77,5 +140,7 @@ def norm_of(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=arithmetic_dtype(tensor.dtype))
 
 
-def _whole_square(shard: Shard, norm: Tensor) -> Task[Tensor]:
-    return shard.sum(norm.square(), BATCH, ROWS, COLUMNS)
+def _whole_norm(shard: Shard, norm: Tensor) -> Task[Tensor]:
+    if not any(shard.groups):
+        return norm
+    return (yield from shard.sum(norm.square(), BATCH, ROWS, COLUMNS)).sqrt()

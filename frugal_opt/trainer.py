@@ -1,7 +1,9 @@
 """Puts one of our optimizers into a `transformers.Trainer`."""
 
+import functools
 import inspect
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -60,6 +62,21 @@ def configure_trainer(
     trainer.pop_callback(StepInBackward)
     if callback:
         trainer.add_callback(callback)
+        _after_any_training(trainer, callback.stop)
+
+
+def _after_any_training(trainer: Any, action: Callable[[], None]) -> None:
+    """Trainer tells its callbacks nothing of an exception, which would leave the hooks on the model."""
+    train = trainer.train
+
+    @functools.wraps(train)
+    def train_and_clean_up(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        finally:
+            action()
+
+    trainer.train = train_and_clean_up
 
 
 def _prepare_sharded_loads(trainer: Any) -> None:

@@ -35,11 +35,11 @@ class StepInBackward(TrainerCallback):
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         """A distributed checkpoint restores only the keys that the new optimizer has, and loads before we attach."""
-        if self._check().needs_last_norm:
+        if self._check().history:
             optimizer.param_groups[0][NORM_KEY] = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._stop()  # an earlier train() may have been interrupted
+        self.stop()  # auto_find_batch_size begins again within one train()
         self._check()
         self._handle = step_in_backward(self._trainer.optimizer, self._max_grad_norm(), self._clip)
         self._trainer.accelerator.clip_grad_norm_ = self._in_place_of_clipping
@@ -53,9 +53,9 @@ class StepInBackward(TrainerCallback):
             self._norm_to_log.data = self._handle.grad_norm
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._stop()
+        self.stop()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._handle:
             self._handle.remove()
             vars(self._trainer.accelerator).pop("clip_grad_norm_", None)

@@ -234,20 +234,28 @@ def test_clipping_and_the_true_norm(name, clip):
     handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=limit, clip=clip)
     assert handle.grad_norm is None
 
-    last_norm = None
+    last_norm, norms, peaks = None, [], [0.0 for _ in model.parameters()]
+    size = sum(param.numel() for param in model.parameters())
     for step in range(STEPS):
         train(model, optimizer, stop=step + 1, start=step)
         loss_of(reference, step).backward()
         norm = nn.utils.get_total_norm([param.grad for param in reference.parameters()])
         assert norm > limit
+        exact = [param.grad.norm() * limit / (norm + 1e-6) for param in reference.parameters()]
         if clip == "global" and last_norm is not None:
             nn.utils.clip_grads_with_norm_(reference.parameters(), limit, last_norm)
-        else:
-            for param in reference.parameters():
+        for param, peak in zip(reference.parameters(), peaks, strict=True):
+            if clip == "tensor":
                 nn.utils.clip_grad_norm_(param, limit)
+            else:
+                cap = min(limit, 3 * (peak or limit * (param.numel() / size) ** 0.5))
+                param.grad *= min(1, cap / param.grad.norm())
+        peaks = [max(0.99 * peak, now) for peak, now in zip(peaks, exact, strict=True)]
         ordinary.step()
         ordinary.zero_grad()
-        last_norm = norm
+        has_jumped = norms and norm > 3 * last_norm
+        last_norm = min(norm, norms[-1]) if has_jumped else norm
+        norms.append(norm)
         torch.testing.assert_close(handle.grad_norm, norm)
         torch.testing.assert_close(list(model.parameters()), list(reference.parameters()))
 

@@ -1,6 +1,8 @@
 """What cannot be exact with step_in_backward is refused, and before a weight moves wherever that can be known."""
 
 import gc
+import sys
+import types
 
 import pytest
 import torch
@@ -133,6 +135,43 @@ def test_a_rate_set_between_backward_and_step(model, optimizer, handle):
     optimizer.step()
 
 
+def test_a_gradient_that_is_put_back_after_the_update(model, optimizer, handle):
+    model.loss().backward()
+    before = snapshot(optimizer)
+    for param in model.parameters():  # what a loop does that all-reduces a bucket of fixed size
+        param.grad = torch.zeros_like(param)
+    with pytest.raises(RuntimeError, match=r"embed\.weight.*averages \.grad.*register_hook"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+    model.loss().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("order", ["import, engine, handle", "import, handle, engine", "handle, import, engine"])
+def test_deepspeed_before_a_weight_moves(model, optimizer, monkeypatch, order):
+    class DeepSpeedEngine(nn.Module):
+        """All that the guard knows of the real one, which leaves the parameters as they are at stage 0."""
+
+        def __init__(self, args, model):
+            super().__init__()
+            self.module = model
+
+    library, kept = types.SimpleNamespace(DeepSpeedEngine=DeepSpeedEngine), {}
+    actions = {
+        "import": lambda: monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", library),
+        "engine": lambda: (DeepSpeedEngine(None, new_model()), DeepSpeedEngine(args=None, model=model)),
+        "handle": lambda: frugal_opt.step_in_backward(optimizer),
+    }
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"DeepSpeed.*FSDP2"):
+        for action in order.split(", "):
+            kept[action] = actions[action]()
+        model.loss().backward()
+    assert_same(snapshot(optimizer), before)
+    if "handle" in kept:
+        kept["handle"].remove()
+
+
 def test_a_second_handle(model, optimizer, handle):
     for again in (optimizer, build("AdamSN", model.head)):
         with pytest.raises(RuntimeError, match="already on"):
@@ -167,6 +206,7 @@ def test_a_foreign_optimizer(model):
 def test_torch_is_as_it_was_once_the_last_handle_is_removed():
     def functions():
         bodies = [function.__closure__[0].cell_contents for function in (clip_grads_with_norm_, clip_grad_value_)]
+        bodies += [nn.Module.zero_grad, torch.optim.Optimizer.zero_grad]
         return [torch.amp.GradScaler.scale, DistributedDataParallel.__init__, CheckpointFunction.forward, *bodies]
 
     def wrapped():

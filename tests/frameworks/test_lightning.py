@@ -8,7 +8,7 @@ import frugal_opt
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 
 
-def fit(name, folder, steps, resume=None, in_backward=None, **settings):
+def fit(name, folder, steps, resume=None, in_backward=None, find_rate=False, **settings):
     """An epoch ends where the checkpoint is taken, since Lightning does not resume a loader in mid-epoch."""
     lightning = pytest.importorskip("lightning")
 
@@ -32,7 +32,10 @@ def fit(name, folder, steps, resume=None, in_backward=None, **settings):
         accelerator="cpu", max_epochs=steps // SAVED_AT, default_root_dir=folder, **quiet, **settings
     )
     batches = [batch(index) for index in range(SAVED_AT * trainer.accumulate_grad_batches)]
-    trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=resume, weights_only=True)
+    module, loader = Module(), torch.utils.data.DataLoader(batches, batch_size=None)
+    if find_rate:
+        lightning.pytorch.tuner.Tuner(trainer).lr_find(module, loader, num_training=2, update_attr=False)
+    trainer.fit(module, loader, ckpt_path=resume, weights_only=True)
     assert trainer.global_step == steps
     return trainer
 
@@ -56,6 +59,16 @@ def test_step_in_backward(name, tmp_path):
     assert early.handle.grad_norm > 0
     assert_same(weights(early), weights(ordinary))
     assert_resumes(name, tmp_path, in_backward={"max_grad_norm": 0.5})
+
+
+def test_step_in_backward_after_the_rate_finder_and_with_weight_averaging(tmp_path):
+    averaging = pytest.importorskip("lightning.pytorch.callbacks").WeightAveraging
+    early, ordinary = (
+        fit("LeanAdamW", tmp_path, STEPS, in_backward=mode, find_rate=True, callbacks=[averaging()]).lightning_module
+        for mode in ({}, None)
+    )
+    assert early.handle.grad_norm > 0
+    assert_same(weights(early), weights(ordinary))
 
 
 @pytest.mark.parametrize(

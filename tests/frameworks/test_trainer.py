@@ -98,6 +98,20 @@ def test_step_in_backward_equals_the_ordinary_mode_and_logs_the_true_norm(tmp_pa
     assert moved(early.model, since=weights(ordinary.model)) == []
 
 
+def test_an_interrupted_trainer_leaves_no_hooks_on_the_model(tmp_path):
+    def interrupt(grad):
+        raise KeyboardInterrupt
+
+    first = configured(tmp_path, options={"step_in_backward": True})
+    with first.model.model.embed_tokens.weight.register_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        first.train()
+    start = weights(first.model)
+    first.model(**{key: value[None] for key, value in examples()[0].items()}).loss.backward()
+    assert moved(first.model, since=start) == []
+    configured(tmp_path, options={"step_in_backward": True}, model=first.model, max_steps=1).train()
+    assert moved(first.model, since=start)
+
+
 @pytest.mark.parametrize("clip", ["global", "tensor"])
 def test_max_grad_norm_clips_in_backward(tmp_path, clip):
     options = {"step_in_backward": True, "clip": clip, "momentum": 0.0}

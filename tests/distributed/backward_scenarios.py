@@ -1,0 +1,93 @@
+"""What each rank runs to test stepping in backward."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed import toy
+from distributed.scenarios import FLOAT64, alone, shard
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import frugal_opt
+from frugal_opt.backward import NORM_KEY
+from frugal_opt.sharding import local
+
+
+def one_shards_spike_or_nan_is_every_ranks(name, layout="fsdp", **clipping):
+    """The first element of two gradients goes wrong, which only the first shard holds."""
+
+    def run(model, share):
+        optimizer = toy.build(name, model)
+
+        def spoil(param):
+            if step in values and (share[1] == 1 or param.device_mesh.get_coordinate()[-1] == 0):
+                local(param.grad)[0, 0] = values[step]
+
+        for layer in model.layers:
+            layer.up.weight.register_post_accumulate_grad_hook(spoil)
+        handle = frugal_opt.step_in_backward(optimizer, **clipping)
+        values = {1: torch.nan, 2: torch.inf} | ({3: 1000.0} if clipping else {})
+        for step in range(5):
+            toy.train(model, optimizer, [step], *share)
+        remembered = optimizer.state_dict()["param_groups"][0].get(NORM_KEY)
+        handle.remove()
+        assert handle.skipped == 4
+        return toy.weights(model), remembered
+
+    sharded = run(*shard(toy.Model(), layout))
+    with warnings.catch_warnings(action="ignore"):
+        torch.testing.assert_close(sharded, run(toy.Model(), (0, 1)), **FLOAT64)
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, sharded[1])
+    assert everyones == [sharded[1]] * len(everyones)
+
+
+def gradients_leave_memory_during_the_pass(layout):
+    def deep_model():
+        model = toy.Model()
+        torch.manual_seed(0)
+        model.layers.extend(toy.Layer().double() for _ in range(3))
+        return model
+
+    model, share = shard(deep_model(), layout)
+    optimizer, buffers, alive = toy.build("AdamSN", model), [], []
+
+    def note(param):
+        alive.append(sum(not buffer.expired() for buffer in buffers))
+        buffers.append(StorageWeakRef(local(param.grad).untyped_storage()))
+
+    for layer in model.layers:
+        layer.up.weight.register_post_accumulate_grad_hook(note)
+    handle = frugal_opt.step_in_backward(optimizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "step_in_backward")
+        toy.train(model, optimizer, range(2), *share)
+    handle.remove()
+    assert len(alive) == 10 and max(alive) <= 1, alive
+    single = deep_model()
+    toy.train(single, toy.build("AdamSN", single), range(2))
+    torch.testing.assert_close(toy.weights(model), toy.weights(single), **FLOAT64)
+
+
+def replicas_are_warned_unless_they_average_in_hooks():
+    def run(hook):
+        model = toy.Model()
+        optimizer = toy.build("AdamSN", model)
+        for param in model.parameters() if hook else ():
+            param.register_hook(hook)
+        handle = frugal_opt.step_in_backward(optimizer)
+        toy.train(model, optimizer, range(2), dist.get_rank(), dist.get_world_size())
+        handle.remove()
+        return toy.weights(model)
+
+    def average(grad):
+        grad = grad.contiguous() / dist.get_world_size()
+        dist.all_reduce(grad)
+        return grad
+
+    with pytest.warns(RuntimeWarning, match="drift apart") as caught:
+        run(None)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(run(average), alone("AdamSN", range(2)), **FLOAT64)

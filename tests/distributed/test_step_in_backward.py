@@ -1,0 +1,23 @@
+import pytest
+from distributed import backward_scenarios as scenarios
+
+
+@pytest.mark.parametrize(
+    ("name", "clipping"),
+    [("LeanAdamW", {"max_grad_norm": 0.05}), ("GaLore", {"max_grad_norm": 0.05, "clip": "tensor"}), ("AdamSN", {})],
+)
+def test_every_rank_clips_and_skips_alike(ranks, name, clipping):
+    ranks(3).run(scenarios.one_shards_spike_or_nan_is_every_ranks, name, **clipping)
+
+
+def test_every_replica_clips_and_skips_alike(ranks):
+    ranks(4).run(scenarios.one_shards_spike_or_nan_is_every_ranks, "LeanAdamW", "hsdp", max_grad_norm=0.05)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp"])
+def test_gradients_leave_memory_during_the_pass(ranks, layout):
+    ranks(4).run(scenarios.gradients_leave_memory_during_the_pass, layout)
+
+
+def test_a_loop_that_averages_gradients_itself(ranks):
+    ranks(3).run(scenarios.replicas_are_warned_unless_they_average_in_hooks)
