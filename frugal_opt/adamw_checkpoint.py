@@ -1,6 +1,5 @@
 """Reads an AdamW checkpoint, and finds which of its entries belongs to each of our parameters."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,9 +11,6 @@ from frugal_opt import freezing, wrappers
 from frugal_opt.backends.reference import MOMENTS
 from frugal_opt.layout import Group
 from frugal_opt.slot import Slot
-
-# What DDP, torch.compile and activation checkpointing add to a name.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
 
 _REMEDY = (
     "Build this optimizer with the same groups as the AdamW, or load the checkpoint into an AdamW over this model and "
@@ -73,7 +69,7 @@ def _read(state_dict: Any) -> list[Saved]:
                     f"This is not an AdamW checkpoint: parameter {name!r} has {sorted(state)}, but 'step' and "
                     "floating-point 'exp_avg' and 'exp_avg_sq' are needed."
                 )
-            entries.append(Saved(group, state, _WRAPPERS.sub("", name) if isinstance(name, str) else None))
+            entries.append(Saved(group, state, wrappers.unwrapped(name) if isinstance(name, str) else None))
     return entries
 
 
@@ -83,7 +79,7 @@ def _is_moment(value: Any) -> bool:
 
 def _name_of(slot: Slot) -> str | None:
     names = slot.group.get("param_names")
-    return _WRAPPERS.sub("", names[slot.position]) if names else None
+    return wrappers.unwrapped(names[slot.position]) if names else None
 
 
 def _group_starts(groups: list[Group]) -> list[bool]:

@@ -1,22 +1,32 @@
 """Reads a saved state dict. Nothing here changes the optimizer, so a checkpoint that does not fit costs nothing."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from frugal_opt import sharding
-from frugal_opt.layout import Group, label
+from frugal_opt import counters, sharding
+from frugal_opt.layout import LAYOUT_KEYS, Group, label
+from frugal_opt.layout.blocks import NO_BLOCK
+from frugal_opt.layout.roles import ROLES
 from frugal_opt.slot import Slot
 from frugal_opt.view import COLUMNS
+from frugal_opt.wrappers import unwrapped
 
 # Kept in each group: torch.distributed.checkpoint drops every other place.
 FORMAT_VERSION = 1
 
 # These describe this process, not the training, so a checkpoint does not replace them.
-_LOCAL_KEYS = ("params", "param_names", "backend", "foreach", "fused")
+_LOCAL_KEYS = ("params", "backend", "foreach", "fused")
+
+# Each has one entry a parameter.
+_LISTS = ("param_names", "param_trained", *LAYOUT_KEYS)
+_SECOND_MOMENTS = ("exp_avg_sq", "subset_sq")
+# Rounding to bfloat16 or 8 bits may take an entry of a unit vector a little over 1.
+_LARGEST_BASIS_ENTRY = 1.01
 
 
 def merge_groups(groups: list[Group], state_dict: dict[str, Any]) -> list[Group]:
@@ -34,11 +44,61 @@ def merge_groups(groups: list[Group], state_dict: dict[str, Any]) -> list[Group]
 
     merged, first = [], 0
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        if is_of_another_split(group, saved):
+            saved = {name: value for name, value in saved.items() if name not in _LISTS}
         _check_parameters(group, saved, number, first)
+        if damage := _group_damage(saved):
+            raise ValueError(f"Group {number} of the checkpoint is damaged: {damage}. Resume from an earlier one.")
         first += len(group["params"])
         kept = {name: value for name, value in saved.items() if name not in _LOCAL_KEYS}
+        if _implies_head(group, saved):
+            kept["has_head"] = True
         merged.append(group | copy.deepcopy(kept) | {"param_shapes": group["param_shapes"]})
     return merged
+
+
+def is_by_name(saved: Group) -> bool:
+    """torch.distributed.checkpoint puts names in the place of the parameters' numbers."""
+    return any(isinstance(key, str) for key in saved["params"])
+
+
+def is_of_another_split(group: Group, saved: Group) -> bool:
+    """A flattened checkpoint gives a pipeline stage the options of the group in which its first parameter was saved."""
+    if not is_by_name(saved) or len(saved["params"]) != len(group["params"]):
+        return False
+    if "param_names" in group and "param_names" in saved:
+        return not _have_same_names(group["param_names"], saved["param_names"])
+    return [tuple(shape) for shape in saved.get("param_shapes", group["param_shapes"])] != group["param_shapes"]
+
+
+def _have_same_names(ours: list[str], theirs: list[str]) -> bool:
+    """In any order, and up to what wrappers have added."""
+    pairs = zip(*(sorted(f".{unwrapped(name)}"[::-1] for name in names) for names in (ours, theirs)), strict=False)
+    return len(ours) == len(theirs) and all(one.startswith(other) or other.startswith(one) for one, other in pairs)
+
+
+def _implies_head(group: Group, saved: Group) -> bool:
+    """LeanAdamW notes `has_head` only where it is False, and this optimizer may have seen less than the saved one."""
+
+    def has_embedding(group: Group) -> bool:
+        return "embedding" in ([group["role"]] if group.get("role") else group.get("param_roles", ()))
+
+    is_unaware = group.get("has_head") is False or not has_embedding(group)
+    return group["optimizer"] == "LeanAdamW" and "has_head" not in saved and has_embedding(saved) and is_unaware
+
+
+def _group_damage(saved: Group) -> str | None:
+    for name in ("block_turn", "block_age"):
+        if type(saved.get(name, 0)) is not int or saved.get(name, 0) < 0:
+            return f"its {name!r} is {saved[name]!r}, which is no count"
+    for name in _LISTS:
+        if name in saved and len(saved[name]) != len(saved["params"]):
+            return f"its {name!r} has {len(saved[name])} entries for {len(saved['params'])} parameters"
+    if any(role not in ROLES for role in saved.get("param_roles", ())):
+        return "its 'param_roles' are not all roles"
+    if any(type(block) is not int or block < NO_BLOCK for block in saved.get("param_blocks", ())):
+        return "its 'param_blocks' are not all numbers of blocks"
+    return None
 
 
 def _check_version(saved: Group) -> None:
@@ -120,16 +180,36 @@ def _as_saved(slot: Slot, saved: dict[str, Any]) -> Slot:
 
 def _damage(slot: Slot, saved: dict[str, Any]) -> str | None:
     for name in slot.plan.counters:
-        count = saved[name].item() if isinstance(saved[name], Tensor) and saved[name].numel() == 1 else saved[name]
-        if not isinstance(count, int | float) or count < 0 or count % 1 != 0:
-            return f"its {name!r} is {count!r}, which is no count"
+        if flaw := counters.flaw(name, saved[name]):
+            return flaw
+    for name in slot.plan.tensors:
+        if flaw := _bad_values(name, sharding.local(saved[name])):
+            return f"its {name!r} holds {flaw}"
     rule = slot.plan.rule
     largest = rule.rank if rule.subspace == "columns" else slot.plan.view.whole[COLUMNS]
     for name in {"slots", "shifts"} & saved.keys():  # kernels index by these
         indices = sharding.local(saved[name])
         if ((indices < 0) | (indices > largest)).any():
             return f"its {name!r} has indices outside 0 to {largest}"
+    if rule.subspace == "columns" and saved["subspace_age"]:
+        slots = sharding.local(saved["slots"])
+        is_chosen = slots < rule.rank
+        if (is_chosen & (slots != is_chosen.cumsum(-1) - 1)).any():
+            return "its 'slots' are not in rising order"
     return None
+
+
+def _bad_values(name: str, tensor: Tensor) -> str | None:
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.is_meta:
+        return None
+    least, most = torch.stack(tensor.aminmax()).tolist()
+    if math.isnan(least) or math.isnan(most):
+        return "NaN"
+    if name.startswith(_SECOND_MOMENTS):  # as in AdamW, these overflow in a run that goes on
+        return "a negative value" if least < 0 else None
+    if "basis" in name and max(-least, most) > _LARGEST_BASIS_ENTRY:
+        return "a value that no unit vector has"
+    return "an infinity" if math.isinf(least) or math.isinf(most) else None
 
 
 def replace_options(groups: list[Group], loaded_groups: list[Group]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frugal_opt import adamw_checkpoint, checkpoint, freezing, lockstep, options, refresh, sharding, stepping
+from frugal_opt import adamw_checkpoint, checkpoint, counters, freezing, lockstep, options, refresh, sharding, stepping
 from frugal_opt.adamw_checkpoint import Saved
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
@@ -89,8 +89,10 @@ def _options_of(source: Group, known: Group) -> Group:
 def _converted(slot: Slot, saved: Saved) -> dict[str, Any]:
     if slot.plan.quantized and sharding.is_sharded(slot.param):
         raise NotImplementedError(f"Cannot convert {slot.label}: 8-bit state cannot be sharded. Use 'bfloat16'.")
+    stepping.check_shards(slot)
     slot.state = slot.new_state()
-    step = slot.state["step"] = int(saved.state["step"])
+    step = int(saved.state["step"])
+    counters.write(slot.state, "step", step)
     if not step:
         return slot.state
 
@@ -121,7 +123,7 @@ def _converted(slot: Slot, saved: Saved) -> dict[str, Any]:
             numbers.subset_correction / theirs2 * _damping(slot, saved)
         )
         slot.write("subset_sq", second if rule.subsets == "elements" else _pooled(slot, second))
-    slot.state["moment_step"] = step  # choosing a subspace has reset it
+    counters.write(slot.state, "moment_step", step)  # choosing a subspace has reset it
     return slot.state
 
 

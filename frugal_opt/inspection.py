@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from frugal_opt import sharding, wrappers
+from frugal_opt import counters, sharding, wrappers
 from frugal_opt.layout.blocks import NO_BLOCK
 from frugal_opt.optimizer import PartitionedOptimizer
 from frugal_opt.slot import Slot
@@ -15,7 +16,17 @@ from frugal_opt.text import format_bytes, table
 
 def state_bytes(optimizer: Any) -> int:
     """The bytes of every state tensor that this process holds now, bases included. Any torch optimizer will do."""
-    return _bytes_in(list(wrappers.unwrap(optimizer).state.values()), set())
+    return _bytes_in(list(counted_state(wrappers.unwrap(optimizer)).values()), set())
+
+
+def counted_state(optimizer: Optimizer) -> dict[Tensor, Any]:
+    """Each parameter's state without our step counts, which are bookkeeping on the host."""
+    if not isinstance(optimizer, PartitionedOptimizer):
+        return dict(optimizer.state)
+    return {
+        param: [value for name, value in state.items() if name not in counters.NAMES]
+        for param, state in optimizer.state.items()
+    }
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:

@@ -6,22 +6,64 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from frugal_opt import layout, wrappers
+from frugal_opt import layout, overlap, wrappers
 from frugal_opt.layout import Group
 from frugal_opt.layout.roles import roles_from_module
 
 
-def check_parameters(group: Group, earlier: list[Group]) -> None:
-    taken = {param for other in earlier for param in other["params"]}
-    if not taken.isdisjoint(group["params"]):
-        raise ValueError("some parameters appear in more than one parameter group")
+class Roster:
+    """Knows the parameters of the groups so far, so that a new group is checked without a pass over all of them."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self._ids = {id(param) for group in groups for param in group["params"]}
+
+    def check(self, group: Group, earlier: list[Group]) -> None:
+        # A wrapper may have swapped a parameter since, so a match is confirmed.
+        if not self._ids.isdisjoint(map(id, group["params"])):
+            self._ids = Roster(earlier)._ids
+            if not self._ids.isdisjoint(map(id, group["params"])):
+                raise ValueError("some parameters appear in more than one parameter group")
+        _check_parameters(group, first=len(self._ids))
+        self._ids.update(map(id, group["params"]))
+
+
+def untrainable(dtype: torch.dtype) -> str | None:
+    """What to say of a parameter of this dtype, if it cannot be trained."""
+    if dtype.is_complex:
+        return "is complex. Store it as a real parameter, with torch.view_as_real."
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return (
+            f"is {dtype}, in which nearly every update would round away. Train it in bfloat16 or float32 and cast it "
+            "in the forward pass, or freeze it."
+        )
+    return None
+
+
+def refuse_overlap(members: Iterable[tuple[Group, int, int]]) -> None:
+    """Takes the parameters that are trained, each as (group, position, place in the optimizer)."""
+    members = list(members)
+    pair = overlap.find([group["params"][position] for group, position, _ in members])
+    if pair is None:
+        return
+    one, other = (layout.label(*members[place]) for place in pair)
+    if pair[0] == pair[1]:
+        raise ValueError(
+            f"Several elements of {one} share one place in memory, as after expand(). "
+            "Make it a parameter of its own with clone()."
+        )
+    raise ValueError(
+        f"The memory of {one} overlaps that of {other}, so one update would overwrite the other. To tie them, "
+        "use one Parameter in both places. To part them, clone() one."
+    )
+
+
+def _check_parameters(group: Group, first: int) -> None:
     _drop_duplicates(group)
     _refuse_lazy(group["params"])
     wrappers.refuse_flattened(group)
     for position, param in enumerate(group["params"]):
-        if param.requires_grad and param.is_complex():
-            subject = layout.label(group, position, len(taken) + position)
-            raise ValueError(f"{subject} is complex. Store it as a real parameter, with torch.view_as_real.")
+        if param.requires_grad and (reason := untrainable(param.dtype)):
+            raise ValueError(f"{layout.label(group, position, first + position)} {reason}")
     if any(param.requires_grad and param.dtype == torch.float16 for param in group["params"]) and not group.get(
         "master_weights"
     ):

@@ -24,12 +24,24 @@ from frugal_opt.slot import Slot
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 Loss = TypeVar("Loss")
 
+# Inferring roles and blocks reads all groups. Beyond this many, it waits until they are needed.
+_MOST_GROUPS_LAID_OUT_AT_ONCE = 16
+
 
 class Survey(NamedTuple):
     """The optimizer as its options stand now."""
 
     slots: list[Slot]
     rotations: list[Rotation]
+
+
+def _awaits_layout(group: Group) -> bool:
+    return "format_version" in group and "param_shapes" not in group
+
+
+def _gets_gradients(group: Group, position: int) -> bool:
+    param = group["params"][position]
+    return param.requires_grad or param.grad is not None or freezing.is_managed(group, position)
 
 
 class PartitionedOptimizer(Optimizer):
@@ -130,15 +142,19 @@ class PartitionedOptimizer(Optimizer):
         defaults = {**own, **COMMON_DEFAULTS, **common}
         options.check_options(defaults, list(defaults), self._allowed)
         if isinstance(params, nn.Module):
-            params = [intake.group_of(params)]
+            params = [self._group_of(params)]
         self._constructing = True
         super().__init__(params, defaults)
         self._constructing = False
+        freezing.take_over(self.param_groups)
         self._lay_out()
+
+    def _group_of(self, module: nn.Module) -> Group:
+        return intake.group_of(module)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
-            param_group = param_group | intake.group_of(param_group["params"])
+            param_group = param_group | self._group_of(param_group["params"])
         earlier, self.param_groups = self.param_groups, []
         try:
             # Shown no other group, torch accepts a nameless one beside those that a module gave names to.
@@ -147,23 +163,28 @@ class PartitionedOptimizer(Optimizer):
             self.param_groups = earlier
         self._adopt(param_group)
         self.param_groups.append(param_group)
-        if not getattr(self, "_constructing", False):
-            try:
+        if getattr(self, "_constructing", False):
+            return
+        try:
+            freezing.take_over([param_group])
+            if len(self.param_groups) <= _MOST_GROUPS_LAID_OUT_AT_ONCE:
                 self._lay_out()
-                self.__dict__.get("_on_new_parameters", lambda: None)()  # set by `step_in_backward`
-            except Exception:
-                self.param_groups.pop()
-                raise
+            elif not _awaits_layout(self.param_groups[-2]):
+                freezing.release(self.param_groups)  # whose turn it is stays open until then
+            self.__dict__.get("_on_new_parameters", lambda: None)()  # set by `step_in_backward`
+        except Exception:
+            self.param_groups.pop()
+            raise
 
     def _adopt(self, group: Group) -> None:
         options.reject_unknown_group_keys(type(self).__name__, group, self.defaults)
         options.check_options(group, list(self.defaults), self._allowed)
-        intake.check_parameters(group, self.param_groups)
+        if "_roster" not in self.__dict__:
+            self._roster = intake.Roster(self.param_groups)
+        self._roster.check(group, self.param_groups)
         # Subclasses and wrappers share checkpoints with the class that defines the mathematics.
         preset = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("frugal_opt."))
         group.update(optimizer=preset.__name__, format_version=checkpoint.FORMAT_VERSION, block_turn=0, block_age=0)
-        if "freeze_inactive" in group:
-            group["param_trained"] = [param.requires_grad for param in group["params"]]
 
     def _lay_out(self) -> None:
         layout.lay_out(self.param_groups)
@@ -172,24 +193,40 @@ class PartitionedOptimizer(Optimizer):
         moving = [slot for slot in trainable if slot.plan.moves]
         if trainable and not moving and not any(rotation.units and rotation.width for rotation in rotations):
             warnings.warn("These options leave no parameter to train. frugal_opt.describe shows why.", stacklevel=4)
+        for rotation in rotations:
+            if reason := rotation.idle_reason():
+                warnings.warn(reason, stacklevel=4)
+        self._refuse_overlap()
         for slot in moving:
+            stepping.check_shards(slot)
             if slot.group["backend"] != "auto" and not slot.param.is_meta:
                 slot.backend()
         freezing.check(slots)
         freezing.apply(slots)
 
+    def _refuse_overlap(self) -> None:
+        intake.refuse_overlap(
+            (group, position, place)
+            for place, (group, position) in enumerate(layout.members(self.param_groups))
+            if _gets_gradients(group, position)
+        )
+
     def _notice_replaced_parameters(self) -> None:
         """Wrappers swap a group's parameters, and users resize them. Roles then have to be inferred again."""
+        self.__dict__.pop("_roster", None)
         if stale := [group for group in self.param_groups if not layout.is_current(group)]:
             for group in stale:
-                if "param_shapes" not in group:
+                if "param_shapes" not in group and not _awaits_layout(group):
                     raise ValueError("A group was put into param_groups directly. Add it with add_param_group.")
                 wrappers.refuse_flattened(group)
             for group in stale:
-                before = [len(shape) for shape in group["param_shapes"]]
+                before = [len(shape) for shape in group.get("param_shapes", ())]
                 if before != [param.ndim for param in group["params"][: len(before)]]:
                     group["param_roles"] = []
-            layout.lay_out(self.param_groups)
+            if any(map(_awaits_layout, stale)):
+                self._lay_out()
+            else:
+                layout.lay_out(self.param_groups)
 
     def _notice_changed_options(self) -> None:
         """Checks what was written into the groups since the last look. The rate may lie on a GPU, so it is left out."""
@@ -220,9 +257,9 @@ class PartitionedOptimizer(Optimizer):
         members = list(self._members(self.param_groups if groups is None else groups))
 
         def is_trained(member: Member) -> bool:
-            param = member.group["params"][member.position]
-            if param.requires_grad or param.grad is not None or freezing.is_managed(member.group, member.position):
+            if _gets_gradients(member.group, member.position):
                 return True
+            param = member.group["params"][member.position]
             return bool(self.state.get(param)) if has_state is None else has_state(member.place)
 
         taking_turns = [member for member in members if member.method.structure.projection in BLOCK_PROJECTIONS]
@@ -267,13 +304,29 @@ class PartitionedOptimizer(Optimizer):
         counts = self._step_slots(slots)
         # Parameters may also have been stepped already, during the backward pass.
         counts |= self.__dict__.pop("_stepped_early", False)
-        if self.state and any(group.get("freeze_inactive") for group in self.param_groups):
-            # A frozen block has had no gradient, but a checkpoint's keys must not depend on whose turn it has been.
-            frozen = [slot for slot in survey.slots if freezing.is_managed(slot.group, slot.position)]
-            self._allocate([slot.in_turn(False) for slot in frozen if not self.state.get(slot.param)])
+        self.__dict__.pop("_memory_is_checked", None)
+        if any(group.get("freeze_inactive") for group in self.param_groups):
+            self._tend_frozen_blocks(survey.slots, was_dry_run=bool(slots) and not counts)
         if counts:
             self._count_step(survey)
         return loss
+
+    def _tend_frozen_blocks(self, slots: list[Slot], was_dry_run: bool) -> None:
+        if self.state:
+            # A frozen block has had no gradient, but a checkpoint's keys must not depend on whose turn it has been.
+            frozen = [slot for slot in slots if freezing.is_managed(slot.group, slot.position)]
+            self._allocate([slot.in_turn(False) for slot in frozen if not self.state.get(slot.param)])
+        if was_dry_run:
+            # torch is about to save or load, and would load no state for a frozen parameter. Both freeze them again.
+            freezing.release(self.param_groups)
+            self._is_thawed = True
+        else:
+            self._freeze_again(slots)
+            freezing.relieve_starved_block(slots, self.state)
+
+    def _freeze_again(self, slots: list[Slot]) -> None:
+        if self.__dict__.pop("_is_thawed", False):
+            freezing.apply(slots)
 
     @torch.no_grad()
     def _step_slots(self, slots: list[Slot], may_be_dry_run: bool = True) -> bool:
@@ -285,6 +338,9 @@ class PartitionedOptimizer(Optimizer):
         stepping.follow_window(unready)
         for slot in unready:
             stepping.check(slot)
+        if unready and "_memory_is_checked" not in self.__dict__:
+            self._refuse_overlap()
+            self._memory_is_checked = True  # until `step` ends, since a backward pass comes here for each parameter
         if fresh := [slot for slot in unready if not slot.state]:
             for group in {id(slot.group): slot.group for slot in fresh}.values():
                 wrappers.refuse_flattened(group)
@@ -322,7 +378,10 @@ class PartitionedOptimizer(Optimizer):
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # a bad option stops the next step, but never a save
-            stepping.follow_window(self._survey().slots if self._has_stepped() else [])
+            if self._has_stepped():
+                stepping.follow_window(self._survey().slots)
+            if "_is_thawed" in self.__dict__ or any(map(_awaits_layout, self.param_groups)):
+                self._freeze_again(self._survey().slots)
         return super().state_dict()
 
     @torch._disable_dynamo
@@ -340,9 +399,12 @@ class PartitionedOptimizer(Optimizer):
             options.check_options(group, list(self.defaults), self._allowed)
         saved_states = checkpoint.saved_states(state_dict)
         slots = self._survey(groups, has_state=lambda place: bool(saved_states[place])).slots
+        if any(map(checkpoint.is_by_name, state_dict["param_groups"])):
+            freezing.refuse_dropped_state(slots, saved_states)
         restored = checkpoint.restore_states(slots, saved_states)
 
         freezing.release(self.param_groups)
+        self.__dict__.pop("_is_thawed", None)
         self.state.clear()
         self.state.update(restored)
         checkpoint.replace_options(self.param_groups, groups)

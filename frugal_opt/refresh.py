@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from frugal_opt import lockstep
+from frugal_opt import counters, lockstep
 from frugal_opt.backends import maps
 from frugal_opt.backends.reference import MOMENTS, arithmetic_dtype
 from frugal_opt.lockstep import Task
@@ -18,7 +18,11 @@ _SUBSPACE_KEY = 1
 
 def is_due(slot: Slot) -> bool:
     """An age of 0 means that no subspace has been chosen yet."""
-    return slot.plan.rule.rank > 0 and not 0 < slot.state["subspace_age"] < slot.method.tuning.update_gap
+    return slot.plan.rule.rank > 0 and not 0 < age_of(slot) < slot.method.tuning.update_gap
+
+
+def age_of(slot: Slot) -> int:
+    return counters.read(slot.state, "subspace_age")
 
 
 def peak_of(slot: Slot, grad: Tensor) -> Task[float]:
@@ -51,9 +55,11 @@ def refresh(due: list[tuple[Slot, Tensor]], budget: int) -> None:
         lockstep.run(wave)
     for (slot, _), peak in zip(due, peaks, strict=True):
         if 0 < peak < math.inf:
-            slot.state["subspace_age"] = 1
-        elif slot.state["subspace_age"]:
-            slot.state["subspace_age"] += 1
+            counters.write(slot.state, "subspace_age", 1)
+        elif age := age_of(slot):
+            counters.write(slot.state, "subspace_age", age + 1)
+        elif "slots" in slot.state:  # if a user has zeroed them, they select every column
+            slot.read("slots").fill_(slot.plan.rule.rank)
 
 
 def subspace_of(slot: Slot) -> dict[str, Tensor]:
@@ -72,7 +78,7 @@ def _refresh_one(slot: Slot, grad: Tensor, peak: float) -> Task[None]:
     projection, rank = PROJECTIONS[slot.method.structure.projection], slot.plan.rule.rank
     dtype = arithmetic_dtype(slot.param.dtype)
     gradient = Gradient(slot.shard.view.of(grad), peak, dtype, slot.shard, slot.key(_SUBSPACE_KEY))
-    old = subspace_of(slot) if slot.state["subspace_age"] else {}
+    old = subspace_of(slot) if age_of(slot) else {}
 
     chosen = yield from projection.choose(gradient, rank, old.get("basis"))
     if slot.plan.rule.subspace == "two_sided":
@@ -82,7 +88,7 @@ def _refresh_one(slot: Slot, grad: Tensor, peak: float) -> Task[None]:
 
     moments = [name for name in MOMENTS if name in slot.plan.tensors]
     if not old or slot.method.tuning.on_refresh == "reset":
-        slot.state["moment_step"] = 0
+        counters.write(slot.state, "moment_step", 0)
         for name in moments:
             slot.restart(name)
     elif slot.method.tuning.on_refresh == "carry":

@@ -43,6 +43,21 @@ class Rotation(NamedTuple):
         chosen = window(len(units), self.width, turn, self.order, self.seed)
         return {place for index in chosen for place in self.units[units[index]]}
 
+    def idle_reason(self) -> str | None:
+        """Why taking turns comes to nothing, as in an optimizer that holds one parameter."""
+        structure, count = self.members[0].method.structure, len(self.units)
+        if structure.projection == "layers" and count == 1 and sum(map(len, self.units.values())) == 1:
+            return (
+                "This optimizer's only block is one parameter, so it is always active and keeps AdamW's whole state. "
+                "Blocks take turns within one optimizer: give it the whole model."
+            )
+        if count and structure.density and not self.width:
+            return (
+                f"density={structure.density} selects none of this optimizer's {count} matrices, so they only get the "
+                "state-free rule. Give one optimizer the whole model, raise density, or pass projection='columns'."
+            )
+        return None
+
     def count_step(self) -> bool:
         """Returns whether the window has moved."""
         turns, age = divmod(min(self.members[0].group["block_age"] + 1, self.gap), self.gap)

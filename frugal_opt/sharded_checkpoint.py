@@ -2,14 +2,22 @@
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from frugal_opt import freezing, stepping
-from frugal_opt.inspection import core_of
-from frugal_opt.layout import LAYOUT_KEYS
-from frugal_opt.optimizer import PartitionedOptimizer
+import torch
+from torch import Tensor
 
-# All that decides which parameters are active.
+from frugal_opt import freezing, stepping
+from frugal_opt.checkpoint import is_of_another_split
+from frugal_opt.inspection import core_of
+from frugal_opt.layout import LAYOUT_KEYS, Group
+from frugal_opt.optimizer import PartitionedOptimizer
+from frugal_opt.slot import Slot
+from frugal_opt.wrappers import unwrapped
+
+# All that decides which parameters are active, and under which rule.
 _WINDOW_KEYS = (
     "block_turn",
     "block_age",
@@ -19,6 +27,7 @@ _WINDOW_KEYS = (
     "update_gap",
     "exclude",
     "role",
+    "has_head",
     "param_trained",
     *(key for key in LAYOUT_KEYS if key != "param_shapes"),
 )
@@ -33,66 +42,143 @@ def prepare_load(optimizer: Any, checkpoint_id: str | os.PathLike[str], key: str
     the state. `key` is the optimizer's place in the saved dict, such as "optimizers.0", if there are several.
     """
     core = core_of(optimizer, "prepare_load")
-    has_stepped = bool(core._survey().rotations) and _take_over_windows(core, checkpoint_id, key)
-    slots = core._survey().slots
-    freezing.apply(slots)
-    trained = [slot for slot in slots if slot.param.requires_grad or freezing.is_managed(slot.group, slot.position)]
-    trained = trained if has_stepped else [slot.in_turn(False) for slot in trained]
-    stepping.follow_window(trained)
-    core._allocate(trained)
+    core._notice_replaced_parameters()
+    try:
+        folder = _Folder(checkpoint_id, key)
+        names = _stored_names(core.param_groups, folder)
+        windows = _read_windows(core.param_groups, names, folder)
+    except (ValueError, OSError):
+        slots, rotations = core._survey()
+        if rotations:
+            raise
+        # With no window to take over, the optimizer's own roles serve. What does not fit, the load will name.
+        _allocate(core, slots)
+        return
+    groups = zip(core.param_groups, windows, names, strict=True)
+    if folder.is_flattened and any(is_of_another_split(ours, saved | {"params": own}) for ours, saved, own in groups):
+        _prepare_other_split(core, [name for own in names for name in own], folder)
+    else:
+        _prepare_same_split(core, windows, folder)
 
 
-def _take_over_windows(core: PartitionedOptimizer, checkpoint_id: str | os.PathLike[str], key: str | None) -> bool:
-    """Returns whether the saved optimizer had stepped. Before that, no block has state."""
-    import torch.distributed.checkpoint as dcp
+class _Folder:
+    """One optimizer's part of a checkpoint."""
 
-    stored = dcp.FileSystemReader(checkpoint_id).read_metadata().state_dict_metadata
-    prefixes = _group_prefixes(core.param_groups, list(stored), key, checkpoint_id)
-    saved: dict[str, Any] = {
-        name: None for prefix in prefixes if prefix for option in _WINDOW_KEYS if (name := prefix + option) in stored
-    }
-    states = next(filter(None, prefixes)).partition("param_groups.")[0] + "state."
-    steps = [name for name in stored if name.startswith(states) and name.endswith(".step")]
-    saved |= dict.fromkeys(steps)
-    dcp.load(saved, checkpoint_id=checkpoint_id, no_dist=True)
+    def __init__(self, checkpoint_id: str | os.PathLike[str], key: str | None) -> None:
+        import torch.distributed.checkpoint as dcp
 
-    windows = [
+        self.path = checkpoint_id
+        self.stored: dict[str, Any] = dcp.FileSystemReader(checkpoint_id).read_metadata().state_dict_metadata
+        cursors = [match for name in self.stored if (match := _CURSOR.fullmatch(name))]
+        keys = sorted({match["key"] for match in cursors})
+        if not keys:
+            raise ValueError(f"{checkpoint_id} holds no checkpoint of a frugal_opt optimizer.")
+        if key not in keys and (key is not None or len(keys) > 1):
+            raise ValueError(f"key={key!r} names no single optimizer in {checkpoint_id}. It must be one of {keys}.")
+        key = keys[0] if key is None else key
+        self.root = f"{key}." if key else ""
+        # The groups' numbers. Flattened, each parameter has a copy of its group's options under its own name.
+        self.owners = [match["group"] for match in cursors if match["key"] == key]
+        self.is_flattened = not all(owner.isdigit() for owner in self.owners)
+
+    def option(self, owner: str, name: str) -> str:
+        return f"{self.root}param_groups.{owner}.{name}"
+
+    def read(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of these small values that are stored."""
+        import torch.distributed.checkpoint as dcp
+
+        def template(stored: Any) -> Tensor | None:
+            is_tensor = isinstance(stored, dcp.TensorStorageMetadata)
+            return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu") if is_tensor else None
+
+        values = {name: template(self.stored[name]) for name in names if name in self.stored}
+        dcp.load(values, checkpoint_id=self.path, no_dist=True)
+        return values
+
+
+def _stored_names(groups: list[Group], folder: _Folder) -> list[list[str]]:
+    """For each group, the names under which its options are stored: its number, or its parameters' names."""
+    if not folder.is_flattened:
+        if len(folder.owners) == len(groups):
+            return [[number] for number in sorted(folder.owners, key=int)]
+        raise ValueError(f"The optimizer in {folder.path} has other groups. Build the same as the run that saved.")
+
+    # The folder may hold a whole pipeline, and may know the model by a longer name than the optimizer does.
+    endings = defaultdict(list)
+    for owner in folder.owners:
+        parts = owner.split(".")
+        for start in range(len(parts)):
+            endings[".".join(parts[start:])].append(owner)
+    endings.update({owner: [owner] for owner in folder.owners})
+    found = [[endings[unwrapped(name)] for name in group.get("param_names", ())] for group in groups]
+    unique = {owners[0] for own in found for owners in own if len(owners) == 1}
+    count = sum(len(group["params"]) for group in groups)
+    if len(unique) == count:
+        return [[owners[0] for owners in own] for own in found]
+    if len(folder.owners) == count:  # the metadata lists them in order
+        remaining = iter(folder.owners)
+        return [[next(remaining) for _ in group["params"]] for group in groups]
+    raise ValueError(
+        f"The optimizer in {folder.path} has other parameters than this one. Build the same groups as the run that "
+        "saved. For a stage of a pipeline, build the optimizer from its module or its named_parameters()."
+    )
+
+
+def _read_windows(groups: list[Group], names: list[list[str]], folder: _Folder) -> list[Group]:
+    """A flattened checkpoint has nothing for an empty group."""
+    keys = (*_WINDOW_KEYS, "param_shapes", "param_names")
+    wanted = [{option: folder.option(own[0], option) for option in keys} if own else {} for own in names]
+    values = folder.read(name for options in wanted for name in options.values())
+    return [
         {
-            option: saved[prefix + option]
-            for option in _WINDOW_KEYS
-            if prefix and prefix + option in saved and option in group
+            option: values[name]
+            for option, name in options.items()
+            if name in values and (option in group or option == "has_head")
         }
-        for group, prefix in zip(core.param_groups, prefixes, strict=True)
+        for group, options in zip(groups, wanted, strict=True)
     ]
+
+
+def _prepare_same_split(core: PartitionedOptimizer, windows: list[Group], folder: _Folder) -> None:
     for number, (group, window) in enumerate(zip(core.param_groups, windows, strict=True)):
         if len(window.get("param_roles", group["params"])) != len(group["params"]):
             raise ValueError(
                 f"Group {number} has {len(group['params'])} parameters, but it has {len(window['param_roles'])} in "
-                f"{checkpoint_id}. Build the same model and groups as the run that saved."
+                f"{folder.path}. Build the same model and groups as the run that saved."
             )
     freezing.release(core.param_groups)
     for group, window in zip(core.param_groups, windows, strict=True):
-        group.update(window)
-    return any(saved[name] for name in steps) or any(
-        window.get("block_turn") or window.get("block_age") for window in windows
-    )
+        group.update({option: window[option] for option in _WINDOW_KEYS if option in window})
+    slots, rotations = core._survey()
+    freezing.apply(slots)
+    # Before the first step, no block has state.
+    has_stepped = any(window.get("block_turn") or window.get("block_age") for window in windows)
+    if rotations and not has_stepped:
+        steps = (name for name in folder.stored if name.startswith(f"{folder.root}state.") and name.endswith(".step"))
+        has_stepped = any(folder.read(steps).values())
+    _allocate(core, slots if has_stepped else [slot.in_turn(False) for slot in slots])
 
 
-def _group_prefixes(groups: list[dict[str, Any]], stored: list[str], key: str | None, folder: Any) -> list[str | None]:
-    """How the names of each group's options begin. A flattened checkpoint has none for an empty group."""
-    cursors = [match for name in stored if (match := _CURSOR.fullmatch(name))]
-    keys = sorted({match["key"] for match in cursors})
-    if not keys:
-        raise ValueError(f"{folder} holds no checkpoint of a frugal_opt optimizer.")
-    if key not in keys and (key is not None or len(keys) > 1):
-        raise ValueError(f"key={key!r} names no single optimizer in {folder}. It must be one of {keys}.")
-    found = [match for match in cursors if key in (None, match["key"])]
-    prefixes = [match[0].removesuffix("block_turn") for match in found]
+def _prepare_other_split(core: PartitionedOptimizer, names: list[str], folder: _Folder) -> None:
+    """Each stage had a window of its own. State is loaded as it was stored, and follows the new window afterwards."""
 
-    if all(match["group"].isdigit() for match in found) and len(found) == len(groups):
-        return [prefix for _, prefix in sorted(zip((int(match["group"]) for match in found), prefixes, strict=True))]
-    # Flattened, each parameter has a copy of its group's options, and the metadata lists them in order.
-    if len(found) != sum(len(group["params"]) for group in groups):
-        raise ValueError(f"The optimizer in {folder} has other groups. Build the same groups as the run that saved.")
-    remaining = iter(prefixes)
-    return [next(iter([next(remaining) for _ in group["params"]]), None) for group in groups]
+    def as_stored(slot: Slot) -> Slot:
+        stored = folder.stored.get(f"{folder.root}state.{names[slot.index]}.exp_avg")
+        return slot.in_turn(stored is not None and stored.size.numel() > 0)
+
+    slots = core._survey().slots
+    core.state.clear()
+    for group in core.param_groups:
+        group.update(block_turn=0, block_age=0)
+    freezing.release(core.param_groups)  # torch loads no state for a frozen parameter
+    _allocate(core, [as_stored(slot) for slot in slots])
+
+
+def _allocate(core: PartitionedOptimizer, slots: list[Slot]) -> None:
+    trained = [slot for slot in slots if slot.param.requires_grad or freezing.is_managed(slot.group, slot.position)]
+    for slot in trained:  # the checkpoint's roles may differ from those that this state was made for
+        if slot.state and not slot.has_changed_turn() and slot.misfit(slot.state):
+            slot.state.clear()
+    stepping.follow_window(trained)
+    core._allocate(trained)

@@ -71,6 +71,29 @@ def _view_axes(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
     return (BATCH, rows, columns) if is_stack(shape) else (rows, columns) if len(shape) > 1 else (columns,)
 
 
+def _interleaved_dims(tensor: Any) -> set[int]:
+    """The dimensions along which a shard is not one slice.
+
+    FSDP2 over tensor parallelism is strided too, but by just the number of parts that later mesh dimensions make.
+    """
+    placements, dims = tensor.placements, set()
+    for mesh_dim, placement in enumerate(placements):
+        if hasattr(placement, "split_factor") and tensor.device_mesh.size(mesh_dim) > 1:
+            later = [at for at in range(mesh_dim + 1, len(placements)) if _dim(placements[at]) == placement.dim]
+            if placement.split_factor not in (1, math.prod(map(tensor.device_mesh.size, later))):
+                dims.add(placement.dim)
+    return dims
+
+
+def _dim(placement: Any) -> int | None:
+    return getattr(placement, "dim", None)
+
+
+def interleaved_axes(param: Tensor, view: View) -> set[int]:
+    axes = _view_axes(param.shape, view.transposed)
+    return {axes[dim] for dim in _interleaved_dims(param)} if is_sharded(param) else set()
+
+
 class Shard(NamedTuple):
     """This process's part of a parameter."""
 
@@ -97,6 +120,11 @@ class Shard(NamedTuple):
 
         shape, start = list(view.shape), [0, 0, 0]
         sizes, offsets = local_box(param)
+        if tuple(sizes) != local(param).shape and local(param).numel():
+            raise NotImplementedError(
+                f"A parameter of shape {tuple(param.shape)} has a shard of shape {tuple(local(param).shape)} where "
+                f"its placements give {tuple(sizes)}. Cut it as torch.distributed.tensor.distribute_tensor does."
+            )
         for dim, axis in enumerate(axes[: param.ndim]):
             inner = math.prod(param.shape[len(axes) :]) if dim == len(axes) - 1 else 1
             shape[axis], start[axis] = sizes[dim] * inner, offsets[dim] * inner
@@ -213,5 +241,10 @@ def copy_into(target: Any, source: Any) -> None:
             local(target).copy_(local(source))
             return
         source = source.full_tensor()
+    if is_sharded(target) and _interleaved_dims(target):
+        from torch.distributed.tensor import distribute_tensor
+
+        local(target).copy_(local(distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None)))
+        return
     sizes, offsets = local_box(target)
     local(target).copy_(source[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frugal_opt import backends, quantization, randomness, sharding
+from frugal_opt import backends, counters, quantization, randomness, sharding
 from frugal_opt.backends.job import Signature
 from frugal_opt.layout import label
 from frugal_opt.method import Method
@@ -37,7 +37,7 @@ class Slot:
         return label(self.group, self.position, self.index)
 
     def key(self, purpose: int) -> int:
-        step = self.state["step"]
+        step = counters.read(self.state, "step")
         if self.method.structure.projection == "layers":  # a sharded checkpoint drops a frozen block's step count
             step = self.group["block_turn"] << 32 | self.group["block_age"]
         return randomness.key_of(step, purpose, key=randomness.parameter_key(self.method.tuning.seed, self.index))
@@ -62,7 +62,7 @@ class Slot:
         tensors = {
             name: sharding.allocate(self.param, spec, self.plan.view) for name, spec in self.plan.tensors.items()
         }
-        return dict.fromkeys(self.plan.counters, 0) | tensors
+        return {name: counters.new() for name in self.plan.counters} | tensors
 
     def misfit(self, state: dict[str, Any]) -> str | None:
         """How `state` differs from the plan in its keys or shapes, if it does."""
@@ -90,29 +90,34 @@ class Slot:
 
     def restored(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A private copy of state that fits, on the parameter's device and sharded like it."""
-        state = self.new_state()
-        for name in self.plan.counters:
-            state[name] = int(saved[name])
-        for name in self.plan.tensors:
-            sharding.copy_into(state[name], saved[name].detach())
-        return state
+        return {name: self.copy_of(name, saved[name]) for name in (*self.plan.counters, *self.plan.tensors)}
+
+    def copy_of(self, name: str, value: Any) -> Tensor:
+        if name in self.plan.counters:
+            return counters.new(value)
+        tensor = sharding.allocate(self.param, self.plan.tensors[name], self.plan.view)
+        sharding.copy_into(tensor, value.detach())
+        return tensor
 
     def is_ready(self) -> bool:
         """Whether kernels can read the state as it lies. This runs for every parameter at every step."""
-        state, tensors = self.state, self.plan.tensors
-        if len(state) != len(tensors) + len(self.plan.counters):
-            return False
-        weight = local(self.param)
+        return len(self.state) == len(self.plan.tensors) + len(self.plan.counters) and not self.stale_names()
+
+    def stale_names(self) -> list[str]:
+        """The entries of the state that are missing, or lie in another form than the plan's."""
+        state, weight = self.state, local(self.param)
+        stale = [name for name in self.plan.counters if not counters.is_in_place(state.get(name))]
         device, is_sharded = weight.device, weight is not self.param
-        for name, spec in tensors.items():
+        for name, spec in self.plan.tensors.items():
             tensor: Any = state.get(name)
             sharded = is_sharded and not spec.is_placeholder
             if not (sharding.is_sharded(tensor) if sharded else type(tensor) is Tensor) or tensor.shape != spec.shape:
-                return False
+                stale.append(name)
+                continue
             part = local(tensor) if sharded else tensor
             if part.dtype is not spec.dtype or part.device != device or not part.is_contiguous():
-                return False
-        return True
+                stale.append(name)
+        return stale
 
     def read(self, name: str) -> Tensor:
         """The local tensor itself, or a float32 copy of 8-bit state."""

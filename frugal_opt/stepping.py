@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frugal_opt import backends, lockstep, refresh, sharding
+from frugal_opt import backends, counters, intake, lockstep, refresh, sharding
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import BackendUnavailableError, Job, Numbers, Sums
 from frugal_opt.coefficients import numbers_for
 from frugal_opt.lockstep import Task
+from frugal_opt.plan import BLOCK_PROJECTIONS
 from frugal_opt.slot import SUBSPACE_AXES, Slot
 from frugal_opt.view import BATCH, COLUMNS, ROWS
 
@@ -41,17 +42,34 @@ def check(slot: Slot) -> None:
         raise RuntimeError(
             f"{slot.label} has a sparse gradient, which frugal_opt does not support. Build the layer with sparse=False."
         )
-    if grad.is_complex():
-        raise RuntimeError(f"{slot.label} is complex. Store it as a real parameter, with torch.view_as_real.")
+    if reason := intake.untrainable(slot.param.dtype):
+        raise RuntimeError(f"{slot.label} {reason}")
+    check_shards(slot)
     if slot.state and (misfit := slot.misfit(slot.state)):
         raise RuntimeError(
             f"Cannot step {slot.label}: {misfit}. Its shape, or an option that shapes the state, changed during "
             "training. Undo the change, or restart this parameter with `del optimizer.state[parameter]`."
         )
+    for name in slot.plan.counters if slot.state else ():
+        if flaw := counters.flaw(name, slot.state[name]):
+            raise RuntimeError(f"Cannot step {slot.label}: {flaw}. Set it to a whole number, 0 or more.")
     if slot.method.structure.state_dtype == "8bit" and sharding.is_sharded(slot.param):
         raise NotImplementedError(
             f"state_dtype='8bit' does not work with sharded parameters such as {slot.label}, because its blocks could "
             "not be resharded. Use state_dtype='bfloat16'."
+        )
+
+
+def check_shards(slot: Slot) -> None:
+    """A shard is addressed by where it begins. Only a rule that treats all rows alike can do without that."""
+    rule = slot.plan.rule
+    scattered = sharding.interleaved_axes(slot.param, slot.plan.view)
+    if not scattered or not (rule.rank or rule.subsets not in (None, "elements")):
+        return
+    if scattered != {ROWS} or rule.subspace in ("two_sided", "coordinates") or rule.subsets == "runs":
+        raise NotImplementedError(
+            f"Each shard of {slot.label} is made of several slices, along a side that its subspace or subsets have to "
+            "address. Shard it into one slice a rank, or give it a group with role='dense'."
         )
 
 
@@ -74,8 +92,8 @@ def is_dry_run(slots: list[Slot]) -> bool:
 def allocate(slot: Slot) -> None:
     if not slot.state:
         slot.state.update(slot.new_state())
-    elif not slot.is_ready():  # the model was moved or cast
-        slot.state.update(slot.restored(slot.state))
+    for name in slot.stale_names():  # the model or its state was moved or cast
+        slot.state[name] = slot.copy_of(name, slot.state[name])
 
 
 def follow_window(slots: list[Slot], moved: bool = False) -> None:
@@ -93,7 +111,7 @@ def follow_window(slots: list[Slot], moved: bool = False) -> None:
             if name.startswith("exp_avg") or slot.state[name].shape != spec.shape:
                 del slot.state[name]
     for slot in changing:
-        slot.state["moment_step"] = 0
+        counters.write(slot.state, "moment_step", 0)
         for name, spec in slot.plan.tensors.items():
             if name not in slot.state:
                 slot.state[name] = sharding.allocate(slot.param, spec, slot.plan.view)
@@ -135,17 +153,15 @@ def _refresh(low_rank: list[tuple[Slot, Tensor]], budget: int) -> None:
         if refresh.is_due(slot):
             due.append((slot, grad))
         else:
-            slot.state["subspace_age"] += 1
+            counters.write(slot.state, "subspace_age", refresh.age_of(slot) + 1)
     if due:
         refresh.refresh(due, budget)
 
 
 def _job(slot: Slot, grad: Tensor, numbers: dict[tuple[int, int, int], Numbers]) -> Job:
     """Counts the step. Parameters with the same options and counts share one `Numbers`."""
-    state, rule = slot.state, slot.plan.rule
-    state["step"] += 1
-    state["moment_step"] += 1
-    counts = (id(slot.method), state["step"], state["moment_step"])
+    rule = slot.plan.rule
+    counts = (id(slot.method), *_count_step(slot))
     if counts not in numbers:
         numbers[counts] = numbers_for(slot.method, *counts[1:])
     noisy = rule.stochastic_weight or rule.stochastic_state or slot.plan.quantized
@@ -153,6 +169,19 @@ def _job(slot: Slot, grad: Tensor, numbers: dict[tuple[int, int, int], Numbers])
     weight, moment_start = sharding.local(slot.param), slot.moment_box()[1] if any(slot.shard.groups) else (0, 0, 0)
     tensors = weight, grad, slot.working_state()
     return Job(*tensors, rule, slot.shard.view, numbers[counts], noise_key, moment_start, slot.skip)
+
+
+def _count_step(slot: Slot) -> tuple[int, int]:
+    """Code written for AdamW sets `step` alone, and the state that it does not know of has to follow."""
+    state = slot.state
+    step, moment_step = counters.read(state, "step"), counters.read(state, "moment_step")
+    if not step and "subset_sq" in state:
+        slot.restart("subset_sq")
+    restarts = slot.plan.rule.rank or slot.method.structure.projection in BLOCK_PROJECTIONS
+    moment_step = min(step, moment_step) if restarts else step
+    counters.write(state, "step", step + 1)
+    counters.write(state, "moment_step", moment_step + 1)
+    return step + 1, moment_step + 1
 
 
 def _requantize(slot: Slot, job: Job) -> None:

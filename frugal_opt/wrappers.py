@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,13 @@ _FLATTENED = (
     "{culprit} hands the optimizer flattened parameters, so there are no matrices to compress and no memory would be "
     "saved. Use FSDP2 (torch.distributed.fsdp.fully_shard, or fsdp_version=2 in accelerate and Trainer) or DDP."
 )
+
+# What DDP, torch.compile and activation checkpointing add to a name.
+_ADDED_TO_NAMES = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
+
+
+def unwrapped(name: str) -> str:
+    return _ADDED_TO_NAMES.sub("", name)
 
 
 def unwrap(optimizer: Any) -> Optimizer:

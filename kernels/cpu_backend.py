@@ -33,7 +33,7 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    for together in _independent([job for job in jobs if not job.skip]):
+    for together in _batches([job for job in jobs if not job.skip]):
         _run(together, STEP)
 
 
@@ -58,23 +58,19 @@ def apply(job: Job, direction: Direction) -> None:
         _run([job], APPLY, Between(**direction._asdict()))
 
 
-def _independent(jobs: list[Job]) -> Iterator[list[Job]]:
-    """Lists of jobs that may run at once. Parameters that share their memory go one after another, as in torch."""
-    together: dict[int, Job] = {}
+def _batches(jobs: list[Job]) -> Iterator[list[Job]]:
+    """Lists of jobs to run at once, cut so that only one copy of a weight is alive at a time."""
+    together: list[Job] = []
     for job in jobs:
-        address = job.weight.data_ptr()
-        may_be_copied = job.weight.ndim > 2 and not (job.weight.is_contiguous() and job.grad.is_contiguous())
-        if together and (address in together or may_be_copied):  # which keeps one copy alive at a time
-            yield list(together.values())
-            together = {}
-        together[address] = job
+        if together and job.weight.ndim > 2 and not (job.weight.is_contiguous() and job.grad.is_contiguous()):
+            yield together
+            together = []
+        together.append(job)
     if together:
-        yield list(together.values())
+        yield together
 
 
 def _run(jobs: list[Job], which_pass: int, between: Between | None = None) -> None:
-    for job in jobs:
-        _refuse_overlap(job.weight)
     tensors = [(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad.resolve_neg())) for job in jobs]
     threads = torch.get_num_threads() if sum(job.weight.numel() for job in jobs) >= _PARALLEL_SIZE else 1
     cpu_library.run([cpu_jobs.pack(*each, between) for each in tensors], which_pass, threads)
@@ -86,13 +82,3 @@ def _run(jobs: list[Job], which_pass: int, between: Between | None = None) -> No
 def _as_matrices(job: Job, tensor: Tensor) -> Tensor:
     """A copy only where three strides cannot express the tensor, as for a channels-last convolution."""
     return tensor if tensor.is_contiguous() else tensor.reshape(job.view.stored)
-
-
-def _refuse_overlap(weight: Tensor) -> None:
-    if weight.is_contiguous():
-        return
-    if any(size > 1 and not stride for size, stride in zip(weight.shape, weight.stride(), strict=True)):
-        raise RuntimeError(
-            f"Several elements of a parameter of shape {tuple(weight.shape)} share one place in memory, as after "
-            "expand(). Make it a parameter of its own with clone()."
-        )

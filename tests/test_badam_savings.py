@@ -1,8 +1,13 @@
 """BAdam's `freeze_inactive` and `master_weights`."""
 
+import copy
+import functools
+
 import pytest
 import torch
 from distributed import toy
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import frugal_opt
@@ -79,3 +84,84 @@ def test_the_active_block_alone_follows_float32_adamw(dtype, backend):
     toy.feed(model, optimizer, range(20))
     torch.testing.assert_close(head.float() + optimizer.state[head]["compensation"], master, rtol=0, atol=3e-7)
     assert frugal_opt.state_bytes(optimizer) == 12 * head.numel()
+
+
+@pytest.mark.parametrize(("name", "options"), [("BAdam", {"freeze_inactive": True}), ("BAdam", {}), ("LeanAdamW", {})])
+def test_a_later_optimizer_trains_every_block_that_the_user_did_not_freeze(name, options):
+    model = toy.Model()
+    model.embedding.requires_grad_(False)
+    toy.build("BAdam", model, freeze_inactive=True)
+    with pytest.warns(UserWarning, match=r"gradients again.*unfreeze\(model\)"):
+        optimizer = toy.build(name, model, **options)
+    toy.train(model, optimizer, range(6))
+    start = toy.weights(toy.Model())
+    assert [key for key, weight in toy.weights(model).items() if torch.equal(weight, start[key])] == [
+        "embedding.weight"
+    ]
+
+
+def test_a_later_optimizer_leaves_alone_what_was_frozen_by_hand_since():
+    model, _ = trained(0, freeze_inactive=True)
+    model.requires_grad_(False).layers[0].requires_grad_(True)
+    with pytest.warns(UserWarning, match="frozen by hand"):
+        frugal_opt.LeanAdamW(model)
+    assert unfrozen(model) == {"layers.0"}
+
+
+def test_a_later_optimizer_of_the_active_block_alone_warns_and_the_remedy_leaves_no_trace():
+    model, _ = trained(2, freeze_inactive=True)
+    with pytest.warns(UserWarning, match=r"unfreeze\(model\)"):
+        frugal_opt.LeanAdamW(param for param in model.parameters() if param.requires_grad)
+    frugal_opt.unfreeze(model)
+    assert all(param.requires_grad and not vars(param) for param in model.parameters())
+
+
+def checkpointed(reentrant):
+    model = toy.Model(torch.float32)
+    for layer in model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=reentrant)
+    return model
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_frozen_blocks_under_activation_checkpointing(reentrant):
+    model = checkpointed(reentrant)
+    if reentrant:
+        model.embedding.register_forward_hook(lambda module, inputs, output: output.requires_grad_())
+    toy.train(model, toy.build("BAdam", model, freeze_inactive=True), range(9))
+    torch.testing.assert_close(toy.weights(model), toy.weights(trained(9)[0]), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_block_that_reentrant_checkpointing_starves_is_trained_with_a_warning():
+    model = checkpointed(reentrant=True)
+    # The head belongs to no optimizer here, so the backward pass succeeds with no gradient for the active block.
+    body = [item for item in model.named_parameters() if item[0] != "head.weight"]
+    optimizer = toy.build("BAdam", body, freeze_inactive=True)
+    with pytest.warns(UserWarning, match="use_reentrant=False"):
+        toy.train(model, optimizer, range(8))
+    start = toy.weights(toy.Model(torch.float32))
+    assert [key for key, weight in toy.weights(model).items() if torch.equal(weight, start[key])] == ["head.weight"]
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_set_state_dict_keeps_the_state_of_a_block_that_is_frozen_now(flatten, is_new):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    weights, state = copy.deepcopy(get_state_dict(*trained(3, freeze_inactive=True), options=options))
+    model, optimizer = trained(0 if is_new else 1, freeze_inactive=True)
+    load = functools.partial(set_state_dict, model_state_dict=weights, optim_state_dict=state, options=options)
+    if not is_new:
+        with pytest.raises(ValueError, match=r"layers\.1.*unfreeze"):
+            load(model, optimizer)
+        frugal_opt.unfreeze(optimizer)
+    load(model, optimizer)
+    assert unfrozen(model) == {"layers.1"}
+    toy.train(model, optimizer, range(3, 9))
+    torch.testing.assert_close(toy.weights(model), toy.weights(trained(9)[0]), rtol=0, atol=0)
+
+
+def test_saving_before_the_first_step_leaves_the_blocks_frozen():
+    model, optimizer = trained(0, freeze_inactive=True)
+    get_state_dict(model, optimizer)
+    assert unfrozen(model) == {"head.weight"}

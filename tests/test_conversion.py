@@ -100,7 +100,7 @@ def test_gives_state_that_saves_resumes_and_shares_nothing(name, options, dtype)
     source, optimizer = snapshot(adamw), build(name, model, **options)
     frugal_opt.convert(adamw.state_dict(), optimizer)
     assert frugal_opt.state_bytes(optimizer) == frugal_opt.describe(optimizer).state_bytes
-    assert {state["step"] for state in optimizer.state.values()} == {STEPS}
+    assert {int(state["step"]) for state in optimizer.state.values()} == {STEPS}
 
     twin = build(name, copy.deepcopy(model), **options)
     twin.load_state_dict(through_disk(optimizer.state_dict()))

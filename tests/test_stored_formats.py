@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.utils._pytree import tree_map_only
 
 import frugal_opt
 from frugal_opt.checkpoint import FORMAT_VERSION
@@ -51,8 +53,24 @@ def test_stored_state_opens_and_goes_on(version, case):
     stored = torch.load(DATA / f"optimizer-state-v{version}.pt", weights_only=True)[case]
     params, optimizer = start(case, stored["weights"], backend="torch")
     optimizer.load_state_dict(stored["optimizer"])
-    torch.testing.assert_close(optimizer.state_dict()["state"], stored["optimizer"]["state"], rtol=0, atol=0)
+    expected = tree_map_only(int, torch.tensor, stored["optimizer"]["state"])  # counts may be stored as integers
+    torch.testing.assert_close(optimizer.state_dict()["state"], expected, rtol=0, atol=0)
     # After one 8-bit step the result would depend on the library's rounding.
+    torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", ["LeanAdamW", "Frugal"])
+def test_a_sharded_checkpoint_with_integer_counts_goes_on(tmp_path, case):
+    stored = torch.load(DATA / "optimizer-state-v1.pt", weights_only=True)[case]
+    dcp.save({"optimizer": stored["optimizer"]}, checkpoint_id=tmp_path)
+    params, optimizer = start(case, stored["weights"], backend="torch", **CASES[case])
+    frugal_opt.prepare_load(optimizer, tmp_path)
+    loaded = optimizer.state_dict()
+    loaded["state"] = {str(key): state for key, state in loaded["state"].items()}
+    dcp.load({"optimizer": loaded}, checkpoint_id=tmp_path)
+    optimizer.load_state_dict(loaded | {"state": {int(key): state for key, state in loaded["state"].items()}})
+    assert {int(state["step"]) for state in optimizer.state.values()} == {3}
     torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from frugal_opt.layout.blocks import NO_BLOCK, blocks_from_prefixes, infer_blocks
 from frugal_opt.layout.ends import find_ends
 from frugal_opt.layout.entries import Entry
-from frugal_opt.layout.roles import role_of
+from frugal_opt.layout.roles import role_of, stacked_vectors
 
 Group = dict[str, Any]
 
@@ -36,10 +36,11 @@ def members(groups: list[Group]) -> Iterator[tuple[Group, int]]:
 
 def lay_out(groups: list[Group]) -> None:
     """Infers roles for the parameters that lack them, and blocks for all. If it raises, it has changed nothing."""
-    by_group = _entries(groups)
+    by_group = entries_by_group(groups)
     entries = [entry for own in by_group for entry in own]
     ends = find_ends(entries)
-    roles = [role for group, own in zip(groups, by_group, strict=True) for role in _roles(group, own, ends)]
+    known = ends | dict.fromkeys(stacked_vectors(entries), "dense")
+    roles = [role for group, own in zip(groups, by_group, strict=True) for role in _roles(group, own, known)]
 
     # A table that is too small to compress is "dense", but it still opens the model.
     ends = {place: end for place, end in ends.items() if roles[place] == "dense"}
@@ -52,7 +53,7 @@ def lay_out(groups: list[Group]) -> None:
         group["param_blocks"] = [blocks[entry.place] for entry in own]
 
 
-def _entries(groups: list[Group]) -> list[list[Entry]]:
+def entries_by_group(groups: list[Group]) -> list[list[Entry]]:
     places, by_group = itertools.count(), []
     for number, group in enumerate(groups):
         names = itertools.chain(group.get("param_names", ()), itertools.repeat(None))
@@ -69,7 +70,12 @@ def _roles(group: Group, entries: list[Entry], ends: dict[int, str]) -> list[str
     if len(known) > len(guesses) or (is_lone_head and "embedding" not in known):
         return guesses
     # A resized parameter may have become large enough to compress, or too small.
-    kept = [role if "dense" not in (role, guess) else guess for role, guess in zip(known, guesses, strict=False)]
+    before = group.get("param_shapes", ())
+    resized = {place for place, (shape, entry) in enumerate(zip(before, entries, strict=False)) if shape != entry.shape}
+    kept = [
+        guess if place in resized and "dense" in (role, guess) else role
+        for place, (role, guess) in enumerate(zip(known, guesses, strict=False))
+    ]
     return kept + guesses[len(known) :]
 
 
@@ -79,6 +85,7 @@ def _blocks(groups: list[Group], entries: list[Entry], ends: dict[int, str]) -> 
     for entry in entries:
         pools[_as_tuples(groups[entry.group].get("blocks"))].append(entry)
     blocks: dict[int, int] = {}
+    first = 0
     for prefixes, pool in pools.items():
         names = [entry.name for entry in pool if entry.name is not None]
         if prefixes is None:
@@ -90,9 +97,9 @@ def _blocks(groups: list[Group], entries: list[Entry], ends: dict[int, str]) -> 
             )
         else:
             numbers = blocks_from_prefixes(names, prefixes)
-        first = max(blocks.values(), default=NO_BLOCK) + 1
         for entry, number in zip(pool, numbers, strict=True):
             blocks[entry.place] = number if number == NO_BLOCK else first + number
+        first += max(numbers) + 1
     return blocks
 
 

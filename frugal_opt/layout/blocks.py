@@ -50,10 +50,10 @@ def infer_blocks(entries: Sequence[Entry], ends: dict[int, str]) -> list[int]:
     if not order:
         return [0] * len(entries)
     in_order = [entries[place] for place in weights]
-    for group in vector_groups(entries):
-        if group[0].name is None:
-            opening = _count_opening_vectors(in_order, layers, ends)
-            keys |= _share_out(group[opening:], _stacks(in_order, layers or keys))
+    if nameless := [group for group in vector_groups(entries) if group[0].name is None]:
+        opening, stacks = _count_opening_vectors(in_order, layers, ends), _stacks(in_order, layers or keys)
+        for group in nameless:
+            keys |= _share_out(group[opening:], stacks)
     _place_the_rest(entries, keys, first=order[0])
     number = {key: count for count, key in enumerate(order)}
     return [number[keys[entry.place]] for entry in entries]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from frugal_opt.layout.attention import Attention, attention_at
 from frugal_opt.layout.entries import Entry, Weight, groups_of, weights_in
 from frugal_opt.layout.repeats import repeating_layers
+from frugal_opt.layout.stages import head_of_last_stage
 
 # Tokens, positions, token types, and one to spare.
 _MOST_TABLES = 4
@@ -35,11 +36,12 @@ def find_ends(entries: Sequence[Entry]) -> dict[int, str]:
     """The places of the tables ("embedding") and of the "head", however small they are."""
     ends = _from_shapes(weights_in(entries))
     groups = groups_of(entries)
-    for group in groups if len(groups) > 1 else ():
+    for group in groups if len(groups) > 1 and "head" not in ends.values() else ():
         # Users gather the two ends in a group of their own, before or after the layers.
         own = _from_shapes(weights_in(group))
-        if "head" in own.values() and "head" not in ends.values():
+        if "head" in own.values():
             ends |= own
+            break
 
     for entry in entries:
         if entry.name is None or len(entry.shape) != 2:
@@ -50,6 +52,8 @@ def find_ends(entries: Sequence[Entry]) -> dict[int, str]:
             ends[entry.place] = "head"
         elif _LINEAR_NAME.search(entry.name) and ends.get(entry.place) == "embedding":
             del ends[entry.place]
+    if "head" not in ends.values() and (head := head_of_last_stage(entries)) is not None:
+        ends[head] = "head"
     return ends
 
 

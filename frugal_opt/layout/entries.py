@@ -51,11 +51,13 @@ def vector_groups(entries: Sequence[Entry]) -> list[list[Entry]]:
     if len(groups) < 2:
         return []
 
+    all_weights = sum(entry.is_weight for entry in entries)
+
     def gathers(group: list[Entry]) -> bool:
         weights = sum(entry.is_weight for entry in group)
-        if weights and any(not entry.is_weight for other in groups if other is not group for entry in other):
+        if weights and len(entries) - all_weights > len(group) - weights:  # other groups have vectors too
             return False
-        return len(group) > 1 and 4 * weights < len(group) and weights < sum(entry.is_weight for entry in entries) / 2
+        return len(group) > 1 and 4 * weights < len(group) and weights < all_weights / 2
 
     return [group for group in groups if gathers(group)]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from frugal_opt import freezing, wrappers
 from frugal_opt.layout import Group
@@ -70,7 +70,13 @@ class BAdam(Preset):
 
 
 def unfreeze(optimizer: Any) -> None:
-    """Ends `BAdam(freeze_inactive=True)`: every parameter that it froze asks for gradients again."""
+    """Ends `BAdam(freeze_inactive=True)`: every parameter that it froze asks for gradients again.
+
+    Where that optimizer is no longer at hand, pass the model.
+    """
+    if isinstance(optimizer, nn.Module):
+        freezing.release_marked(optimizer.parameters())
+        return
     groups = wrappers.unwrap(optimizer).param_groups
     freezing.release(groups)
     for group in groups:

@@ -1,10 +1,14 @@
 """The recommended mix."""
 
-from typing import Unpack
+import warnings
+from typing import Any, Unpack
 
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from frugal_opt.layout import Group, members
+from frugal_opt.layout import Group, entries_by_group, members
+from frugal_opt.layout.roles import opens_pipeline
+from frugal_opt.layout.stages import ends_in_a_layer
 from frugal_opt.method import Method
 from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions
@@ -29,6 +33,8 @@ class LeanAdamW(Preset):
         >>> model(torch.ones(64)).sum().backward()
         >>> optimizer.step()
     """
+
+    _sees_head = False  # among its own parameters, or in a later stage of a pipeline
 
     def __init__(
         self,
@@ -87,8 +93,34 @@ class LeanAdamW(Preset):
         # A head's leading directions move every logit at once, so they take shorter steps still.
         return Method.of(group, scale=group["scale"] / 2, **tokens)
 
+    def _group_of(self, module: nn.Module) -> Group:
+        group = super()._group_of(module)
+        self._sees_head = self._sees_head or opens_pipeline(module, group["param_roles"])
+        return group
+
     def _has_head(self, group: Group) -> bool:
-        """Settled when a group is first seen, so that a head added later does not reshape the embeddings' state."""
-        if "has_head" not in group:
-            group["has_head"] = any(self._role(*member) == "head" for member in members(self.param_groups))
-        return group["has_head"]
+        """A group without one says so for good, so that a head added later does not reshape the embeddings' state.
+
+        Other groups carry no note, since a flattened checkpoint must have the same keys under any split into stages.
+        """
+        if "has_head" not in group and not self._sees_head:
+            self._sees_head = any(self._role(*member) == "head" for member in members(self.param_groups))
+            if not self._sees_head:
+                self._go_without_head()
+        return group.get("has_head", self._sees_head)
+
+    def _go_without_head(self) -> None:
+        for group, position in members(self.param_groups):
+            if self._role(group, position) == "embedding":
+                group.setdefault("has_head", False)
+        entries = [entry for own in entries_by_group(self.param_groups) for entry in own]
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and ends_in_a_layer(entries):
+            warnings.warn(
+                "LeanAdamW sees embeddings and layers but no head, so it takes the embeddings for tied. If this is a "
+                "pipeline's first stage, pass its module, or give every stage's groups has_head=True. "
+                "has_head=False silences this.",
+                stacklevel=2,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_sees_head": self._sees_head}

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding, wrappers
+from frugal_opt.inspection import counted_state
 from frugal_opt.reports import page, refreshes, terminal
 from frugal_opt.reports.allocations import Recording, profiler_is_busy, tensors_in
 from frugal_opt.reports.report import (
@@ -117,7 +118,7 @@ class _Watcher:
         return {
             "weights": [*params, *self.model.buffers()],
             "gradients": [param.grad for param in params],
-            "state": list(self.optimizer.state.values()),
+            "state": list(counted_state(self.optimizer).values()),
         }
 
     def _prepare_step(self) -> None:
@@ -224,7 +225,7 @@ class _Watcher:
         self._describe()
 
     def _describe(self) -> None:
-        params, report, state = self._parameters(), self.report, self.optimizer.state
+        params, report, state = self._parameters(), self.report, counted_state(self.optimizer)
         report.parameters = sum(param.numel() for param in self.model.parameters())
         tensors = [
             TensorUsage(

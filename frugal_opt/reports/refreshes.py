@@ -2,6 +2,7 @@
 
 from torch.optim import Optimizer
 
+from frugal_opt import counters
 from frugal_opt.optimizer import PartitionedOptimizer
 from frugal_opt.schedule import Rotation
 from frugal_opt.slot import Slot
@@ -20,7 +21,7 @@ def _moving_parts(optimizer: Optimizer) -> tuple[list[Slot], list[Rotation]]:
 def steps_before_next(optimizer: Optimizer) -> int | None:
     """How many ordinary steps come first. None if no refresh is in sight."""
     slots, rotations = _moving_parts(optimizer)
-    waits = [slot.method.tuning.update_gap - slot.state["subspace_age"] for slot in slots]
+    waits = [slot.method.tuning.update_gap - int(slot.state["subspace_age"]) for slot in slots]
     waits += [rotation.gap - 1 - rotation.members[0].group["block_age"] for rotation in rotations]
     return max(0, min(waits)) if waits else None
 
@@ -36,7 +37,7 @@ def bring_forward(optimizer: Optimizer) -> None:
     """Makes the next step a refresh."""
     slots, rotations = _moving_parts(optimizer)
     for slot in slots:
-        slot.state["subspace_age"] = slot.method.tuning.update_gap
+        counters.write(slot.state, "subspace_age", slot.method.tuning.update_gap)
     for rotation in rotations:
         for member in rotation.members:
             member.group["block_age"] = rotation.gap - 1

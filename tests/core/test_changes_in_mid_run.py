@@ -1,5 +1,7 @@
 """Runs change as they go: groups are added, layers frozen, options tuned and models cast."""
 
+import sys
+
 import pytest
 import torch
 from core.support import (
@@ -206,3 +208,34 @@ def test_a_group_appended_by_hand_points_to_add_param_group():
 def test_options_that_train_nothing_warn():
     with pytest.warns(UserWarning, match="no parameter to train"):
         frugal_opt.BAdam(three_layers(), role="head", exclude=["head"])
+
+
+def add_layers(optimizer, count):
+    for number in range(count):
+        optimizer.add_param_group({"params": [(f"layers.{number}.weight", parameter(32, 32))], "lr": 0.01})
+    return optimizer
+
+
+@pytest.mark.parametrize(("name", "options"), [("LeanAdamW", {}), ("BAdam", {"freeze_inactive": True})])
+def test_adding_groups_takes_linear_time(name, options):
+    def calls(count):
+        optimizer, events = build(name, [("embed.weight", parameter(50, 32))], **options), []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            add_layers(optimizer, count).state_dict()
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    _, few, more, most = map(calls, (20, 50, 100, 200))  # the first fills the caches
+    assert most - more < 2.2 * (more - few)
+
+
+@pytest.mark.parametrize(("name", "options"), [("LeanAdamW", {}), ("Frugal", {}), ("BAdam", {"freeze_inactive": True})])
+def test_many_added_groups_train_as_if_given_at_once(name, options):
+    added = add_layers(build(name, [("embed.weight", parameter(50, 32))], **options), 20)
+    given = add_layers(torch.optim.AdamW([("embed.weight", parameter(50, 32))]), 20).param_groups
+    given = [{key: group[key] for key in ("params", "param_names", "lr")} for group in given]
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        added.add_param_group({"params": added.param_groups[-1]["params"]})
+    assert_same(snapshot(train(added, 3)), snapshot(train(build(name, given, **options), 3)))

@@ -16,7 +16,7 @@ def test_the_forecast_is_what_gets_allocated(name, options, dtype):
     assert_same(snapshot(optimizer), before)
     train(optimizer, 1)
     for row, (label, param) in zip(description.parameters, model.named_parameters(), strict=True):
-        tensors = [value for value in optimizer.state[param].values() if torch.is_tensor(value)]
+        tensors = [value for value in optimizer.state[param].values() if value.ndim]
         assert row.state_bytes == sum(tensor.untyped_storage().nbytes() for tensor in tensors)
         assert (row.name, row.shape) == (label, param.shape)
         assert any(line.startswith(label) and row.role in line for line in description.splitlines())

@@ -54,7 +54,7 @@ def test_large_indices_and_counts_survive_bfloat16():
         return frugal_opt.Frugal([parameter(1200, 32, dtype=torch.bfloat16)], projection="rows", density=0.9)
 
     saved = through_disk(train(start(), 1).state_dict())
-    saved["state"][0]["step"] = 1001
+    saved["state"][0]["step"] = torch.tensor(1001)
     assert 1001 in saved["state"][0]["slots"]
     optimizer = start()
     optimizer.load_state_dict(saved)
@@ -70,7 +70,7 @@ def test_a_checkpoint_is_plain_values_and_is_not_aliased(name, options):
 
     saved = train(build(name, new_model(), **options), 3).state_dict()
     assert all(is_plain(value) for group in saved["param_groups"] for value in group.values())
-    assert all(type(value) in (int, torch.Tensor) for state in saved["state"].values() for value in state.values())
+    assert all(type(value) is torch.Tensor for state in saved["state"].values() for value in state.values())
     assert all(group["format_version"] == 1 for group in saved["param_groups"])
     before, optimizer = copy.deepcopy(saved), build(name, new_model())
     optimizer.load_state_dict(saved)
@@ -189,7 +189,7 @@ def test_checkpoints_of_something_else_are_refused(name):
 
 def _cut(saved):
     state = saved["state"][7]
-    key = next(key for key, value in state.items() if torch.is_tensor(value))
+    key = next(key for key, value in state.items() if value.ndim)
     state[key] = state[key][:-1]
 
 
@@ -201,6 +201,11 @@ DAMAGE = {
     "negative counter": (lambda saved: saved["state"][7].update(step=-1, moment_step=-1), r"head\.weight"),
     "keys are text": (lambda saved: saved.update(state={str(k): v for k, v in saved["state"].items()}), "'0'"),
     "later version": (lambda saved: saved["param_groups"][0].update(format_version=99), "version 99"),
+    "NaN moment": (lambda saved: saved["state"][7]["exp_avg"][0].fill_(torch.nan), "'exp_avg' holds NaN"),
+    "infinite moment": (lambda saved: saved["state"][7]["exp_avg"][0].fill_(-torch.inf), "holds an infinity"),
+    "negative cursor": (lambda saved: saved["param_groups"][0].update(block_age=-1), "'block_age' is -1"),
+    "short roles": (lambda saved: saved["param_groups"][0]["param_roles"].pop(), "'param_roles' has 7 entries"),
+    "unknown role": (lambda saved: saved["param_groups"][0].update(param_roles=["table"] * 8), "not all roles"),
     "bad option": (lambda saved: saved["param_groups"][0].update(lr=-1.0), "lr=-1.0"),
 }
 
@@ -221,3 +226,44 @@ def test_indices_out_of_range_are_refused():
     saved = start().state_dict()
     saved["state"][0]["slots"][3] = 1000
     assert_refused(start(), saved, "proj")
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "value", "message"),
+    [
+        ({}, "basis", torch.nan, "'basis' holds NaN"),
+        ({}, "basis", 3.0, "no unit vector"),
+        ({"side": "both"}, "row_basis", torch.inf, "no unit vector"),
+        ({}, "exp_avg_sq", -1.0, "a negative value"),
+        ({"step_size": "sum"}, "subset_sq", torch.nan, "'subset_sq' holds NaN"),
+        ({"projection": "columns"}, "slots", 0, "rising order"),
+    ],
+)
+def test_values_that_no_run_makes_are_refused(options, name, value, message):
+    def start():
+        return train(build("PartitionedOptimizer", [parameter(40, 32)], **options), 1)
+
+    saved = start().state_dict()
+    saved["state"][0][name][-2:] = value
+    assert_refused(start(), saved, message)
+
+
+def test_a_second_moment_that_overflowed_loads():
+    saved = train(frugal_opt.LeanAdamW(new_model()), 1, factor=1e30).state_dict()
+    assert saved["state"][1]["subset_sq"].isinf().all()
+    optimizer = frugal_opt.LeanAdamW(new_model())
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), saved)
+
+
+@pytest.mark.parametrize("saved_as", [None, "", "module."])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_names_are_loaded_as_torch_loads_them(saved_as, is_named):
+    def names_after_load(cls):
+        model = new_model()
+        saved = cls(model.parameters() if saved_as is None else model.named_parameters(saved_as[:-1])).state_dict()
+        optimizer = cls(model.named_parameters() if is_named else model.parameters())
+        optimizer.load_state_dict(saved)
+        return optimizer.param_groups[0].get("param_names")
+
+    assert names_after_load(frugal_opt.LeanAdamW) == names_after_load(torch.optim.AdamW)

@@ -387,6 +387,28 @@ def test_thousands_of_unfused_experts():
     assert group["param_blocks"] == [0, *(block + 1 for block in range(12) for _ in layer), 12, 13]
 
 
+@pytest.mark.parametrize("form", ["module", "named", "bare"])
+def test_the_biases_of_fused_experts_are_dense(form):
+    shapes = {"router": (32, 64), "up": (32, 64, 96), "up_bias": (32, 96), "down": (32, 96, 64), "down_bias": (32, 64)}
+    model = nn.ParameterDict(list(zip(shapes, meta_parameters(shapes.values()), strict=True)))
+    assert [name for name, row in rows_of(model, form).items() if row.role == "dense"] == ["up_bias", "down_bias"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("q_norm.weight", (64, 128)), ("A_log", (128, 64)), ("position_bias_table", (169, 32)), ("shift", (32, 1, 64))],
+)
+def test_other_stacks_of_vectors_are_dense(name, shape):
+    optimizer = frugal_opt.LeanAdamW([(f"mixer.{name}", *meta_parameters([shape]))])
+    assert frugal_opt.describe(optimizer).parameters[0].role == "dense"
+
+
+def test_a_layers_class_outweighs_its_name_for_good():
+    optimizer = frugal_opt.LeanAdamW(nn.ModuleDict({"ln": nn.LayerNorm((32, 32)), "to_norm": nn.Linear(32, 32, False)}))
+    optimizer.add_param_group({"params": meta_parameters([(4,)])})
+    assert [row.role for row in frugal_opt.describe(optimizer).parameters] == ["dense", "dense", "matrix", "dense"]
+
+
 SIZES = st.sampled_from([0, 2, 32, 64, 96])
 ANY_SHAPE = st.one_of(st.tuples(SIZES), st.tuples(SIZES, SIZES), st.just((32, 32)), st.lists(SIZES, max_size=4))
 ANY_NAME = st.lists(st.sampled_from(["0", "1", "layers", "embed", "lm_head", "weight", ""]), max_size=4).map(".".join)

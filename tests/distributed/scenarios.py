@@ -18,8 +18,9 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
@@ -74,7 +75,7 @@ def sharded_training_matches(name, layout="fsdp", in_backward=False):
         toy.train(model, optimizer, STEPS, *share)
     torch.testing.assert_close(toy.weights(model), alone(name), **FLOAT64)
     values = [value for state in optimizer.state.values() for value in state.values()]
-    assert all(isinstance(value, DTensor | int) or value.shape == (0,) for value in values)
+    assert all(isinstance(value, DTensor) or value.shape in ((), (0,)) for value in values)
 
 
 def clipping_in_backward_matches(clip):
@@ -123,12 +124,7 @@ def policies_match(name, offload, device="cpu"):
     optimizer.register_step_pre_hook(step_the_single_model)
     toy.train(model, optimizer, STEPS, *share, device=device)
     torch.testing.assert_close(toy.weights(model), toy.weights(single), rtol=0, atol=1e-3 if "GaLore" in name else 1e-4)
-    devices = {
-        local(value).device.type
-        for state in optimizer.state.values()
-        for value in state.values()
-        if torch.is_tensor(value)
-    }
+    devices = {local(value).device.type for state in optimizer.state.values() for value in state.values() if value.ndim}
     assert devices == {"cpu" if offload else device}
 
 
@@ -314,3 +310,43 @@ def stepping_in_backward_matches_ordinary_steps(name, offload, device="cpu"):
             toy.train(model, optimizer, STEPS, *share, device=device)
         results.append(toy.weights(model))
     torch.testing.assert_close(*results, **FLOAT64)
+
+
+def _interleaved(tensor, dim):
+    return distribute_tensor(tensor, mesh_for("fsdp"), [_StridedShard(dim, split_factor=2)], src_data_rank=None)
+
+
+def interleaved_shards_match(name, dim, **options):
+    """A fused gate and up projection under tensor parallelism. It starts from a checkpoint of one process."""
+    grads = torch.randn(5, 96, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    whole = torch.nn.Parameter(torch.zeros_like(grads[0]))
+    reference = toy.build(name, [whole], **options)
+    whole.grad = grads[0]
+    reference.step()
+    sharded = torch.nn.Parameter(_interleaved(whole.detach().clone(), dim))
+    optimizer = toy.build(name, [sharded], **options)
+    optimizer.load_state_dict(reference.state_dict())
+    for grad in grads[1:]:
+        whole.grad, sharded.grad = grad, _interleaved(grad, dim)
+        reference.step()
+        optimizer.step()
+    torch.testing.assert_close(sharded.to_local(), _interleaved(whole.detach(), dim).to_local(), **FLOAT64)
+
+
+def shards_that_cannot_be_addressed_are_refused():
+    for name, dim in [("LeanAdamW", 1), ("AdamSN", 1), ("Frugal-coordinates", 0), ("GaLore-both", 0)]:
+        with pytest.raises(NotImplementedError, match=r"several slices.*role='dense'"):
+            toy.build(name, [torch.nn.Parameter(_interleaved(torch.zeros(96, 40), dim))])
+    part = torch.zeros(30 + 36 * dist.get_rank(), 40)
+    uneven = DTensor.from_local(part, mesh_for("fsdp"), [Shard(0)], shape=torch.Size((96, 40)), stride=(40, 1))
+    with pytest.raises(NotImplementedError, match=r"placements give \(48, 40\)"):
+        frugal_opt.LeanAdamW([torch.nn.Parameter(uneven)])
+
+
+def a_first_stage_without_its_module_warns():
+    stage = toy.Model()
+    del stage.head
+    with pytest.warns(UserWarning, match="has_head=True"):
+        frugal_opt.LeanAdamW(stage.named_parameters())
+    with pytest.warns(UserWarning, match="has_head=True"):
+        frugal_opt.LeanAdamW(stage.parameters())

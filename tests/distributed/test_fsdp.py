@@ -96,3 +96,12 @@ def test_step_in_backward_with_offload(ranks):
 def test_step_in_backward_on_gpus(ranks, offload):
     pool = ranks(min(2, torch.cuda.device_count()), "nccl")
     pool.run(scenarios.stepping_in_backward_matches_ordinary_steps, "LeanAdamW", offload, "cuda")
+
+
+@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "GaLore", "Frugal-topk", "Frugal-svd"])
+def test_rows_interleaved_between_ranks(ranks, name):
+    ranks(2).run(scenarios.interleaved_shards_match, name, dim=0)
+
+
+def test_any_interleaving_of_a_dense_parameter(ranks):
+    ranks(2).run(scenarios.interleaved_shards_match, "LeanAdamW", dim=1, role="dense")

@@ -42,3 +42,11 @@ def test_step_in_backward_under_ddp(ranks):
 def test_eight_bit_state_under_fsdp2(ranks):
     pytest.importorskip("bitsandbytes")
     ranks(2).run(scenarios.eight_bit_state_is_refused_when_sharded)
+
+
+def test_shards_that_cannot_be_addressed(ranks):
+    ranks(2).run(scenarios.shards_that_cannot_be_addressed_are_refused)
+
+
+def test_a_first_stage_that_may_be_a_tied_model(ranks):
+    ranks(2).run(scenarios.a_first_stage_without_its_module_warns)

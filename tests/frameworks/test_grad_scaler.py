@@ -37,7 +37,7 @@ def test_resumes_under_float16_autocast(name):
     train(*run, range(SAVED_AT), float16=True)
     saved = through_disk([part.state_dict() for part in run])
     unbroken = train(*run, range(SAVED_AT, STEPS), float16=True)
-    assert {state["step"] for state in unbroken["state"].values()} != {0}
+    assert {int(state["step"]) for state in unbroken["state"].values()} != {0}
 
     run = set_up(name)
     for part, state_dict in zip(run, saved, strict=True):

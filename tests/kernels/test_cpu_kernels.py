@@ -376,16 +376,6 @@ def test_a_slot_outside_the_moments_selects_nothing(slot):
         torch.testing.assert_close(stepped(cpu_backend, job)["weight"], wanted)
 
 
-def test_parameters_that_share_memory_step_in_turn(set_threads):
-    first, second = make_job("frugal-svd", (400, 300)), make_job("adamw", (400, 300), seed=1)
-    second.weight = stepped(cpu_backend, first)["weight"]
-    wanted = stepped(cpu_backend, second)["weight"]
-    second.weight = first.weight.view(400, 300)
-    set_threads(4)
-    cpu_backend.step([first, second])
-    assert torch.equal(first.weight, wanted)
-
-
 def _freed(tensor):
     tensor.untyped_storage().resize_(0)
     return tensor
@@ -399,7 +389,6 @@ def _freed(tensor):
         ("basis", torch.Tensor.half, "basis.*float16"),
         ("subset_sq", torch.Tensor.bfloat16, "subset_sq.*bfloat16"),
         ("grad", lambda tensor: tensor[1:], "gradient of 2000 elements"),
-        ("weight", lambda tensor: tensor[:1].expand(50, 40), "share one place in memory"),
         ("weight", _freed, "no memory of its own"),
     ],
 )
