@@ -25,6 +25,7 @@ from .triton_addressing import (
 from .triton_primitives import (
     DeviceFunction,
     add_up,
+    load_again,
     load_or_zero,
     loop_bound,
     narrow,
@@ -267,13 +268,14 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
     squares = _zero_tile(F)
     for column in range(0, loop_bound(columns), F.block_columns):
         mask = tile_mask(rows, columns, row, column, F)
-        grad = load_or_zero(tile_pointers(job, grads, row, column, GRAD_STRIDES, F), mask)
+        pointers = tile_pointers(job, grads, row, column, GRAD_STRIDES, F)
+        grad = load_or_zero(pointers, mask)
         in_basis = within(columns, column, F.block_columns, 1)[:, None] & in_rank
         first = basis + column * rank.to(tl.int64)
         vectors = load_or_zero(thin_pointers(first, rank, F.block_columns, F.block_rank), in_basis)
         low = product(tl.trans(grad) if F.transposed else grad, vectors, low, F.down_operands, F)
         if WITH_SQUARES:
-            wide = widen(grad)
+            wide = widen(load_again(pointers, mask))
             squares += wide * wide
     if WITH_SQUARES:
         _store_row_sums(job, batch, row, add_up(squares, 0 if F.transposed else 1), F)

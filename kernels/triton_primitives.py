@@ -22,8 +22,9 @@ class DeviceFunction(JITFunction):
     def __call__(self, *args: Any) -> Any:
         return self._interpreted(*args)
 
-    def twin(self, function: Callable[..., Any]) -> None:
+    def twin(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self._interpreted = function
+        return function
 
 
 @DeviceFunction
@@ -75,6 +76,17 @@ def load_or_zero(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0)
 
 
+@DeviceFunction
+def load_again(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A tile that a product reads too. The modifier keeps the compiler from merging the two loads.
+
+    On sm_90, one load that feeds both gets a shared buffer too few, and is overwritten while the tensor cores read it
+    (https://github.com/triton-lang/triton/issues/6691).
+    """
+    return tl.load(pointers, mask, other=0.0, cache_modifier=".cg")
+
+
+@load_again.twin
 @load_or_zero.twin
 def _load_or_zero(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask)  # the interpreter fills with zeros, and converts `other` to bfloat16 slowly

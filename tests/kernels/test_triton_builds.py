@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 import triton.language as tl
+from frugal_opt.kernels.triton_primitives import DeviceFunction
 from frugal_opt.kernels.triton_tiles import TILINGS
 
 from frugal_opt.kernels import triton_kernels
@@ -72,6 +73,15 @@ def test_rows_that_are_not_contiguous_compile():
     (build,) = builds_of(job)
     assert build.form.inner_dimensions == 2
     assert inspect(build, "sm_90").registers
+
+
+def test_the_check_of_pipelines_sees_a_tile_that_feeds_a_product_and_a_sum(monkeypatch):
+    build = builds_of(make_job("snsm", SHAPES["1b-up"], BF16, device="meta", rank=128))[0]
+    monkeypatch.setattr(triton_kernels, "load_again", triton_kernels.load_or_zero)
+    for name in ("project_kernel", "_project_block"):  # new objects, or Triton's cache would answer
+        monkeypatch.setattr(triton_kernels, name, DeviceFunction(getattr(triton_kernels, name).fn))
+    with pytest.raises(AssertionError, match="buffers=2, copies=3"):
+        inspect(build._replace(kernel=triton_kernels.project_kernel), "sm_90")
 
 
 def test_those_hold_every_kernel_and_every_target():

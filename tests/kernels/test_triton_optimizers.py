@@ -247,3 +247,34 @@ def test_a_parameter_on_a_gpu_that_is_not_the_current_one():
     triton_backend.step([there])
     assert torch.cuda.current_device() == 0
     assert_same_bits(here, there)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_step_during_graph_capture_raises_and_counts_nothing(backend):
+    model = new_model()
+    optimizer = frugal_opt.LeanAdamW(model, backend=backend)
+    train(model, optimizer, range(2))
+    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model[1].weight.grad.mul_(2)
+        optimizer.step()
+    assert optimizer.state[model[1].weight]["step"] == 2
+
+
+@pytest.mark.gpu
+def test_8_bit_state_on_a_side_stream_is_that_of_the_default_stream():
+    pytest.importorskip("bitsandbytes")
+
+    def run(stream):
+        with torch.cuda.stream(stream):
+            torch.manual_seed(0)
+            weight = nn.Parameter(torch.zeros(512, 256, device=DEVICE))
+            optimizer = frugal_opt.AdamSN([weight], state_dtype="8bit")
+            for _ in range(5):
+                weight.grad = torch.randn_like(weight)
+                torch.cuda._sleep(10**8)
+                optimizer.step()
+        torch.cuda.synchronize()
+        return weight
+
+    assert torch.equal(run(torch.cuda.default_stream()), run(torch.cuda.Stream()))

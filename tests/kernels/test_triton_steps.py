@@ -380,3 +380,21 @@ def test_a_skipped_job_writes_nothing_and_its_neighbour_steps(method, run):
     run([plain])
     for job, expected in zip([*skipped, taken], [*before, plain], strict=True):
         assert_same_bits(job, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "precision"), [(BF16, "ieee"), (F32, "tf32"), (F32, "ieee")], ids=str)
+@pytest.mark.parametrize(("method", "rank"), [("snsm", 128), ("snsm", 512), ("frugal-svd", 128), ("adam-sn", None)])
+def test_a_large_step_repeats_bit_for_bit(method, rank, dtype, precision):
+    """A race shows only when the whole GPU is busy, and then only now and then."""
+    shapes = [(5461, 2048), (2048, 5461), (2048, 5504)]
+    starts = [make_job(method, shape, dtype, rank=rank) for shape in shapes] * 4
+    first, differing = None, torch.zeros((), dtype=torch.int64, device=DEVICE)
+    with matmul_precision(precision):
+        for _ in range(100):
+            jobs = [clone(job) for job in starts]
+            triton_backend.step(jobs)
+            results = [tensor for job in jobs for tensor in written(job).values()]
+            first = first or results[: len(results) // 4] * 4
+            differing += sum((result != expected).sum() for result, expected in zip(results, first, strict=True))
+    assert int(differing) == 0

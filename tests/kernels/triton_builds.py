@@ -12,6 +12,8 @@ from frugal_opt.kernels.triton_runtime import compile_for
 from frugal_opt.kernels.triton_table import STATE_NAMES
 from triton.backends.compiler import GPUTarget
 
+from tests.kernels.triton_rings import rings_of
+
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -38,8 +40,16 @@ def builds_of(job, phase="step", tiling="default", tf32=False):
 
 
 def inspect(build, target):
+    """Every build that any test looks at must also be free of races in its pipeline."""
     compiled = compile_for(build, TARGETS[target])
+    if target.startswith("sm"):
+        assert_sound_pipeline(compiled)
     return _inspect_amd(compiled) if target.startswith("gfx") else _inspect_nvidia(compiled)
+
+
+def assert_sound_pipeline(compiled):
+    overrun = [ring for ring in rings_of(compiled.asm["ttgir"]) if ring.is_overrun]
+    assert not overrun, f"{compiled.name} copies into buffers that a product still reads: {overrun}"
 
 
 def _inspect_nvidia(compiled):
