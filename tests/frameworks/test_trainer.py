@@ -62,7 +62,7 @@ def test_the_helper_resumes_with_accumulation(name, tmp_path):
 def test_step_in_backward_resumes_with_clipping(name, tmp_path):
     def make(folder):
         model, options = llama(tie_word_embeddings=True).bfloat16(), {"step_in_backward": True}
-        return configured(folder, name, options, model=model, activation_checkpointing=True, max_grad_norm=0.5)
+        return configured(folder, name, options, model=model, gradient_checkpointing=True, max_grad_norm=0.5)
 
     assert_resumes(make, tmp_path)
 
@@ -70,7 +70,7 @@ def test_step_in_backward_resumes_with_clipping(name, tmp_path):
 def test_badam_with_every_saving_resumes(tmp_path):
     options = {"step_in_backward": True, "freeze_inactive": True, "master_weights": True}
     assert_resumes(
-        lambda folder: configured(folder, "BAdam", options, model=llama().bfloat16(), activation_checkpointing=True),
+        lambda folder: configured(folder, "BAdam", options, model=llama().bfloat16(), gradient_checkpointing=True),
         tmp_path,
     )
 
@@ -79,8 +79,8 @@ def test_badam_with_every_saving_resumes(tmp_path):
 def test_step_in_backward_equals_the_ordinary_mode_and_logs_the_true_norm(tmp_path, reentrant):
     arguments = {
         "max_grad_norm": 0,
-        "activation_checkpointing": True,
-        "activation_checkpointing_kwargs": {"use_reentrant": reentrant},
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": reentrant},
     }
     ordinary = configured(tmp_path, **arguments)
     ordinary.train()

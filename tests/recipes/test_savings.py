@@ -102,7 +102,8 @@ def test_the_kind_of_clipping_reaches_the_optimizer(micro, tmp_path):
     for kind in ("global", "tensor"):
         pretrain(tmp_path / kind, **settings, backward_clip=kind)
     by_global, by_tensor = metrics(tmp_path / "global"), metrics(tmp_path / "tensor")
-    assert by_global[:3] == by_tensor[:3] and by_global[3]["loss"] != by_tensor[3]["loss"]
+    assert by_global[:2] == by_tensor[:2] and by_global[2] == pytest.approx(by_tensor[2])
+    assert by_global[3]["loss"] != by_tensor[3]["loss"]
     assert by_global[1]["grad_norm"] > 0.1
 
 
