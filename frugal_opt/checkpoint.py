@@ -68,7 +68,7 @@ def is_of_another_split(group: Group, saved: Group) -> bool:
         return False
     if "param_names" in group and "param_names" in saved:
         return not _have_same_names(group["param_names"], saved["param_names"])
-    return [tuple(shape) for shape in saved.get("param_shapes", group["param_shapes"])] != group["param_shapes"]
+    return "param_shapes" in saved and list(map(tuple, saved["param_shapes"])) != group["param_shapes"]
 
 
 def _have_same_names(ours: list[str], theirs: list[str]) -> bool:
@@ -81,7 +81,8 @@ def _implies_head(group: Group, saved: Group) -> bool:
     """LeanAdamW notes `has_head` only where it is False, and this optimizer may have seen less than the saved one."""
 
     def has_embedding(group: Group) -> bool:
-        return "embedding" in ([group["role"]] if group.get("role") else group.get("param_roles", ()))
+        roles: list[str] = [group["role"]] if group.get("role") else group.get("param_roles", [])
+        return "embedding" in roles
 
     is_unaware = group.get("has_head") is False or not has_embedding(group)
     return group["optimizer"] == "LeanAdamW" and "has_head" not in saved and has_embedding(saved) and is_unaware

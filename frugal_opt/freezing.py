@@ -46,8 +46,13 @@ def release(groups: list[Group]) -> None:
     _thaw(group["params"][position] for group, position in layout.members(groups) if is_managed(group, position))
 
 
+def is_marked(param: Tensor) -> bool:
+    """Whether some optimizer, and not the user, has last set `requires_grad`."""
+    return hasattr(param, _MARK)
+
+
 def release_marked(params: Iterable[Tensor]) -> None:
-    _thaw(param for param in params if hasattr(param, _MARK))
+    _thaw(filter(is_marked, params))
 
 
 def _thaw(params: Iterable[Tensor]) -> None:
@@ -57,7 +62,7 @@ def _thaw(params: Iterable[Tensor]) -> None:
 
 def take_over(groups: list[Group]) -> None:
     """Notes which parameters of new groups are trained, once an earlier optimizer's freezing is undone."""
-    marked = [param for group in groups for param in group["params"] if hasattr(param, _MARK)]
+    marked = [param for group in groups for param in group["params"] if is_marked(param)]
     frozen = [param for param in marked if not param.requires_grad]
     if marked:
         # Where the user has frozen the active block too, there is no telling which others they meant.

@@ -24,7 +24,7 @@ def counted_state(optimizer: Optimizer) -> dict[Tensor, Any]:
     if not isinstance(optimizer, PartitionedOptimizer):
         return dict(optimizer.state)
     return {
-        param: [value for name, value in state.items() if name not in counters.NAMES]
+        param: {name: value for name, value in state.items() if name not in counters.NAMES}
         for param, state in optimizer.state.items()
     }
 

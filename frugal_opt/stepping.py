@@ -151,6 +151,8 @@ def _refresh(low_rank: list[tuple[Slot, Tensor]], budget: int) -> None:
     due = []
     for slot, grad in low_rank:
         if refresh.is_due(slot):
+            if not refresh.age_of(slot):
+                _notice_zeroed_state(slot)
             due.append((slot, grad))
         else:
             counters.write(slot.state, "subspace_age", refresh.age_of(slot) + 1)
@@ -174,14 +176,22 @@ def _job(slot: Slot, grad: Tensor, numbers: dict[tuple[int, int, int], Numbers])
 def _count_step(slot: Slot) -> tuple[int, int]:
     """Code written for AdamW sets `step` alone, and the state that it does not know of has to follow."""
     state = slot.state
+    restarts = slot.plan.rule.rank or slot.method.structure.projection in BLOCK_PROJECTIONS
+    if not restarts:
+        _notice_zeroed_state(slot)
     step, moment_step = counters.read(state, "step"), counters.read(state, "moment_step")
     if not step and "subset_sq" in state:
         slot.restart("subset_sq")
-    restarts = slot.plan.rule.rank or slot.method.structure.projection in BLOCK_PROJECTIONS
     moment_step = min(step, moment_step) if restarts else step
     counters.write(state, "step", step + 1)
     counters.write(state, "moment_step", moment_step + 1)
     return step + 1, moment_step + 1
+
+
+def _notice_zeroed_state(slot: Slot) -> None:
+    """If all but `step` was zeroed, an uncorrected second moment would make the next steps some 30 times too long."""
+    if "subset_sq" in slot.state and not counters.read(slot.state, "moment_step"):
+        counters.write(slot.state, "step", 0)
 
 
 def _requantize(slot: Slot, job: Job) -> None:

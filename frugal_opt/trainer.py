@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from frugal_opt import intake
+from frugal_opt import freezing, intake
 from frugal_opt.conversion import convert
 from frugal_opt.layout import Group
 from frugal_opt.optimizer import PartitionedOptimizer
@@ -108,7 +108,7 @@ def _groups(model: nn.Module, decayed: set[str]) -> list[Group]:
     whole = intake.group_of(model)
     groups: list[Group] = [{"params": [], "param_roles": []}, {"params": [], "param_roles": [], "weight_decay": 0.0}]
     for (name, param), role in zip(whole["params"], whole["param_roles"], strict=True):
-        if param.requires_grad:
+        if param.requires_grad or freezing.is_marked(param):
             group = groups[0] if name in decayed else groups[1]
             group["params"].append((name, param))
             group["param_roles"].append(role)

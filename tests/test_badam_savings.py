@@ -165,3 +165,14 @@ def test_saving_before_the_first_step_leaves_the_blocks_frozen():
     model, optimizer = trained(0, freeze_inactive=True)
     get_state_dict(model, optimizer)
     assert unfrozen(model) == {"head.weight"}
+
+
+def test_a_second_trainer_gets_the_blocks_that_the_first_froze(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model, _ = trained(2, freeze_inactive=True)
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True))
+    with pytest.warns(UserWarning, match="gradients again"):
+        frugal_opt.configure_trainer(trainer)
+        trainer.create_optimizer()
+    assert {param for group in trainer.optimizer.param_groups for param in group["params"]} == {*model.parameters()}
+    assert all(param.requires_grad for param in model.parameters())

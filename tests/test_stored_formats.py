@@ -53,7 +53,7 @@ def test_stored_state_opens_and_goes_on(version, case):
     stored = torch.load(DATA / f"optimizer-state-v{version}.pt", weights_only=True)[case]
     params, optimizer = start(case, stored["weights"], backend="torch")
     optimizer.load_state_dict(stored["optimizer"])
-    expected = tree_map_only(int, torch.tensor, stored["optimizer"]["state"])  # counts may be stored as integers
+    expected = tree_map_only(int, lambda count: torch.tensor(float(count)), stored["optimizer"]["state"])
     torch.testing.assert_close(optimizer.state_dict()["state"], expected, rtol=0, atol=0)
     # After one 8-bit step the result would depend on the library's rounding.
     torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 import frugal_opt
 from benchmarks.sweeps.candidate import Candidate
 from benchmarks.sweeps.runs import Run
+from frugal_opt.inspection import counted_state
 
 _PEERS = {
     "AdamW": ("torch.optim", "AdamW"),
@@ -49,7 +50,8 @@ def build(run: Run, model: Any) -> list[Optimizer]:
 
 def state_bytes(optimizers: list[Optimizer]) -> int:
     """Every tensor once, with those inside objects such as galore-torch's projector."""
-    values = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
+    states = [state for optimizer in optimizers for state in counted_state(optimizer).values()]
+    values = [value for state in states for value in state.values()]
     values += [inner for value in values for inner in getattr(value, "__dict__", {}).values()]
     tensors = {id(value): value for value in values if isinstance(value, torch.Tensor)}
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -54,7 +54,7 @@ def test_large_indices_and_counts_survive_bfloat16():
         return frugal_opt.Frugal([parameter(1200, 32, dtype=torch.bfloat16)], projection="rows", density=0.9)
 
     saved = through_disk(train(start(), 1).state_dict())
-    saved["state"][0]["step"] = torch.tensor(1001)
+    saved["state"][0]["step"] = torch.tensor(1001.0)
     assert 1001 in saved["state"][0]["slots"]
     optimizer = start()
     optimizer.load_state_dict(saved)

@@ -19,7 +19,7 @@ import frugal_opt
 
 EDITS = {
     "to": lambda value: value.to("cpu", copy=True),
-    "double": lambda value: value.double() if value.is_floating_point() or not value.ndim else value,
+    "double": lambda value: value.double() if value.ndim else value.long(),
     "item": lambda value: value if value.ndim else value.item(),
 }
 
@@ -43,11 +43,30 @@ def test_zeroing_every_value_is_a_fresh_start(name, options, first_gradient):
     zeroed, cleared = (train(build(name, new_model(), **options), 3) for _ in range(2))
     for state in zeroed.state.values():
         for value in state.values():
-            value.zero_()
+            if first_gradient == 0 or value.is_floating_point():
+                value.zero_()
     cleared.state.clear()
     for optimizer in (zeroed, cleared):
         train(train(optimizer, 4, 3, factor=first_gradient), 6, 4)
     assert_same(weights_of(zeroed), weights_of(cleared))
+
+
+@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "AdamSNSM"])
+def test_zeroing_all_but_the_step_takes_no_long_steps(name):
+    zeroed, cleared = (train(build(name, [parameter(40, 32)]), 3) for _ in range(2))
+    (state,) = zeroed.state.values()
+    for key in state.keys() - {"step"}:
+        state[key].zero_()
+    cleared.state.clear()
+    assert_same(weights_of(train(zeroed, 6, 3)), weights_of(train(cleared, 6, 3)))
+
+
+def test_a_count_goes_on_beyond_float32():
+    optimizer = train(build("LeanAdamW", [parameter(40, 32)]), 1)
+    (state,) = optimizer.state.values()
+    state["step"].fill_(2**24 - 1)
+    optimizer.load_state_dict(train(optimizer, 4).state_dict())
+    assert [state["step"].item() for state in optimizer.state.values()] == [2**24 + 3]
 
 
 def reset_by_name(optimizer, step):
