@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import filelock
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path += [str(ROOT), str(ROOT / "recipes")]  # last, so that an installed frugal_opt and its kernels come first
+sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its kernels come first
+sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this script has a `common` too
 
 from benchmarks.common.pages import filled_page  # noqa: E402
 from benchmarks.sweeps import ablations, finetuning, follow_ups, plots, studies, tables, training  # noqa: E402

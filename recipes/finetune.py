@@ -23,40 +23,33 @@ import transformers
 
 from frugal_opt.text import format_bytes
 
-sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the two packages when this file is imported, too
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' packages when this file is imported, too
 
-from finetuning.checkpoints import Publisher, newest_checkpoint, staging_folder
+from common import storage
+from common.command_line import run_command
+from common.cpu_precision import slow_products_note
+from common.devices import check_device
+from common.errors import InputError
+from common.flags import resumed_settings, with_preset
+from common.memory import PeakMemory
+from common.paths import with_absolute_paths
+from common.perplexity import perplexity
+from common.run_folder import RunFolder, Summary, installed_versions
+from common.signals import deferred_stop
+from finetuning.checkpoints import Publisher, newest_checkpoint
 from finetuning.models import with_adapters
 from finetuning.settings import FREE_ON_RESUME, Settings
 from finetuning.tasks import Task, open_task
 from finetuning.training import NoStepsLeft, Watcher, build_trainer, check_optimizer, optimizer_options
-from pretraining import storage
-from pretraining.cpu_precision import slow_products_note
-from pretraining.errors import InputError
-from pretraining.flags import parse_flags, resumed_settings, with_preset
-from pretraining.memory import PeakMemory
-from pretraining.preparation import check_device
-from pretraining.run_folder import RunFolder, choose_folder, installed_versions, stopped, unused_folder
-from pretraining.settings import with_absolute_paths
-from pretraining.signals import deferred_stop
-from pretraining.summary import Summary, perplexity
-
-FORMAT_VERSION = 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The command line. Returns 0, 1 if the run diverged, 2 for bad input, or 128 plus a signal's number."""
-    out = None
-    try:
-        given = parse_flags(Settings, argv, __doc__)
-        resume = given.pop("resume", False)
-        out = choose_folder(given.pop("out", None), resume, unused_folder())
-        summary = finetune(out, resume=resume, **given)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt as interruption:
-        return stopped(interruption, out)
+    return run_command(finetune_and_report, Settings, argv, __doc__)
+
+
+def finetune_and_report(out: Path, **flags: Any) -> int:
+    summary = finetune(out, **flags)
     if summary["status"] == "diverged":
         print(f"The loss or a score was not finite after step {summary['steps']}. Lower --lr. The log is in {out}")
         return 1
@@ -79,7 +72,7 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
     check_optimizer(settings)
     if slow := slow_products_note(settings.device, settings.weights_dtype, settings.mixed_precision):
         print(slow)
-    memory = PeakMemory(torch.device(check_device(str(settings.device))))
+    memory = PeakMemory(torch.device(check_device(settings.device)))
     checkpoints = run.path / "checkpoints"
     with ExitStack() as held:
         newest = None
@@ -88,7 +81,7 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
             newest = newest_checkpoint(checkpoints, has_adapters=bool(settings.lora_rank))
         transformers.set_seed(settings.seed)
         task = open_task(settings)
-        if stored and stored["data_digest"] != task.digest:
+        if stored and stored.get("data_digest") != task.digest:
             raise InputError("Cannot resume: the data or the tokenizer has changed since the run began. Restore it.")
         if settings.lora_rank:
             task.model = with_adapters(task.model, settings)
@@ -96,32 +89,25 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
         if not stored:  # bad input leaves no folder behind
             held.enter_context(run.locked())
             run.check_unused()
-        trainer = build_trainer(task, settings, held.enter_context(staging_folder(checkpoints)))
+        # Trainer writes beside the checkpoints, so that a save that is cut short never stands among them.
+        trainer = build_trainer(task, settings, held.enter_context(storage.staging(checkpoints)))
         trainer.add_callback(Publisher(checkpoints, newest))
         if not stored:
             stored = {"settings": asdict(settings), "versions": installed_versions(), "data_digest": task.digest}
             stored["initial_validation"] = validate(trainer, task)
-            storage.write_json(run.path / "settings.json", stored, FORMAT_VERSION)
+            run.write_settings(stored)
         summary = train(trainer, task, settings, run, memory, newest)
-        summary["initial_validation"] = stored["initial_validation"]
-        run.write_summary(summary)
-    return run.read_summary() or summary
+        return run.write_summary(summary | {"initial_validation": stored["initial_validation"]})
 
 
 def settings_for(run: RunFolder, given: dict[str, Any], resume: bool) -> tuple[Settings, dict[str, Any]]:
     """The settings, and the content of settings.json if the run has begun."""
-    if resume and run.is_started():
-        path = run.path / "settings.json"
-        stored = storage.read_json(path, FORMAT_VERSION)
-        if "data_digest" not in stored:
-            raise InputError(f"{path} does not hold the settings of a fine-tuning run.")
-        return resumed_settings(Settings(**stored["settings"]), given, FREE_ON_RESUME), stored
-    if resume:
-        run.check_can_start(given.keys() - set(FREE_ON_RESUME))
-    run.check_unused()
+    if run.is_resumed(resume, given.keys() - set(FREE_ON_RESUME)):
+        with run.stored_settings() as stored:
+            settings = Settings(**stored["settings"])
+        return resumed_settings(settings, given, FREE_ON_RESUME), stored
     settings = Settings(**given)
-    device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return replace(settings, device=device, model=settings.model_name), {}
+    return replace(settings, device=check_device(settings.device), model=settings.model_name), {}
 
 
 def train(

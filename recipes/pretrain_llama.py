@@ -14,7 +14,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,47 +24,43 @@ from tqdm import tqdm
 
 import frugal_opt
 
-sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds `pretraining` when this file is imported, too
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' packages when this file is imported, too
 
-from pretraining import parallel, ranks
-from pretraining.batches import stable_hash, training_batch, validation_batches
+from common import ranks
+from common.activations import checkpoint_activations
+from common.command_line import run_command
+from common.cpu_precision import slow_products_note
+from common.flags import with_preset
+from common.memory import PeakMemory
+from common.perplexity import perplexity
+from common.run_folder import RunFolder, Summary
+from common.signals import deferred_stop
+from corpus.token_cache import Corpus
+from pretraining import parallel
 from pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from pretraining.comparison import compare
-from pretraining.cpu_precision import slow_products_note
-from pretraining.errors import InputError
-from pretraining.flags import parse_flags, with_preset
-from pretraining.gradients import LossScaler, clip_gradients
-from pretraining.memory import PeakMemory
+from pretraining.loop import Loop
 from pretraining.memory_page import measure_memory, write_run_page
-from pretraining.model import build_skeleton, checkpoint_activations, export_model, materialise
+from pretraining.model import build_skeleton, export_model, materialise
 from pretraining.nodes import open_on_all_ranks
-from pretraining.optimizers import build_optimizer, lr_factor
+from pretraining.optimizers import build_optimizer
+from pretraining.plan import RunPlan
 from pretraining.plots import plot_loss
-from pretraining.run_folder import Plan, RunFolder, choose_folder, stopped, unused_folder
 from pretraining.savings import savings_notes, settings_of
 from pretraining.settings import Settings
-from pretraining.signals import deferred_stop
-from pretraining.summary import Summary, divergence, format_perplexity, format_table, perplexity, summarise
-from pretraining.token_cache import Corpus
+from pretraining.summary import divergence, format_perplexity, format_table, summarise
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The command line. Returns 0, 1 if a run diverged or failed, 2 for bad input, or 128 plus a signal's number."""
     with ranks.joined():
-        out, speaks = None, ranks.rank_on_node() == 0
-        try:
-            given = ranks.on_each(parse_flags, Settings, argv, __doc__)
-            resume = given.pop("resume", False)
-            out = ranks.on_each(choose_folder, given.pop("out", None), resume, ranks.on_first(unused_folder))
-            summaries = pretrain(out, resume=resume, **given)
-        except InputError as error:
-            if speaks or not isinstance(error, ranks.SharedError):
-                print(f"error: {error}", file=sys.stderr)
-            return 2
-        except KeyboardInterrupt as interruption:
-            return stopped(interruption, out, speaks)
-        say(f"\n{format_table(summaries)}\nResults are in {out}")
-        return 0 if all(summary["status"] == "finished" for summary in summaries) else 1
+        return run_command(pretrain_and_report, Settings, argv, __doc__)
+
+
+def pretrain_and_report(out: Path, **flags: Any) -> int:
+    summaries = pretrain(out, **flags)
+    say(f"\n{format_table(summaries)}\nResults are in {out}")
+    return 0 if all(summary["status"] == "finished" for summary in summaries) else 1
 
 
 def pretrain(out: str | Path, *, resume: bool = False, **settings: Any) -> list[Summary]:
@@ -77,7 +72,7 @@ def pretrain(out: str | Path, *, resume: bool = False, **settings: Any) -> list[
         return [train(run, plan, corpus)]
 
 
-def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> Summary:
+def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) -> Summary:
     """Train one optimizer, from the run's newest checkpoint to its end. Every rank runs this, and rank 0 writes."""
     if (summary := ranks.on_first(run.read_summary)) is not None:
         return summary
@@ -97,16 +92,12 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
     materialise(model, settings.seed, device, offload=parallel.is_offloaded(settings))
 
     optimizer = ranks.on_each(build_optimizer, spec, settings, model)
-    peak_rates = [group["lr"] for group in optimizer.param_groups]
-    scaler = LossScaler(device.type, enabled=settings.scales_loss)
-    in_backward = None
-    if settings.step_in_backward:
-        in_backward = frugal_opt.step_in_backward(optimizer, settings.clip or None, settings.backward_clip)
+    loop = Loop(model, [optimizer], settings, device)
     if isinstance(optimizer, frugal_opt.PartitionedOptimizer):
         ranks.on_first(run.write_description, f"{frugal_opt.describe(optimizer)}\n")
 
-    progress = restore_checkpoint(run, model, optimizer, scaler)
-    trained = parallel.replicate(model, device) if strategy == "ddp" else model
+    progress = restore_checkpoint(run, model, optimizer, loop.scaler)
+    loop.trained = parallel.replicate(model, device) if strategy == "ddp" else model
     memory.reset()
     resumed = f", resuming after step {progress.step}" if progress.step else ""
     say(f"{spec}: {parameters:,} parameters on {parallel.place(settings)}{resumed}")
@@ -118,14 +109,8 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
     if earlier not in (None, progress.layout):
         say(f"Note: the run was on {earlier}, and goes on with {progress.layout}. Sums will round differently.")
 
-    def take_step() -> tuple[float, float]:
-        share = (ranks.rank(), ranks.count())
-        batch = training_batch(corpus, settings.seed, progress.step, settings.batch_size, settings.seq_len, *share)
-        torch.manual_seed(stable_hash(f"{settings.seed}/{progress.step}/{share}"))  # dropout repeats after a resume
-        return training_step(trained, optimizer, scaler, in_backward, batch.to(device), settings)
-
     def validate() -> dict[str, Any]:
-        progress.validation_loss = validation_loss(model, corpus, settings, device)
+        progress.validation_loss = loop.validation_loss(corpus)
         result = perplexity(progress.validation_loss)
         say(f"{spec}: step {progress.step} of {settings.steps}, validation perplexity {format_perplexity(result)}")
         return {"validation_loss": progress.validation_loss, "validation_perplexity": result}
@@ -142,9 +127,7 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
     with deferred_stop() as stop, bar:
         for step in range(progress.step + 1, settings.steps + 1):
             started = time.perf_counter()
-            for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
-                group["lr"] = peak_rate * lr_factor(step, settings)
-            loss, grad_norm = take_step()
+            loss, grad_norm = loop.take_step(corpus, step)
             progress.training_seconds += time.perf_counter() - started
             progress.step = step
             # A block method's state changes from step to step.
@@ -154,7 +137,7 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
             metrics = {"step": step, "tokens": step * settings.tokens_per_step, "loss": loss, "grad_norm": grad_norm}
             metrics["lr"] = optimizer.param_groups[0]["lr"]
             # In float16 an overflowing gradient is routine: the scaler skips that step.
-            if not math.isfinite(loss) or not (math.isfinite(grad_norm) or scaler.is_enabled()):
+            if not math.isfinite(loss) or not (math.isfinite(grad_norm) or loop.scaler.is_enabled()):
                 diverged, progress.validation_loss = f"the loss or its gradient was not finite at step {step}", None
             elif is_due(step, settings.eval_every, settings):
                 metrics |= validate()
@@ -165,7 +148,7 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
             if diverged:
                 break
             if stop.is_set() or is_due(step, settings.checkpoint_every, settings):
-                save_checkpoint(run, progress, saved_step, model, optimizer, scaler)
+                save_checkpoint(run, progress, saved_step, model, optimizer, loop.scaler)
                 saved_step = step
                 stop.raise_if_set()
                 memory.reset()
@@ -175,60 +158,11 @@ def train(run: RunFolder, plan: Plan, corpus: Corpus, bar_position: int = 0) -> 
     if not diverged:
         ranks.on_first(export_model, plan.model_config, parallel.whole_weights(model), corpus, run.path / "model")
     ranks.on_first(lambda: plot_loss(run.read_metrics(), summary, run.path / "loss.png"))
-    ranks.on_first(write_run_page, run, measure_memory(model, optimizer, take_step, summary["label"]), settings)
-    if in_backward:
-        in_backward.remove()
-    ranks.on_first(run.write_summary, summary)
-    return ranks.on_first(run.read_summary) or summary
-
-
-def training_step(
-    model: Any, optimizer: Any, scaler: LossScaler, in_backward: Any, batch: torch.Tensor, settings: Settings
-) -> tuple[float, float]:
-    """One step on this rank's share of a batch. Returns the whole batch's loss and gradient norm, before clipping."""
-    total = torch.zeros((), device=batch.device)
-    for number, micro_batch in enumerate(batch.tensor_split(settings.grad_accumulation), 1):
-        more = number < settings.grad_accumulation
-        with parallel.deferred_sync(model, more), in_backward.accumulate(more) if in_backward else nullcontext():
-            loss = mean_loss(model, micro_batch, settings) * (len(micro_batch) / settings.batch_size)
-            scaler.scale(loss * ranks.count()).backward()  # the ranks' gradients are averaged, and these must add up
-        total += loss.detach()
-    if in_backward:  # the weights have moved already
-        optimizer.step()
-        grad_norm = in_backward.grad_norm
-    else:
-        scaler.unscale_(optimizer)
-        grad_norm = clip_gradients(model, settings.clip)
-        scaler.step(optimizer)
-        scaler.update()
-    optimizer.zero_grad(set_to_none=parallel.strategy(settings) != "ddp")  # DDP's gradients live in its buckets
-    return ranks.total(total.item()), grad_norm.item()
-
-
-def mean_loss(model: Any, windows: torch.Tensor, settings: Settings) -> torch.Tensor:
-    """Next-token cross-entropy on `windows`: (sequences, length + 1) token ids."""
-    is_mixed = settings.mixed_precision != "no"
-    dtype = getattr(torch, settings.mixed_precision) if is_mixed else None
-    with torch.autocast(windows.device.type, dtype=dtype, enabled=is_mixed):
-        logits = model(input_ids=windows[:, :-1], use_cache=False).logits  # (sequences, length, vocabulary)
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
-
-
-@torch.no_grad()
-def validation_loss(model: Any, corpus: Corpus, settings: Settings, device: torch.device) -> float:
-    """The mean loss on the same validation windows every time, in batches no larger than training's."""
-    model.eval()
-    total, sequences = 0.0, 0
-    size = settings.batch_size // settings.grad_accumulation
-    for windows in validation_batches(corpus, settings.eval_tokens, size, settings.seq_len):
-        share = windows[ranks.rank() :: ranks.count()]
-        # A rank with no share still runs the model, since the others need its shards.
-        total += mean_loss(model, (share if len(share) else windows[:1]).to(device), settings).item() * len(share)
-        sequences += len(windows)
-    if parallel.strategy(settings) == "fsdp":
-        model.reshard()  # it has kept its outermost weights gathered, for a backward pass
-    model.train()
-    return ranks.total(total) / sequences
+    report = measure_memory(model, optimizer, lambda: loop.take_step(corpus, progress.step), summary["label"])
+    ranks.on_first(write_run_page, run, report, settings)
+    if loop.in_backward:
+        loop.in_backward.remove()
+    return ranks.on_first(run.write_summary, summary)
 
 
 def set_up_device(settings: Settings) -> torch.device:

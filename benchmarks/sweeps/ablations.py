@@ -4,21 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.sweeps.runs import Results, Run, Setting
-from benchmarks.sweeps.search import Study
-
-
-def _with(run: Run, **ideas: Any) -> Run:
-    return replace(run, options=run.options | ideas)
-
+from benchmarks.sweeps.search import Study, all_of
 
 _FIRST = Run(Setting(), "Candidate", 1.7e-3)
-_DAMPED = _with(_FIRST, subspace=0.5)
-_FASTER_ENDS = _with(_DAMPED, embedding=12.0, vector=4.0)
+_DAMPED = _FIRST.with_options(subspace=0.5)
+_FASTER_ENDS = _DAMPED.with_options(embedding=12.0, vector=4.0)
 _HIGHER = Run(Setting(), "Candidate", 3e-3, {"update_gap": 40, "subspace": 0.25})
-_PLAIN_POWER = _with(_HIGHER, subspace=0.4, head_rule="subspace", head_subspace=0.2, embedding=8.0, head=8.0)
+_PLAIN_POWER = _HIGHER.with_options(subspace=0.4, head_rule="subspace", head_subspace=0.2, embedding=8.0, head=8.0)
 # The remainder's rate is 1.4 times as high. The subspaces, embedding and head keep theirs, within 5%.
-_LONGER_REMAINDER = replace(_with(_PLAIN_POWER, subspace=0.3, head_subspace=0.15, embedding=6.0, head=6.0), lr=4.2e-3)
-DEFAULTS = _with(_PLAIN_POWER, inertia=1.0, update_gap=10)
+_LONGER_REMAINDER = replace(_PLAIN_POWER, lr=4.2e-3).with_options(
+    subspace=0.3, head_subspace=0.15, embedding=6.0, head=6.0
+)
+DEFAULTS = _PLAIN_POWER.with_options(inertia=1.0, update_gap=10)
 
 # The run before the change, and the change.
 _CHANGES: dict[str, tuple[Run, dict[str, Any]]] = {
@@ -47,12 +44,12 @@ _CHANGES: dict[str, tuple[Run, dict[str, Any]]] = {
     "A lower rate for matrices with many inputs": (_DAMPED, {"fan_in_power": 1.0}),
     "Embedding and head at 2 x, from 3 x": (_HIGHER, {"embedding": 2.0, "head": 2.0}),
     "Embedding and head at 8 x, from 3 x": (
-        _with(_HIGHER, subspace=0.5, head_rule="subspace", head_subspace=0.25),
+        _HIGHER.with_options(subspace=0.5, head_rule="subspace", head_subspace=0.25),
         {"embedding": 8.0, "head": 8.0},
     ),
     "A subspace for the head": (_HIGHER, {"head_rule": "subspace"}),
     "The head's subspace at full `scale`, from half": (_PLAIN_POWER, {"head_subspace": 0.4}),
-    "A subspace for the embedding too": (_with(_HIGHER, head_rule="subspace"), {"embedding_rule": "subspace"}),
+    "A subspace for the embedding too": (_HIGHER.with_options(head_rule="subspace"), {"embedding_rule": "subspace"}),
     "Full momentum on the head (`head_momentum`)": (_PLAIN_POWER, {"head_rule": "momentum"}),
     "Adam on the embedding": (_FASTER_ENDS, {"embedding_rule": "adam"}),
     "Vectors at 3 x": (_PLAIN_POWER, {"vector": 3.0}),
@@ -60,7 +57,7 @@ _CHANGES: dict[str, tuple[Run, dict[str, Any]]] = {
     "SCALE: that head, and no state for the matrices": (_FIRST, {"scaling": "instant", "head_rule": "scale"}),
     "RACS: second moments for rows and columns": (_FIRST, {"scaling": "rows_and_columns"}),
     "Muon inside the subspace, with the remainder normalised alone": (
-        _with(_FASTER_ENDS, second_moment="remainder", matrix=0.6),
+        _FASTER_ENDS.with_options(second_moment="remainder", matrix=0.6),
         {"inside": "orthogonal"},
     ),
     "Dion: each direction of the subspace normalised": (_DAMPED, {"inside": "unit"}),
@@ -69,6 +66,4 @@ _CHANGES: dict[str, tuple[Run, dict[str, Any]]] = {
 
 def ablations(results: Results) -> Study[dict[str, tuple[Run, Run]]]:
     """The ideas tried for LeanAdamW."""
-    pairs = {label: (run, _with(run, **change)) for label, (run, change) in _CHANGES.items()}
-    yield [run for pair in pairs.values() for run in pair]
-    return pairs
+    return all_of({label: (run, run.with_options(**change)) for label, (run, change) in _CHANGES.items()})

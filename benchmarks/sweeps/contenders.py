@@ -1,4 +1,4 @@
-"""Builds a run's optimizers, with no weight decay, and counts their state."""
+"""Builds a run's optimizers, with no weight decay."""
 
 import importlib
 from typing import Any
@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 import frugal_opt
 from benchmarks.sweeps.candidate import Candidate
 from benchmarks.sweeps.runs import Run
-from frugal_opt.inspection import counted_state
 
 _PEERS = {
     "AdamW": ("torch.optim", "AdamW"),
@@ -46,12 +45,3 @@ def build(run: Run, model: Any) -> list[Optimizer]:
         return [layers, torch.optim.AdamW([*ends, {"params": [model.model.norm.weight]}], run.lr, weight_decay=0.0)]
     groups = [ends[0] | {"role": "embedding"}, {"params": body}, ends[1] | {"role": "head"}]
     return [getattr(frugal_opt, run.optimizer)(groups, seed=run.seed, **options)]
-
-
-def state_bytes(optimizers: list[Optimizer]) -> int:
-    """Every tensor once, with those inside objects such as galore-torch's projector."""
-    states = [state for optimizer in optimizers for state in counted_state(optimizer).values()]
-    values = [value for state in states for value in state.values()]
-    values += [inner for value in values for inner in getattr(value, "__dict__", {}).values()]
-    tensors = {id(value): value for value in values if isinstance(value, torch.Tensor)}
-    return sum(tensor.nbytes for tensor in tensors.values())

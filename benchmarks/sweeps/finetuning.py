@@ -7,11 +7,12 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from benchmarks.sweeps.runs import Record, Results, key_of
+from benchmarks.sweeps.runs import Record, Results
 from benchmarks.sweeps.search import Study
-from benchmarks.sweeps.studies import SEEDS, SMALLEST, lean
+from benchmarks.sweeps.studies import SEEDS, SMALLEST, Entry, lean
+from common.run_folder import installed_versions
 
 _COLA = {"task": "cola", "model": "distilbert/distilbert-base-uncased", "epochs": 1, "batch_size": 32}
 _NOVELS = {"task": "causal-lm", "model": "distilbert/distilgpt2", "steps": 200, "batch_size": 4, "seq_len": 64}
@@ -35,21 +36,16 @@ class Finetuning:
     flags: dict[str, Any]  # of recipes/finetune.py
 
 
-class Entry(NamedTuple):
-    rates: list[Finetuning]
-    seeds: list[Finetuning]  # at AdamW's best rate
-
-
 def score(results: Results, run: Finetuning) -> float:
     """Matthews correlation or perplexity."""
-    validation = results.records[key_of(run)]["validation"]
+    validation = results[run]["validation"]
     if run.corpus == "cola":
         return validation.get("matthews_correlation", 0.0)
     return validation.get("perplexity") or math.inf
 
 
-def _run(corpus: str, flags: dict[str, Any], lr: float) -> Finetuning:
-    return Finetuning(corpus, {"lr": lr, "seed": 0} | flags)
+def _rates(corpus: str, flags: dict[str, Any], rates: tuple[float, float]) -> list[Finetuning]:
+    return [Finetuning(corpus, {"lr": lr, "seed": 0} | flags) for lr in rates]
 
 
 def _seeds(run: Finetuning, **flags: Any) -> list[Finetuning]:
@@ -58,7 +54,7 @@ def _seeds(run: Finetuning, **flags: Any) -> list[Finetuning]:
 
 def cola(results: Results) -> Study[dict[str, Entry]]:
     """DistilBERT on CoLA."""
-    rates = {name: [_run("cola", _COLA | flags, lr) for lr in lrs] for name, (flags, lrs) in _ON_COLA.items()}
+    rates = {name: _rates("cola", _COLA | flags, lrs) for name, (flags, lrs) in _ON_COLA.items()}
     yield rates["AdamW"]
     best = max(rates["AdamW"], key=lambda run: score(results, run))
     seeds = {"AdamW": _seeds(best), "LeanAdamW": _seeds(best, optimizer=_LEAN)}
@@ -68,17 +64,16 @@ def cola(results: Results) -> Study[dict[str, Entry]]:
 
 def language_model(results: Results) -> Study[dict[str, Entry]]:
     """DistilGPT2 on the novels. LeanAdamW has one run, at AdamW's best rate."""
-    rates = [_run("novels", _NOVELS | {"eval_tokens": 8192, "optimizer": "AdamW"}, lr) for lr in (1e-4, 2e-4)]
+    rates = _rates("novels", _NOVELS | {"eval_tokens": 8192, "optimizer": "AdamW"}, (1e-4, 2e-4))
     yield rates
     seeds = _seeds(min(rates, key=lambda run: score(results, run)))
-    ours = replace(seeds[0], flags=seeds[0].flags | {"optimizer": _LEAN})
+    ours = _seeds(seeds[0], optimizer=_LEAN)[0]
     yield [*seeds, ours]
     return {"AdamW": Entry(rates, seeds), "LeanAdamW": Entry([ours], [])}
 
 
 def train(run: Finetuning, data: Path) -> Record:
     from finetune import finetune
-    from pretraining.run_folder import installed_versions
 
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):

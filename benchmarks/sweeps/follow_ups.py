@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from benchmarks.sweeps import studies
 from benchmarks.sweeps.runs import Results, Run
-from benchmarks.sweeps.search import Study
-
-_PLAIN_POWER = {"projection": "power", "update_gap": 40}
+from benchmarks.sweeps.search import Study, all_of
 
 
 def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
@@ -16,11 +14,9 @@ def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
     runs = {
         "AdamW, tuned": found.tuned,
         "`LeanAdamW`": lean,
-        "The same with a power iteration every 40 steps": replace(lean, options=lean.options | _PLAIN_POWER),
+        "The same with a power iteration every 40 steps": lean.with_options(projection="power", update_gap=40),
     }
-    seeds = {label: [replace(run, seed=seed) for seed in studies.SEEDS] for label, run in runs.items()}
-    yield [run for each in seeds.values() for run in each]
-    return seeds
+    return (yield from all_of({label: studies.seeds_of(run) for label, run in runs.items()}))
 
 
 def half_the_tokens(results: Results) -> Study[dict[str, tuple[Run, Run]]]:
@@ -28,6 +24,4 @@ def half_the_tokens(results: Results) -> Study[dict[str, tuple[Run, Run]]]:
     entries = yield from studies.comparison(results)
     best = {label: entries[label].seeds[0] for label in (studies.ADAMW, studies.TWO_RATES, "AdamSNSM", studies.LEAN)}
     half = replace(studies.SMALLEST, steps=studies.SMALLEST.steps // 2)
-    pairs = {label: (run, replace(run, setting=half)) for label, run in best.items()}
-    yield [shorter for _, shorter in pairs.values()]
-    return pairs
+    return (yield from all_of({label: (run, replace(run, setting=half)) for label, run in best.items()}))

@@ -4,11 +4,10 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from pretraining.plots import figure_at, label_tokens
-
-from benchmarks.sweeps.runs import Results, key_of
+from benchmarks.sweeps.runs import Results
 from benchmarks.sweeps.studies import ADAMW, LEAN, LOW_BETA, TWO_RATES, Entry
 from benchmarks.sweeps.tables import bytes_a_parameter
+from pretraining.plots import figure_at, label_tokens
 
 _COLOURS = {LEAN: "#d1495b", ADAMW: "#222222", TWO_RATES: "#222222", LOW_BETA: "#222222"}
 _OTHER_COLOURS = ("C0", "C1", "C2", "C4", "C5", "C6", "C7", "C8", "C9", "navy")
@@ -72,7 +71,7 @@ def _against_state(axes: Any, results: Results, entries: dict[str, Entry], style
 
 def _against_tokens(axes: Any, results: Results, entries: dict[str, Entry], styles: dict[str, Any]) -> None:
     for label, (_, seeds) in entries.items():
-        curves = [results.records[key_of(run)]["curve"] for run in seeds if run.validations > 1]
+        curves = [results[run]["curve"] for run in seeds if run.validations > 1]
         points = [(each[0][0], statistics.mean(value for _, value in each)) for each in zip(*curves, strict=True)]
         axes.plot(*zip(*points, strict=True), **styles[label])
     _finish_lines(axes)

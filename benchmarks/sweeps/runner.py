@@ -1,16 +1,14 @@
 """Runs what the studies ask for, several at a time, and stores each result as it comes."""
 
 import multiprocessing
-import signal
-import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
-from pretraining.processes import exit_with_parent
 
 from benchmarks.sweeps.runs import Record, Results, key_of
+from pretraining.processes import follow_parent
 
 
 def run_all(results: Results, wanted: Callable[[], list[Any]], train: Callable[[Any], Record], jobs: int) -> list[str]:
@@ -42,7 +40,6 @@ def run_all(results: Results, wanted: Callable[[], list[Any]], train: Callable[[
 
 
 def _set_up_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    follow_parent()
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 64  # a graph for each setting

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,9 @@ class Run:
     seed: int = 0
     validations: int = 1  # spread evenly, with the last at the end
 
+    def with_options(self, **options: Any) -> "Run":
+        return replace(self, options=self.options | options)
+
 
 def key_of(run: Any) -> str:
     """The same for a run and for its stored form."""
@@ -59,12 +62,12 @@ class Results:
                 record = _parse(line, f"{path}, line {number}")
                 self.records[key_of(record["run"])] = record
 
-    def get(self, run: Any) -> Record | None:
-        return self.records.get(key_of(run))
+    def __getitem__(self, run: Any) -> Record:
+        return self.records[key_of(run)]
 
     def perplexity(self, run: Any) -> float:
         """Infinite for a run that diverged."""
-        return self.records[key_of(run)]["perplexity"] or math.inf
+        return self[run]["perplexity"] or math.inf
 
     def add(self, run: Any, outcome: Record) -> None:
         record = {"format_version": FORMAT_VERSION, "run": asdict(run), **outcome}

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
-from benchmarks.sweeps.runs import Results, Run
+from benchmarks.sweeps.runs import Results, Run, key_of
 
 Found = TypeVar("Found")
+Runs = TypeVar("Runs", bound=Sequence[Any])
 Study = Generator[Sequence[Any], None, Found]
 
 
@@ -23,10 +24,16 @@ def advance(study: Study[Found], results: Results) -> tuple[list[Any], Found | N
     """Replays a study as far as the results go. Gives the runs that it waits for, or else what it found."""
     try:
         while True:
-            if missing := [run for run in next(study) if results.get(run) is None]:
+            if missing := [run for run in next(study) if key_of(run) not in results.records]:
                 return missing, None
     except StopIteration as end:
         return [], end.value
+
+
+def all_of(groups: dict[str, Runs]) -> Study[dict[str, Runs]]:
+    """Runs that need no search, by their label."""
+    yield [run for runs in groups.values() for run in runs]
+    return groups
 
 
 def together(*studies: Study[Any], results: Results) -> Study[list[Any]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import frugal_opt
 from benchmarks.sweeps.runs import Results, Run, Setting
-from benchmarks.sweeps.search import Study, descend, grid, rate, step_of, together
+from benchmarks.sweeps.search import Study, all_of, descend, grid, rate, step_of, together
 
 SMALLEST = Setting()
 _FIRST_LEAD = 3
@@ -40,8 +40,8 @@ _OTHERS: dict[str, tuple[str, dict[str, Any], int]] = {
 
 
 class Entry(NamedTuple):
-    grid: list[Run]
-    seeds: list[Run]  # at the best rate
+    grid: list[Any]
+    seeds: list[Any]  # at the best rate, which in fine-tuning is AdamW's
 
 
 class Targets(NamedTuple):
@@ -53,6 +53,11 @@ class Targets(NamedTuple):
 
 def middle(runs: list[Run]) -> Run:
     return runs[len(runs) // 2]
+
+
+def seeds_of(run: Run, **changes: Any) -> list[Run]:
+    """The run, which has the first seed, and its repeats with the others."""
+    return [run, *(replace(run, seed=seed, **changes) for seed in SEEDS[1:])]
 
 
 def lean(setting: Setting, lr: float) -> Run:
@@ -92,21 +97,15 @@ def _tuned(results: Results, setting: Setting, step: int, lead: int) -> Study[Ru
         step, lead, beta2 = winner
 
 
-def _all_of(runs: list[Run]) -> Study[list[Run]]:
-    yield runs
-    return runs
-
-
 def _targets_at(results: Results, setting: Setting, start: int, lead: int) -> Study[Targets]:
     adamw = yield from _one_rate(results, setting, start, size=5)
     best = middle(adamw).lr
-    tuned, at_three_rates, shorter = yield from together(
-        _tuned(results, setting, step_of(best), lead),
-        _all_of([lean(setting, run.lr) for run in adamw[::2]]),
-        _all_of([lean(replace(setting, steps=round(share * setting.steps)), best) for share in TOKEN_SHARES]),
-        results=results,
-    )
-    return Targets(adamw, tuned, at_three_rates, shorter)
+    ours = {
+        "lean": [lean(setting, run.lr) for run in adamw[::2]],
+        "shorter": [lean(replace(setting, steps=round(share * setting.steps)), best) for share in TOKEN_SHARES],
+    }
+    tuned, _ = yield from together(_tuned(results, setting, step_of(best), lead), all_of(ours), results=results)
+    return Targets(adamw, tuned, **ours)
 
 
 def targets(results: Results) -> Study[dict[str, Targets]]:
@@ -117,7 +116,7 @@ def targets(results: Results) -> Study[dict[str, Targets]]:
 
 def _with_seeds(search: Study[list[Run]]) -> Study[Entry]:
     runs = yield from search
-    seeds = [middle(runs), *(replace(middle(runs), seed=seed, validations=6) for seed in SEEDS[1:])]
+    seeds = seeds_of(middle(runs), validations=6)
     yield seeds
     return Entry(runs, seeds)
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.sweeps import finetuning
-from benchmarks.sweeps.runs import Results, Run, key_of
+from benchmarks.sweeps.runs import Results, Run
 from benchmarks.sweeps.studies import TOKEN_SHARES, Entry, Targets, middle
 from frugal_opt.text import table
 
 
 def bytes_a_parameter(results: Results, run: Run) -> float:
-    record = results.records[key_of(run)]
+    record = results[run]
     return record["state_bytes"] / record["parameters"]
 
 
@@ -41,9 +41,8 @@ def comparison(results: Results, entries: dict[str, Entry]) -> str:
         ]
         for label, (grid, seeds) in ranked
     ]
-    return table(
-        ["Optimizer", "Perplexity, three seeds", "State, bytes a parameter", "Best rates", "Grid"], rows, markdown=True
-    )
+    header = ["Optimizer", "Perplexity, three seeds", "State, bytes a parameter", "Best rates", "Grid"]
+    return table(header, rows, markdown=True)
 
 
 def targets(results: Results, found: dict[str, Targets]) -> str:
@@ -102,7 +101,7 @@ def ablations(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
     return table(["Change", "Before", "After", "Difference"], rows, markdown=True)
 
 
-def finetuned(results: Results, entries: dict[str, finetuning.Entry]) -> str:
+def finetuned(results: Results, entries: dict[str, Entry]) -> str:
     first: Any = entries["AdamW"].seeds[0]
     digits = 3 if first.corpus == "cola" else 2
     rows = [
@@ -110,7 +109,7 @@ def finetuned(results: Results, entries: dict[str, finetuning.Entry]) -> str:
             label,
             ", ".join(f"{finetuning.score(results, run):.{digits}f} at {run.flags['lr']:g}" for run in rates),
             _spread([finetuning.score(results, run) for run in seeds], digits) if seeds else "",
-            f"{results.records[key_of(rates[0])]['state_bytes'] / 1e6:.1f}",
+            f"{results[rates[0]]['state_bytes'] / 1e6:.1f}",
         ]
         for label, (rates, seeds) in entries.items()
     ]

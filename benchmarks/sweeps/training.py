@@ -1,62 +1,53 @@
-"""One run: the recipe's weights, batches, schedule and clipping, with none of its files."""
+"""One run: the recipe's weights and loop, with none of its files."""
 
 import functools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from pretraining.batches import training_batch, validation_batches
-from pretraining.cpu_precision import has_fast_products
-from pretraining.gradients import clip_gradients
-from pretraining.model import build_skeleton, materialise
-from pretraining.optimizers import lr_factor
-from pretraining.settings import Settings
-from pretraining.sources import open_source
-from pretraining.token_cache import Corpus, tokenize_once
 
+import frugal_opt
 from benchmarks.common import machine
 from benchmarks.sweeps import contenders
 from benchmarks.sweeps.bfloat16 import EmulatedAutocast
 from benchmarks.sweeps.runs import Record, Run, Setting
+from common.cpu_precision import has_fast_products
+from corpus.sources import open_source
+from corpus.token_cache import Corpus, tokenize_once
+from pretraining.gradients import clip_gradients
+from pretraining.loop import Loop, Loss, mean_loss
+from pretraining.model import build_skeleton, materialise
+from pretraining.settings import Settings
 
-Loss = Callable[[Any, torch.Tensor, str], torch.Tensor]
+_FLOAT32 = Settings()
 
 
 def train(run: Run, data: Path | None, compiled: bool = True) -> Record:
     """`data` is the text of `run.setting.corpus`, and None for the standard library."""
     setting = run.setting
-    shared = {field.name for field in fields(Settings)}
-    recipe = Settings(**{name: value for name, value in asdict(setting).items() if name in shared})
-    corpus = _corpus(data, setting.vocabulary, recipe.cache)
-    model = _model(setting, run.seed)
-    optimizers = contenders.build(run, model)
-    groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    mean_loss = _compiled_loss() if compiled else _mean_loss
     precision = setting.mixed_precision if has_fast_products(setting.mixed_precision) else "emulated bfloat16"
+    shared = {field.name: getattr(setting, field.name) for field in fields(Settings) if hasattr(setting, field.name)}
+    recipe = Settings(**shared, seed=run.seed)
+    corpus, model = _corpus(data, setting.vocabulary, recipe.cache), _model(setting, run.seed)
+    optimizers = contenders.build(run, model)
+    loop = Loop(model, optimizers, recipe, torch.device("cpu"), _loss(precision == "emulated bfloat16", compiled))
     validated_steps = {round(setting.steps * count / run.validations) for count in range(1, run.validations + 1)}
 
     started, state_bytes = time.perf_counter(), 0
     curve: list[tuple[int, float | None]] = []
     for step in range(1, setting.steps + 1):
-        for group, peak_rate in groups:
-            group["lr"] = peak_rate * lr_factor(step, recipe)
-        batch = training_batch(corpus, run.seed, step - 1, setting.batch_size, setting.seq_len)
-        mean_loss(model, batch, precision).backward()
-        if not math.isfinite(clip_gradients(model, setting.clip)):
+        if not _is_finite_step(loop, corpus, step):
             curve.append((step * recipe.tokens_per_step, None))
             break
-        for optimizer in optimizers:
-            optimizer.step()
-        model.zero_grad()
         if step % 10 == 1:  # a block method's state changes with its block
-            state_bytes = max(state_bytes, contenders.state_bytes(optimizers))
+            state_bytes = max(state_bytes, sum(map(frugal_opt.state_bytes, optimizers)))
         if step in validated_steps:
-            curve.append((step * recipe.tokens_per_step, _perplexity(model, corpus, setting, mean_loss, precision)))
+            loss = loop.validation_loss(corpus)
+            curve.append((step * recipe.tokens_per_step, round(math.exp(loss), 3) if loss < 20 else None))
     return {
         "perplexity": curve[-1][1],
         "curve": curve,
@@ -89,21 +80,22 @@ def _model(setting: Setting, seed: int) -> Any:
     return model
 
 
-def _mean_loss(model: Any, windows: torch.Tensor, precision: str) -> torch.Tensor:
-    autocast = torch.autocast("cpu", dtype=torch.bfloat16, enabled=precision == "bfloat16")
-    with EmulatedAutocast() if precision == "emulated bfloat16" else autocast:
-        logits = model(input_ids=windows[:, :-1], use_cache=False).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+def _is_finite_step(loop: Loop, corpus: Corpus, step: int) -> bool:
+    try:
+        return math.isfinite(loop.take_step(corpus, step)[1])
+    except torch.linalg.LinAlgError:  # a peer's SVD refuses a gradient that is not finite
+        if clip_gradients(loop.model, 0).isfinite():
+            raise
+        return False
+
+
+def _emulated_loss(model: Any, windows: torch.Tensor, settings: Settings) -> torch.Tensor:
+    with EmulatedAutocast():
+        return mean_loss(model, windows, _FLOAT32)
 
 
 @functools.cache
-def _compiled_loss() -> Loss:
-    return torch.compile(_mean_loss, dynamic=False)
-
-
-def _perplexity(model: Any, corpus: Corpus, setting: Setting, mean_loss: Loss, precision: str) -> float | None:
-    """Gradients stay on, which spares compiling a second graph."""
-    batches = list(validation_batches(corpus, setting.eval_tokens, setting.batch_size, setting.seq_len))
-    total = sum(mean_loss(model, batch, precision).item() * len(batch) for batch in batches)
-    loss = total / sum(map(len, batches))
-    return round(math.exp(loss), 3) if loss < 20 else None
+def _loss(emulated: bool, compiled: bool) -> Loss:
+    """It validates as it trains, which spares compiling a second graph. The model has no dropout."""
+    loss = torch.compile(_emulated_loss if emulated else mean_loss, dynamic=False, disable=not compiled)
+    return torch.enable_grad()(lambda model, windows, settings: loss(model.train(), windows, settings))

@@ -5,7 +5,6 @@ silence without the files that it does not find.
 """
 
 import json
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,20 +13,11 @@ from typing import Any
 
 import safetensors
 import transformers
-from pretraining import storage
-from pretraining.errors import RESTORE_OR_MOVE, InputError
+
+from common import storage
+from common.errors import RESTORE_OR_MOVE, InputError
 
 _ARCHIVES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
-
-
-@contextmanager
-def staging_folder(checkpoints: Path) -> Iterator[Path]:
-    """Where Trainer writes, so that a save that is cut short never stands among the checkpoints."""
-    storage.remove_partial(checkpoints)
-    try:
-        yield storage.partial_of(checkpoints)
-    finally:
-        storage.remove_partial(checkpoints)
 
 
 class Publisher(transformers.TrainerCallback):
@@ -47,14 +37,12 @@ class Publisher(transformers.TrainerCallback):
 
 def newest_checkpoint(checkpoints: Path, has_adapters: bool) -> Path | None:
     """Raises if it is not whole. Going back to an older one, or to the start, is for the user to choose."""
-    names = (re.fullmatch(r"checkpoint-([1-9][0-9]*)", path.name) for path in checkpoints.glob("*"))
-    step = max((int(found[1]) for found in names if found), default=0)
-    if not step:
+    if not (folder := storage.newest(checkpoints, r"checkpoint-([1-9][0-9]*)")):
         return None
-    folder = checkpoints / f"checkpoint-{step}"
     with _blamed_on(folder, "trainer_state.json") as path:
-        if (stored := transformers.TrainerState.load_from_json(str(path)).global_step) != step:
-            raise ValueError(f"it is that of step {stored}")
+        step = transformers.TrainerState.load_from_json(str(path)).global_step
+        if folder.name != f"checkpoint-{step}":
+            raise ValueError(f"it is that of step {step}")
     for name in _ARCHIVES:
         with _blamed_on(folder, name) as path, zipfile.ZipFile(path) as archive:
             if archive.testzip():

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from itertools import dropwhile
 
-from pretraining.errors import InputError
+from common.errors import InputError
 
 Row = tuple[int, list[str]]  # the line that it begins on, and its cells
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from corpus.tokenization import batched
+
 _BATCH_CHARACTERS = 100_000
 _LONG_CHARACTERS_PER_TOKEN = 16
 # A text that ends in mid-word can end in other tokens.
@@ -11,20 +13,11 @@ _SPARE_TOKENS = 16
 
 def encode(rows: list[tuple[str, ...]], tokenizer: Any, seq_len: int) -> Iterator[dict[str, Any]]:
     """Each row is one text or a pair. A tokenizer's result holds all that it cut off, so none is kept for long."""
-    for batch in _batched(rows):
+    for batch in batched(rows, lambda texts: sum(map(len, texts)), _BATCH_CHARACTERS):
         shortened = (_shortened(texts, tokenizer, seq_len) for texts in batch)
         columns = [list(column) for column in zip(*shortened, strict=True)]
         encoded = tokenizer(*columns, truncation=True, max_length=seq_len, split_special_tokens=True)
         yield from ({key: encoded[key][row] for key in encoded} for row in range(len(batch)))
-
-
-def _batched(rows: list[tuple[str, ...]]) -> Iterator[list[tuple[str, ...]]]:
-    start, size = 0, 0
-    for end, texts in enumerate(rows, 1):
-        size += sum(map(len, texts))
-        if size >= _BATCH_CHARACTERS or end == len(rows):
-            yield rows[start:end]
-            start, size = end, 0
 
 
 def _shortened(texts: tuple[str, ...], tokenizer: Any, seq_len: int) -> tuple[str, ...]:

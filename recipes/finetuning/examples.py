@@ -4,9 +4,10 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from pretraining.batches import shuffled_index
-from pretraining.discovery import find_files, list_names
-from pretraining.errors import InputError
+from common.errors import InputError, explained
+from corpus.batches import shuffled_index
+from corpus.discovery import find_files, list_names
+from corpus.readers import REPLACE_OR_OMIT
 
 from . import glue
 from .labels import label_name
@@ -91,10 +92,8 @@ def _files(settings: Settings) -> tuple[list[Path], list[Path]]:
 
 def _identity(path: Path) -> tuple[int, int]:
     """The same for every name of one file."""
-    try:
+    with explained(f"Cannot read {path}", REPLACE_OR_OMIT, OSError):
         status = path.stat()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Replace the file or leave it out.") from error
     return status.st_dev, status.st_ino
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pretraining.errors import InputError
+from common.errors import explained
 
 HUB_NAME = "nyu-mll/glue"
 
@@ -24,7 +24,7 @@ TASKS = {
     "sst2": Task("accuracy", (("sentence", "label"),)),
     "mrpc": Task("f1", (_PAIR, ("#1 String", "#2 String", "Quality")), spare_files=("dev_ids.tsv",)),
     "qqp": Task("f1", (("question1", "question2", "label"), ("question1", "question2", "is_duplicate"))),
-    "stsb": Task("pearson_correlation", (_PAIR, ("sentence1", "sentence2", "score")), labels=()),
+    "stsb": Task("pearson_correlation", (_PAIR, ("sentence1", "sentence2", "score"))),
     "mnli": Task(
         "accuracy",
         (("premise", "hypothesis", "label"), ("sentence1", "sentence2", "gold_label")),
@@ -42,10 +42,7 @@ def load_splits(task: str) -> tuple[Any, Any]:
     """The training and the validation split. The test split has no labels."""
     import datasets
 
-    try:
+    remedy = "To use a local copy, name its folder with --data."
+    with explained(f"Cannot load {task} from the hub's {HUB_NAME}", remedy):
         splits = datasets.load_dataset(HUB_NAME, task)
         return splits["train"], splits[TASKS[task].validation_split]
-    except Exception as error:  # the hub client, fsspec and datasets share no base class
-        raise InputError(
-            f"Cannot load {task} from the hub's {HUB_NAME}: {error}. To use a local copy, name its folder with --data."
-        ) from error

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 
-from pretraining.errors import InputError
+from common.errors import InputError
 
 from . import glue
 from .settings import Settings
@@ -57,8 +57,10 @@ def class_names(train: list[Example], validation: list[Example], settings: Setti
     return names
 
 
-def check_numbers(train: list[Example], settings: Settings) -> None:
+def check_numbers(train: list[Example], validation: list[Example], settings: Settings) -> None:
     _refuse_one_label(list({number_of(example): example.label for example in train}.values()), settings)
+    for example in validation:
+        number_of(example)
 
 
 def _refuse_one_label(present: list[str], settings: Settings) -> None:

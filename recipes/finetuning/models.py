@@ -4,29 +4,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from pretraining import tokenization
-from pretraining.errors import InputError
 
+from common.errors import InputError, explained
+from corpus import tokenization
 from frugal_opt.reports.config_checks import checked_fields
 
 from .settings import LANGUAGE_MODELLING, Settings
 
 
-def check_local_config(settings: Settings) -> None:
-    """Loading even the tokenizer builds the config, however many layers it has."""
-    if (path := Path(settings.model_name, "config.json")).is_file():
-        try:
-            checked_fields(str(path))
-        except ValueError as error:
-            raise InputError(str(error)) from error
-
-
 def load_tokenizer(settings: Settings) -> Any:
-    try:
-        return tokenization.load_tokenizer(settings.model_name)
-    except InputError as error:
-        raise InputError(str(error).replace("--tokenizer", "--model", 1)) from error
+    # Loading even the tokenizer builds the config, however many layers it has.
+    if (path := Path(settings.model_name, "config.json")).is_file():
+        with explained("Cannot use --model", kinds=ValueError):
+            checked_fields(str(path))
+    return tokenization.load_tokenizer(settings.model_name, "--model")
 
 
 def load_model(auto_class: Any, settings: Settings, **config: Any) -> Any:
@@ -38,12 +29,8 @@ def load_model(auto_class: Any, settings: Settings, **config: Any) -> Any:
         raise InputError(f"Cannot load --model {settings.model_name} for --task {settings.task}: {reason}") from error
 
 
-def in_the_models_order(names: list[str], settings: Settings) -> list[str]:
+def in_the_models_order(names: list[str], config: Any) -> list[str]:
     """A classifier that already has these labels keeps its head, so each must keep its output."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(settings.model_name, trust_remote_code=False)
-    except (OSError, ValueError):
-        return names  # loading the model reports it
     outputs = {str(name).casefold(): number for number, name in (config.id2label or {}).items()}
     if outputs.keys() != {name.casefold() for name in names}:
         return names

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 import transformers
-from pretraining.batches import stable_hash
 from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from corpus.batches import stable_hash
 
 
 class _Sampler(torch.utils.data.Sampler[int]):

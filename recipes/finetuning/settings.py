@@ -3,8 +3,8 @@
 import codecs
 from dataclasses import dataclass
 
-from pretraining.errors import InputError
-from pretraining.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, check_values, flag, setting
+from common.errors import InputError
+from common.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, check_values, flag, setting
 
 from .glue import TASKS
 

@@ -3,15 +3,14 @@
 import json
 import math
 import statistics
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretraining.errors import InputError
-from pretraining.readers import TOO_MUCH_FOR_JSON, clean, open_text
+from common.errors import InputError
+from corpus.readers import clean, json_error, open_text, parquet_records
 
 from .delimited import Row, likely_delimiters, rows_of
 
@@ -46,23 +45,17 @@ def kind_of(path: Path) -> str | None:
 def read_table(path: Path, layouts: Sequence[Layout], encoding: str | None = None) -> list[Example]:
     """Reads by the first of `layouts` that the file has. A file of no known kind counts as TSV, as Excel's .txt is."""
     kind = kind_of(path) or "tsv"
-    try:
-        if kind == "parquet":
-            examples = from_records(_parquet_records(path), layouts)
+    if kind == "parquet":
+        examples = from_records(parquet_records(path), layouts)
+    else:
+        with open_text(
+            path, encoding, "Save it as CSV in UTF-8, or name its encoding, as in --encoding cp1252."
+        ) as file:
+            text = file.read().replace("\n\ufeff", "\n")  # files joined with `cat` have marks in the middle
+        if kind == "json":
+            examples = from_records(_json_records(text, path), layouts)
         else:
-            with open_text(path, encoding or "utf-8-sig") as file:
-                text = file.read().replace("\n\ufeff", "\n")  # files joined with `cat` have marks in the middle
-            if kind == "json":
-                examples = from_records(_json_records(text, path), layouts)
-            else:
-                examples = _from_delimited(text, kind, layouts, str(path)) if text.strip(_NO_CONTENT) else []
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as CSV in UTF-8, or name its encoding, "
-            "as in --encoding cp1252."
-        ) from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from error
+            examples = _from_delimited(text, kind, layouts, str(path)) if text.strip(_NO_CONTENT) else []
     if not examples:
         raise InputError(f"{path} has no rows. Add examples, or leave the file out.")
     return examples
@@ -187,25 +180,10 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start, position)
         try:
             value, end = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {error.lineno} is not JSON ({error.msg}, column {error.colno}). "
-                "Write one JSON object on each line."
-            ) from error
         except (RecursionError, ValueError) as error:
-            raise InputError(f"{path}, line {line} {TOO_MUCH_FOR_JSON}") from error
+            raise json_error(error, f"{path}, line {getattr(error, 'lineno', line)}") from error
         if isinstance(value, list):
             yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield f"{path}, line {line}", value
         line, position = line + text.count("\n", position, end), end
-
-
-def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowException as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from error
-    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))

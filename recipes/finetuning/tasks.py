@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 import transformers
-from pretraining import storage
-from pretraining.batches import validation_batches
-from pretraining.errors import InputError
-from pretraining.readers import SUPPORTED
-from pretraining.settings import Settings as PretrainingSettings
-from pretraining.sources import Source, open_source
-from pretraining.token_cache import Corpus, tokenize_once
+
+from common.errors import InputError
+from common.paths import token_cache_folder
+from corpus.batches import validation_batches
+from corpus.readers import SUPPORTED
+from corpus.sources import Source, open_source
+from corpus.token_cache import Corpus, tokenize_once
 
 from . import glue, scores
 from .encoding import encode
 from .examples import load_examples
 from .labels import check_numbers, class_names, label_name, number_of
-from .models import check_length, check_local_config, in_the_models_order, load_model, load_tokenizer
+from .models import check_length, in_the_models_order, load_model, load_tokenizer
 from .settings import LANGUAGE_MODELLING, Settings
 from .tables import Example, kind_of
 
@@ -44,42 +44,36 @@ class Task:
 
 def open_task(settings: Settings) -> Task:
     """Checks the data before it loads any weights."""
-    check_local_config(settings)
     return _language_modelling(settings) if settings.task == LANGUAGE_MODELLING else _labelled(settings)
 
 
 def _labelled(settings: Settings) -> Task:
     splits = load_examples(settings)
     if settings.is_regression:
-        check_numbers(splits.train, settings)
+        check_numbers(splits.train, splits.validation, settings)
     names = ["value"] if settings.is_regression else class_names(splits.train, splits.validation, settings)
-    names = names if settings.labels else in_the_models_order(names, settings)
-    ids = {name: number for number, name in enumerate(names)}
-    train_targets, validation_targets = (
-        [number_of(example) if settings.is_regression else ids[label_name(example.label)] for example in examples]
-        for examples in (splits.train, splits.validation)
-    )
     print(f"Data: {splits.description}. {len(splits.train):,} training and {len(splits.validation):,} validation rows.")
     *texts, label = splits.train[0].columns
     print(f"Columns: {' and '.join(map(repr, texts))} for the text, {label!r} for the label")
     if not settings.is_regression:
-        counts = Counter(train_targets)
-        print("Labels:", ", ".join(f"{name!r} ({counts[ids[name]]:,})" for name in names[:20]), flush=True)
+        counts = Counter(label_name(example.label) for example in splits.train)
+        print("Labels:", ", ".join(f"{name!r} ({counts[name]:,})" for name in names[:20]), flush=True)
 
     tokenizer = load_tokenizer(settings)
     if tokenizer.pad_token is None:  # as in models that generate text
         tokenizer.pad_token = tokenizer.eos_token
-    train = _encoded(splits.train, train_targets, tokenizer, settings)
-    validation = _encoded(splits.validation, validation_targets, tokenizer, settings)
     model = load_model(
         transformers.AutoModelForSequenceClassification,
         settings,
-        id2label=dict(enumerate(names)),
-        label2id=ids,
+        num_labels=len(names),
         problem_type="regression" if settings.is_regression else "single_label_classification",
         pad_token_id=tokenizer.pad_token_id,
         ignore_mismatched_sizes=True,  # a head for another number of labels is replaced
     )
+    names = names if settings.labels else in_the_models_order(names, model.config)
+    ids = {name: number for number, name in enumerate(names)}
+    model.config.id2label, model.config.label2id = dict(enumerate(names)), ids
+    train, validation = (_encoded(examples, ids, tokenizer, settings) for examples in (splits.train, splits.validation))
     check_length(model, tokenizer, max(len(row["input_ids"]) for row in train + validation), settings)
 
     def compute_metrics(result: Any) -> dict[str, float]:
@@ -95,7 +89,8 @@ def _labelled(settings: Settings) -> Task:
     return Task(model, tokenizer, train, validation, collator, score, digest, compute_metrics)
 
 
-def _encoded(examples: list[Example], targets: list[Any], tokenizer: Any, settings: Settings) -> list[dict[str, Any]]:
+def _encoded(examples: list[Example], ids: dict[str, int], tokenizer: Any, settings: Settings) -> list[dict[str, Any]]:
+    targets = (number_of(each) if settings.is_regression else ids[label_name(each.label)] for each in examples)
     encoded = encode([example.texts for example in examples], tokenizer, settings.seq_len)
     rows = [row | {"labels": target} for row, target in zip(encoded, targets, strict=True)]
     if cut := sum(len(row["input_ids"]) >= settings.seq_len for row in rows):
@@ -140,12 +135,10 @@ def _language_modelling(settings: Settings) -> Task:
     source = _open_text(settings)
     if source.streamed and not settings.steps:
         raise InputError(f"{source.name} is streamed, so it has no epochs. Say how long to train with --steps.")
-    cache = PretrainingSettings(cache_dir=settings.cache_dir).cache
-    storage.check_writable(cache, "--cache-dir")
     print(f"Data: {source.describe()}", flush=True)
     tokenizer = load_tokenizer(settings)
     limits = {"train": settings.steps * settings.batch_size * settings.seq_len, "validation": settings.eval_tokens + 1}
-    corpus = tokenize_once(source, tokenizer, len(tokenizer), limits, cache)
+    corpus = tokenize_once(source, tokenizer, len(tokenizer), limits, token_cache_folder(settings.cache_dir))
     if corpus.counts["train"] < settings.seq_len or corpus.counts["validation"] < 2:
         raise InputError(
             f"Too little text in {source.name}: {corpus.counts['train']:,} tokens for training and "

@@ -3,19 +3,17 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from pretraining.errors import InputError
-from pretraining.model import checkpoint_activations
-from pretraining.signals import StopRequest
-from pretraining.specs import optimizer_classes, parse_spec
 
 import frugal_opt
+from common.activations import checkpoint_activations
+from common.errors import InputError, explained
+from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
+from common.signals import StopRequest
 
 from .sampling import LengthGroupingTrainer
 from .settings import LANGUAGE_MODELLING, Settings
@@ -28,14 +26,6 @@ def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
     return name, {"lr": settings.lr, "weight_decay": settings.weight_decay} | shared | own
 
 
-@contextmanager
-def _blamed_on_the_optimizer(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, IndexError, ImportError, RuntimeError) as error:
-        raise InputError(f"Cannot build --optimizer {settings.optimizer}: {error}") from error
-
-
 def check_optimizer(settings: Settings) -> None:
     """Tries the options before any long work."""
     name, options = optimizer_options(settings)
@@ -43,7 +33,7 @@ def check_optimizer(settings: Settings) -> None:
         raise InputError("--step-in-backward is only for frugal_opt's optimizers. Change --optimizer.")
     if options.get("blocks"):
         options = options | {"blocks": None}  # these name parts of the real model
-    with _blamed_on_the_optimizer(settings):
+    with explained(f"Cannot build --optimizer {settings.optimizer}", kinds=OPTION_ERRORS):
         optimizer_classes()[name](torch.nn.Linear(64, 64, device="meta").parameters(), **options)
     if name == "AdamW" and settings.weights_dtype == "bfloat16":
         print("Note: AdamW rounds bfloat16 weights to nearest, which loses most updates at a fine-tuning rate.")
@@ -76,10 +66,8 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
         report_to=[],
     )
     if settings.activation_checkpointing:
-        try:
+        with explained(f"--model {settings.model_name}", "Add --no-activation-checkpointing.", ValueError):
             checkpoint_activations(task.model)
-        except ValueError as error:
-            raise InputError(f"--model {settings.model_name}: {error} Add --no-activation-checkpointing.") from error
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or Trainer would replicate the model on every GPU that it sees
     trainer = (transformers.Trainer if settings.task == LANGUAGE_MODELLING else LengthGroupingTrainer)(
         task.model,
@@ -94,7 +82,7 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
     if name != "AdamW":
         chosen: Any = optimizer_classes()[name]
         frugal_opt.configure_trainer(trainer, chosen, step_in_backward=settings.step_in_backward, **options)
-    with _blamed_on_the_optimizer(settings):
+    with explained(f"Cannot build --optimizer {settings.optimizer}", kinds=OPTION_ERRORS):
         trainer.create_optimizer()
     return trainer
 

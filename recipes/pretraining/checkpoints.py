@@ -7,7 +7,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 import frugal_opt
-
-from . import ranks, storage
-from .errors import RESTORE_OR_MOVE, InputError
-from .run_folder import RunFolder
+from common import ranks, storage
+from common.errors import RESTORE_OR_MOVE, explained
+from common.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 _OWN_FILE = re.compile(r"progress\.json|\.metadata|__\d+_\d+\.distcp")
@@ -53,7 +52,7 @@ def _folder(run: RunFolder, step: int) -> Path:
 
 @contextmanager
 def _publishing(run: RunFolder, progress: Progress, target: Path, replaced: Path) -> Iterator[None]:
-    with _explained(_cannot_write(target)), storage.atomic(target) as partial:
+    with _writing(target), storage.atomic(target) as partial:
         partial.mkdir(parents=True)
         fields = {"progress": asdict(progress), "metrics_bytes": run.sync_metrics()}
         storage.write_json(partial / "progress.json", fields, FORMAT_VERSION)
@@ -62,25 +61,25 @@ def _publishing(run: RunFolder, progress: Progress, target: Path, replaced: Path
 
 
 def _write(state: dict[str, Any], target: Path) -> None:
-    with _explained(_cannot_write(target)):
+    with _writing(target):
         dcp.save(state, checkpoint_id=storage.partial_of(target), **_participants())
 
 
-def _cannot_write(target: Path) -> tuple[str, str]:
-    return f"Cannot write the checkpoint {target}", "Check the disk, then --resume."
+def _writing(target: Path) -> AbstractContextManager[None]:
+    return _explained(f"Cannot write the checkpoint {target}", "Check the disk, then --resume.")
 
 
 def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) -> Progress:
     """Bring the three and the metrics log back to the newest checkpoint, or the log to its start if there is none."""
-    name = ranks.on_first(_newest, run.path / "checkpoints")
-    if name is None:
+    newest = ranks.on_first(storage.newest, run.path / "checkpoints", r"step-(\d+)")
+    if newest is None:
         ranks.on_first(run.rewind_metrics, 0)
         return Progress()
-    folder = run.path / "checkpoints" / name
+    folder = run.path / "checkpoints" / newest.name
     progress, metrics_bytes = ranks.on_first(_read_progress, folder)
     state = ranks.on_each(_template, folder, model, optimizer, scaler)
     ranks.on_each(_read, state, folder)
-    with _explained(_cannot_read(folder)):
+    with _reading(folder):
         model.load_state_dict(state["model"])
         numbered = {int(number): entry for number, entry in state["optimizer"]["state"].items()}
         optimizer.load_state_dict(state["optimizer"] | {"state": numbered})
@@ -91,7 +90,7 @@ def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) 
 
 def _read_progress(folder: Path) -> tuple[Progress, int]:
     """Also the size that the metrics log had."""
-    with _explained(_cannot_read(folder)):
+    with _reading(folder):
         fields = json.loads((folder / "progress.json").read_bytes())
         storage.check_version(fields, FORMAT_VERSION, folder / "progress.json")
         progress = Progress(**fields["progress"])
@@ -106,7 +105,7 @@ def _template(folder: Path, model: Any, optimizer: Any, scaler: Any) -> dict[str
     torch's `get_state_dict` would hold every gradient at once for that, which a run that steps in backward may not
     have room for. It also counts a step that the loss scaler had skipped.
     """
-    with _explained(_cannot_read(folder)):
+    with _reading(folder):
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         numbers = {found[1] for name in stored if (found := re.match(r"optimizer\.state\.(\d+)\.", name))}
         if isinstance(optimizer, frugal_opt.PartitionedOptimizer):
@@ -128,12 +127,12 @@ def _make_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _read(state: dict[str, Any], folder: Path) -> None:
-    with _explained(_cannot_read(folder)):
+    with _reading(folder):
         dcp.load(state, checkpoint_id=folder, **_participants())
 
 
-def _cannot_read(folder: Path) -> tuple[str, str]:
-    return f"Cannot read the checkpoint {folder}", RESTORE_OR_MOVE
+def _reading(folder: Path) -> AbstractContextManager[None]:
+    return _explained(f"Cannot read the checkpoint {folder}", RESTORE_OR_MOVE)
 
 
 def _state(model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:
@@ -147,23 +146,11 @@ def _participants() -> dict[str, Any]:
 
 
 @contextmanager
-def _explained(problem_and_remedy: tuple[str, str]) -> Iterator[None]:
-    problem, remedy = problem_and_remedy
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said even when asked for
+def _explained(problem: str, remedy: str) -> Iterator[None]:
+    with explained(problem, remedy), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said even when asked for
+        try:
             yield
-    except InputError:
-        raise
-    except CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        if isinstance(cause, KeyboardInterrupt):
+        except CheckpointException as error:  # it wraps every failure, and Ctrl-C too
+            cause, _ = next(iter(error.failures.values()))
             raise cause from None
-        raise InputError(f"{problem}: {cause}. {remedy}") from error
-    except Exception as error:  # a damaged file raises almost anything
-        raise InputError(f"{problem}: {error}. {remedy}") from error
-
-
-def _newest(folder: Path) -> str | None:
-    whole = {int(found[1]): found[0] for path in folder.glob("*") if (found := re.fullmatch(r"step-(\d+)", path.name))}
-    return whole[max(whole)] if whole else None

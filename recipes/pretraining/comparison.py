@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
-from . import ranks, storage
+from common import ranks, storage
+from common.optimizer_spec import parse_spec
+from common.run_folder import RunFolder, Summary
+from corpus.token_cache import Corpus
+
 from .memory_page import write_comparison_page
+from .plan import RunPlan
 from .plots import plot_comparison
 from .processes import run_in_processes
-from .run_folder import Plan, RunFolder
-from .specs import parse_spec
-from .summary import Summary, format_table
-from .token_cache import Corpus
+from .summary import format_table
 
-Trainer = Callable[[RunFolder, Plan, Corpus, int], Summary]
+Trainer = Callable[[RunFolder, RunPlan, Corpus, int], Summary]
 
 
-def compare(train: Trainer, folder: RunFolder, plan: Plan, corpus: Corpus) -> list[Summary]:
+def compare(train: Trainer, folder: RunFolder, plan: RunPlan, corpus: Corpus) -> list[Summary]:
     """Train the runs that have not ended, then write the table and the plot. A failed run is tried again on resume."""
     specs = plan.settings.optimizer
     runs = {spec: RunFolder(folder.path / name) for spec, name in zip(specs, folder_names(specs), strict=True)}
@@ -32,7 +34,9 @@ def compare(train: Trainer, folder: RunFolder, plan: Plan, corpus: Corpus) -> li
     return ranks.on_first(_report, folder, runs, errors, plan)
 
 
-def _report(folder: RunFolder, runs: dict[str, RunFolder], errors: dict[str, str | None], plan: Plan) -> list[Summary]:
+def _report(
+    folder: RunFolder, runs: dict[str, RunFolder], errors: dict[str, str | None], plan: RunPlan
+) -> list[Summary]:
     results = []
     for spec, run in runs.items():
         summary = run.read_summary()
@@ -57,7 +61,7 @@ def folder_names(specs: tuple[str, ...]) -> list[str]:
     return names
 
 
-def _train_member(train: Trainer, run: RunFolder, plan: Plan, corpus: Corpus, slot: int) -> None:
+def _train_member(train: Trainer, run: RunFolder, plan: RunPlan, corpus: Corpus, slot: int) -> None:
     with ranks.held_by_first(run.locked()):
-        ranks.on_first(run.write_plan, plan)
+        ranks.on_first(run.write_settings, asdict(plan))
         train(run, plan, corpus, slot)

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from common import ranks
 from frugal_opt.clipping import norm_of
-
-from . import ranks
 
 
 class LossScaler(torch.amp.GradScaler):

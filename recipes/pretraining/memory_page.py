@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 import frugal_opt
+from common import ranks, storage
+from common.errors import InputError
+from common.run_folder import RunFolder
 from frugal_opt.reports.page import write_page
 from frugal_opt.reports.report import FORMAT_VERSION, Report
 
-from . import ranks, storage
-from .errors import InputError
-from .run_folder import RunFolder
 from .settings import Settings
 
 _STEPS = 2

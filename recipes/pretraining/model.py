@@ -9,24 +9,22 @@ from typing import Any
 import torch
 import transformers
 
+from common import storage
+from common.errors import InputError, explained
+from corpus.batches import stable_hash
+from corpus.token_cache import Corpus
+from corpus.tokenization import SMALLEST_VOCABULARY, vocabulary_size
 from frugal_opt.reports.config_checks import checked_config
 
-from . import storage
-from .batches import stable_hash
-from .errors import InputError
 from .settings import Settings
-from .token_cache import Corpus
-from .tokenization import SMALLEST_VOCABULARY, vocabulary_size
 
 _STRIP_ROWS = 64
 
 
 def model_config(settings: Settings, tokenizer: Any) -> dict[str, Any]:
     """The config of --model as plain data, fitted to the tokenizer (None for a BPE yet to be trained)."""
-    try:
+    with explained("Cannot use --model", kinds=ValueError):
         config = checked_config(settings.model).to_dict()
-    except ValueError as error:
-        raise InputError(str(error)) from error
     if config["model_type"] != "llama":
         raise InputError(f"--model {settings.model} is a {config['model_type']} model. This recipe trains LLaMA only.")
 
@@ -86,13 +84,6 @@ def _local_rows(param: Any) -> tuple[torch.Tensor, int]:
         return param, 0
     mesh = param.device_mesh
     return param.to_local(), mesh.get_local_rank() * math.ceil(len(param) / mesh.size())
-
-
-def checkpoint_activations(model: Any) -> None:
-    """Not reentrant, since that kind fails when a block method freezes the layers before the active one."""
-    # transformers renamed this method during version 5.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
 
 
 def export_model(config: dict[str, Any], weights: dict[str, torch.Tensor], corpus: Corpus, folder: Path) -> None:

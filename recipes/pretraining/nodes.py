@@ -7,24 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import ranks, storage
-from .errors import InputError
-from .flags import flag
-from .preparation import check_device, open_run, tokens_on_this_node
-from .run_folder import Plan, RunFolder
-from .settings import with_absolute_paths
-from .token_cache import Corpus
+from common import ranks, storage
+from common.devices import check_device
+from common.errors import InputError
+from common.flags import flag
+from common.paths import with_absolute_paths
+from common.run_folder import RunFolder
+from corpus.token_cache import Corpus
+
+from .plan import RunPlan
+from .preparation import open_run, tokens_on_this_node
 
 
 @contextmanager
-def open_on_all_ranks(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tuple[Plan, Corpus]]:
+def open_on_all_ranks(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tuple[RunPlan, Corpus]]:
     if ranks.count() > 1:
         shared = {name: value for name, value in given.items() if name != "cache_dir"} | {"resume": resume}
         ranks.on_each(_check_same_flags, shared, ranks.on_first(dict, shared))
         with ranks.held_by_first(_probe(run.path)) as probe:
             ranks.on_each(_check_sees, run.path, probe)
     with ranks.held_by_first(open_run(run, given, resume)) as (plan, corpus):
-        ranks.on_each(check_device, str(plan.settings.device))
+        ranks.on_each(check_device, plan.settings.device)
         if cache_dir := with_absolute_paths(given).get("cache_dir"):
             plan = replace(plan, settings=replace(plan.settings, cache_dir=cache_dir))
         yield plan, ranks.on_each(lambda: tokens_on_this_node(plan) if ranks.rank() else corpus)

@@ -1,14 +1,15 @@
-"""Builds the optimizer, and sets its learning rate."""
+"""Builds the optimizer."""
 
 import math
 from typing import Any
 
 import torch
 
-from .errors import InputError
+from common.errors import explained
+from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
+
 from .savings import CLASS_SAVINGS, TRAINER_SAVINGS, settings_of
 from .settings import Settings
-from .specs import given_options, optimizer_classes, parse_spec
 
 
 def resolve_options(spec: str, settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -19,20 +20,18 @@ def resolve_options(spec: str, settings: Settings) -> tuple[str, dict[str, Any]]
         options |= {"seed": settings.seed, "backend": settings.backend}
     options |= {key: getattr(own, key) for key in CLASS_SAVINGS if getattr(own, key) != getattr(defaults, key)}
     return name, options | {
-        key: value for key, value in given_options(spec, settings).items() if key not in TRAINER_SAVINGS
+        key: value for key, value in settings.given_options(spec).items() if key not in TRAINER_SAVINGS
     }
 
 
 def build_optimizer(spec: str, settings: Settings, model: torch.nn.Module) -> torch.optim.Optimizer:
     name, options = resolve_options(spec, settings)
     cls: Any = _adamw if name == "AdamW" else optimizer_classes()[name]
-    try:
+    is_shared = settings.option and len(settings.optimizer) > 1
+    hint = "--option goes to every optimizer; write NAME:KEY=VALUE for one of them." if is_shared else ""
+    given = ", ".join(f"{key}={value!r}" for key, value in options.items())
+    with explained(f"Cannot build {name}({given})", hint, OPTION_ERRORS):
         return cls(model, **options)
-    except (ValueError, TypeError, IndexError, ImportError, RuntimeError) as error:
-        is_shared = settings.option and len(settings.optimizer) > 1
-        hint = " --option goes to every optimizer; write NAME:KEY=VALUE for one of them." if is_shared else ""
-        given = ", ".join(f"{key}={value!r}" for key, value in options.items())
-        raise InputError(f"Cannot build {name}({given}): {str(error).rstrip('.')}.{hint}") from error
 
 
 def _adamw(model: Any, lr: float, embedding_lr_scale: float = 1.0, **options: Any) -> torch.optim.AdamW:
@@ -44,12 +43,3 @@ def _adamw(model: Any, lr: float, embedding_lr_scale: float = 1.0, **options: An
     embeddings = [(name, param) for name, param in model.named_parameters() if param in ends]
     groups: list[dict[str, Any]] = [{"params": body}, {"params": embeddings, "lr": lr * embedding_lr_scale}]
     return torch.optim.AdamW(groups, lr, **options)
-
-
-def lr_factor(step: int, settings: Settings) -> float:
-    """The share of the peak rate at `step`, counted from 1: a linear warm-up, then a cosine decay."""
-    warmup = round(settings.warmup_ratio * settings.steps)
-    if step <= warmup:
-        return step / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (settings.steps - warmup))) / 2
-    return settings.final_lr_ratio + (1 - settings.final_lr_ratio) * cosine

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import ranks
-from .errors import InputError
+from common import ranks
+from common.errors import InputError
+
 from .optimizers import resolve_options
 from .savings import settings_of
 from .settings import Settings

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from common import storage
+from common.run_folder import Summary
 from frugal_opt.text import format_bytes
 
-from . import storage
-from .summary import Summary, format_perplexity
+from .summary import format_perplexity
 
 Metrics = list[dict[str, Any]]
 

@@ -1,49 +1,49 @@
 """From what the user asked for to a locked run folder and its tokens. Every check comes before any long work."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
-from . import ranks, storage
-from .errors import InputError
-from .flags import resumed_settings
+from common import ranks, storage
+from common.devices import check_device
+from common.errors import InputError, explained
+from common.flags import resumed_settings
+from common.paths import with_absolute_paths
+from common.run_folder import RunFolder, installed_versions
+from corpus.sources import Source, open_source
+from corpus.token_cache import Corpus, tokenize_once
+from corpus.tokenization import load_tokenizer
+
 from .model import build_skeleton, model_config
 from .optimizers import build_optimizer, resolve_options
 from .parallel import check_parallel
-from .run_folder import Plan, RunFolder, installed_versions
+from .plan import RunPlan
 from .savings import check_savings, settings_of
-from .settings import FREE_ON_RESUME, Settings, with_absolute_paths
-from .sources import Source, open_source
-from .token_cache import Corpus, tokenize_once
-from .tokenization import load_tokenizer
+from .settings import FREE_ON_RESUME, Settings
 
 # Below this many parameters, one core for each run is faster than all cores for one run after another.
 _SMALL_MODEL = 20_000_000
 
 
 @contextmanager
-def open_run(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tuple[Plan, Corpus]]:
+def open_run(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tuple[RunPlan, Corpus]]:
     """Start a run with the `given` settings, or reopen it, and hold its folder."""
     given = with_absolute_paths(given)
-    if resume and run.is_started():
+    if run.is_resumed(resume, given.keys() - set(FREE_ON_RESUME)):
         with run.locked():
             yield _reopen(run, given)
         return
-    if resume:
-        run.check_can_start(given.keys() - set(FREE_ON_RESUME))
 
-    run.check_unused()
     plan, source, tokenizer = _check(given)
     existed = run.path.exists()
     with run.locked():
         run.check_unused()
         # Stored before tokenizing, so that a run killed there resumes too.
-        run.write_plan(plan)
+        run.write_settings(asdict(plan))
         try:
             opened = _tokenize(run, plan, source, tokenizer)
         except InputError:
@@ -55,7 +55,7 @@ def open_run(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tu
         yield opened
 
 
-def _check(given: dict[str, Any]) -> tuple[Plan, Source, Any]:
+def _check(given: dict[str, Any]) -> tuple[RunPlan, Source, Any]:
     """Try every setting, and fill in the defaults that depend on the machine and the model."""
     settings = Settings(**given)
     if not settings.optimizer:
@@ -66,14 +66,12 @@ def _check(given: dict[str, Any]) -> tuple[Plan, Source, Any]:
         if resolved[index] in resolved[:index]:
             raise InputError(f"--optimizer names {spec} twice with the same options.")
     check_parallel(settings, given)
-    device = check_device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = check_device(settings.device)
     storage.check_writable(settings.cache, "--cache-dir")
     source, tokenizer = _open_text(settings)
     config = model_config(settings, tokenizer)
-    try:
+    with explained(f"Cannot build a model from --model {settings.model}"):
         skeleton = build_skeleton(config)
-    except (ValueError, TypeError, KeyError, RuntimeError) as error:
-        raise InputError(f"Cannot build a model from --model {settings.model}: {error!r}") from error
     for spec in settings.optimizer:
         build_optimizer(spec, settings, build_skeleton(config, settings_of(spec, settings).weights_dtype))
 
@@ -82,20 +80,7 @@ def _check(given: dict[str, Any]) -> tuple[Plan, Source, Any]:
     jobs = settings.jobs or (max(1, cores // (settings.threads or 1)) if side_by_side else 1)
     threads = settings.threads or max(1, cores // min(jobs, len(settings.optimizer)))
     settings = replace(settings, device=device, vocab_size=config["vocab_size"], jobs=jobs, threads=threads)
-    return Plan(settings, config, installed_versions()), source, tokenizer
-
-
-def check_device(name: str) -> str:
-    found = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
-    if not found:
-        raise InputError(f"--device must be cpu, cuda or cuda:N, not {name}.")
-    if name != "cpu" and int(found[1] or 0) >= torch.cuda.device_count():
-        raise InputError(f"--device {name} is not available: torch sees {torch.cuda.device_count()} GPUs here.")
-    if name != "cpu" and ranks.rank_on_node() >= torch.cuda.device_count():
-        raise InputError(
-            f"There are more ranks than this node's {torch.cuda.device_count()} GPUs. Lower --nproc-per-node."
-        )
-    return name
+    return RunPlan(settings, config, installed_versions()), source, tokenizer
 
 
 def _open_text(settings: Settings) -> tuple[Source, Any]:
@@ -103,31 +88,29 @@ def _open_text(settings: Settings) -> tuple[Source, Any]:
     return source, None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
 
 
-def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[Plan, Corpus]:
-    plan = run.read_plan()
+def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
+    plan = RunPlan.read(run)
     for name in ("data", "model", "tokenizer"):
         # A relative path to something since removed still names the same setting.
         if given.get(name) and os.path.abspath(given[name]) == getattr(plan.settings, name):
             given = {**given, name: getattr(plan.settings, name)}
     plan = replace(plan, settings=resumed_settings(plan.settings, given, FREE_ON_RESUME))
     check_parallel(plan.settings, given)
-    check_device(str(plan.settings.device))
+    check_device(plan.settings.device)
     for name, version in installed_versions().items():
         if plan.versions.get(name) != version:
             print(f"Note: the run began with {name} {plan.versions.get(name)}, and this is {version}.")
     if corpus := _cached_tokens(plan):
         return plan, corpus
-    storage.check_writable(plan.settings.cache, "--cache-dir")
     return _tokenize(run, plan, *_open_text(plan.settings))
 
 
-def tokens_on_this_node(plan: Plan) -> Corpus:
+def tokens_on_this_node(plan: RunPlan) -> Corpus:
     """Rank 0's tokens. A node that does not share its cache makes its own copy, once for all its ranks."""
     if corpus := _cached_tokens(plan):
         return corpus
     remedy = "Put --cache-dir on a file system that all nodes share, or give this node the same data."
     try:
-        storage.check_writable(plan.settings.cache, "--cache-dir")
         corpus = _tokens(plan, *_open_text(plan.settings))
     except InputError as error:
         raise InputError(f"{error} {remedy}") from error
@@ -136,7 +119,7 @@ def tokens_on_this_node(plan: Plan) -> Corpus:
     return corpus
 
 
-def _cached_tokens(plan: Plan) -> Corpus | None:
+def _cached_tokens(plan: RunPlan) -> Corpus | None:
     if plan.tokens and (cached := plan.settings.cache / plan.tokens["cache_entry"]).exists():
         corpus = Corpus.load(cached)
         if corpus.digest == plan.tokens["digest"]:
@@ -144,14 +127,14 @@ def _cached_tokens(plan: Plan) -> Corpus | None:
     return None
 
 
-def _tokens(plan: Plan, source: Source, tokenizer: Any) -> Corpus:
+def _tokens(plan: RunPlan, source: Source, tokenizer: Any) -> Corpus:
     settings = plan.settings
     needed = settings.steps * settings.tokens_per_step
     limits = {"train": needed + 1, "validation": max(settings.eval_tokens, settings.seq_len) + 1}
     return tokenize_once(source, tokenizer, plan.model_config["vocab_size"], limits, settings.cache)
 
 
-def _tokenize(run: RunFolder, plan: Plan, source: Source, tokenizer: Any) -> tuple[Plan, Corpus]:
+def _tokenize(run: RunFolder, plan: RunPlan, source: Source, tokenizer: Any) -> tuple[RunPlan, Corpus]:
     settings = plan.settings
     print(f"Data: {source.describe()}", flush=True)
     corpus = _tokens(plan, source, tokenizer)
@@ -174,5 +157,5 @@ def _tokenize(run: RunFolder, plan: Plan, source: Source, tokenizer: Any) -> tup
     print(f"Tokens: {train:,} for training and {validation:,} for validation.{passes}", flush=True)
 
     plan = replace(plan, tokens={"cache_entry": corpus.folder.name, "digest": corpus.digest})
-    run.write_plan(plan)
+    run.write_settings(asdict(plan))
     return plan, corpus

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .errors import InputError
-from .signals import StopRequest, deferred_stop
+from common.errors import InputError
+from common.signals import StopRequest, deferred_stop
 
 
 def _context() -> Any:
@@ -89,8 +89,7 @@ def _outcome(pipe: Any, process: Any) -> str | None:
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    follow_parent()
     error = None
     try:
         function(*arguments)
@@ -104,8 +103,13 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Any) -
     pipe.send(error)
 
 
-def exit_with_parent() -> None:
-    """A killed parent must not leave a run going, in a folder that --resume is about to use."""
+def follow_parent() -> None:
+    """The parent deals with Ctrl-C. If it is killed, no run must go on in a folder that --resume is about to use."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from .errors import InputError
-from .flags import flag
+from common.errors import InputError
+from common.flags import flag
+from common.optimizer_spec import parse_spec
+
 from .settings import Settings
-from .specs import given_options, parse_spec
 
 # These are arguments of the optimizer's class.
 CLASS_SAVINGS = ("rounding", "state_dtype", "freeze_inactive", "master_weights")
@@ -27,7 +28,7 @@ def applies(saving: str, value: Any, optimizer: str) -> bool:
 
 def settings_of(spec: str, settings: Settings) -> Settings:
     """The settings of one optimizer's run: with its own savings, and without the flags that cannot apply to it."""
-    name, own = parse_spec(spec)[0], given_options(spec, settings)
+    name, own = parse_spec(spec)[0], settings.given_options(spec)
     savings = {saving: getattr(_DEFAULTS, saving) for saving in _left_out(spec, settings)}
     for saving in own.keys() & set(_SAVINGS):
         if not applies(saving, own[saving], name):

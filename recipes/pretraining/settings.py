@@ -1,13 +1,13 @@
 """Every setting of a run: its default, its allowed values and its command-line flag."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, check_values, setting
+from common.optimizer_spec import parse_options, parse_spec
+from common.paths import token_cache_folder
 from frugal_opt.model_presets import PRESETS
-
-from .flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, check_values, setting
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,11 @@ class Settings:
     def __post_init__(self) -> None:
         check_values(self)
 
+    def given_options(self, spec: str) -> dict[str, Any]:
+        """The options after the optimizer's name, over those of --option."""
+        shared = {key: value for text in self.option for key, value in parse_options(text).items()}
+        return shared | parse_spec(spec)[1]
+
     @property
     def tokens_per_step(self) -> int:
         return self.batch_size * self.seq_len
@@ -117,25 +122,7 @@ class Settings:
 
     @property
     def cache(self) -> Path:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "frugal_opt", "tokens")
-        return Path(self.cache_dir or default).expanduser().absolute()
-
-
-def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
-    """Make local paths absolute, so that a run resumes from any working directory. Hub names and presets stay."""
-    result = dict(given)
-    for name in ("data", "model", "tokenizer", "cache_dir"):
-        if not given.get(name):
-            continue
-        result[name] = os.fspath(given[name])
-        if name == "model" and result[name].lower() in PRESETS:
-            result[name] = result[name].lower()
-        elif os.path.exists(path := os.path.expanduser(result[name])) or name == "cache_dir":
-            result[name] = os.path.abspath(path)
-    if files := given.get("validation"):
-        listed = files if isinstance(files, list | tuple) else [files]
-        result["validation"] = [os.path.abspath(os.path.expanduser(file)) for file in listed]
-    return result
+        return token_cache_folder(self.cache_dir)
 
 
 # A resumed run may change these. The first three do not touch the result, and the others fit it to other hardware.

@@ -2,23 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+from common import ranks
+from common.perplexity import perplexity
+from common.run_folder import Summary
 from frugal_opt.text import format_bytes, table
 
-from . import ranks
 from .checkpoints import Progress
 from .optimizers import resolve_options
 from .parallel import strategy
 from .savings import TRAINER_SAVINGS, savings_notes, settings_of
 from .settings import Settings
-
-Summary = dict[str, Any]
-
-
-def perplexity(loss: float | None) -> float | None:
-    """None for a loss that is missing, not finite or too large."""
-    return math.exp(loss) if loss is not None and loss < 700 else None
 
 
 def divergence(progress: Progress) -> str | None:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from pretrain_llama import pretrain
 from sweep_stand_in import bowl
 
 import frugal_opt
@@ -12,6 +11,8 @@ from benchmarks import sweep
 from benchmarks.sweeps import ablations, contenders, search, studies, training
 from benchmarks.sweeps.runner import run_all
 from benchmarks.sweeps.runs import Results, Run, Setting
+from pretrain_llama import pretrain
+from pretraining.settings import Settings
 
 MICRO = Setting(width=32, mlp=48, heads=2, layers=2, vocabulary=300, steps=6, batch_size=4, seq_len=16, eval_tokens=64)
 
@@ -131,9 +132,9 @@ def test_emulated_bfloat16_gives_autocasts_gradients():
     model = training._model(MICRO, 0)
     windows = torch.randint(MICRO.vocabulary, (4, 17), generator=torch.Generator().manual_seed(0))
 
-    def gradient(precision):
-        loss = training._mean_loss(model, windows, precision)
+    def gradient(precision, emulated=False):
+        loss = training._loss(emulated, compiled=False)(model, windows, Settings(mixed_precision=precision))
         return torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
 
-    native, emulated, exact = map(gradient, ("bfloat16", "emulated bfloat16", "no"))
+    native, emulated, exact = gradient("bfloat16"), gradient("bfloat16", emulated=True), gradient("no")
     assert (emulated - native).norm() < (exact - native).norm() / 4

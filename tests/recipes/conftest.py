@@ -1,3 +1,4 @@
+import gc
 import json
 import signal
 import sys
@@ -17,6 +18,14 @@ def _keep_the_process_as_it_was(monkeypatch, tmp_path):
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _collect_only_new_objects():
+    """Every run collects garbage, and walking the libraries' objects takes longer than a micro run does."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -80,7 +89,7 @@ def stop(monkeypatch):
     def run(settings, step, number=signal.SIGTERM):
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
         with monkeypatch.context() as patch:
-            signal_after("pretrain_llama.training_step", step, number, patch.setattr)
+            signal_after("pretraining.loop.Loop.training_step", step, number, patch.setattr)
             code = main(flags(settings))
         signal.signal(signal.SIGINT, previous)
         assert code == 128 + number

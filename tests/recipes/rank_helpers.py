@@ -1,6 +1,7 @@
 """Ranks on loopback: under the real torchrun, or forked with its environment, which saves their imports."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -41,10 +42,12 @@ def on_ranks(count, commands):
 
 def _be_rank(rank, count, port, commands, report, slot):
     import pretrain_llama
-    from pretraining import comparison, ranks
+    from common import ranks
+    from pretraining import comparison
 
     os.environ.update(LOOPBACK, MASTER_PORT=str(port), WORLD_SIZE=str(count), RANK=str(rank), LOCAL_RANK=str(rank))
     pretrain_llama.plot_loss = comparison.plot_comparison = lambda *arguments: None
+    gc.freeze()
     outcomes = []
     with ranks.joined():
         for settings in map(dict, commands):
@@ -57,7 +60,7 @@ def _be_rank(rank, count, port, commands, report, slot):
             ):
                 if rank == count - 1:
                     settings |= changes
-                    signal_after("pretrain_llama.training_step", step, signal.SIGTERM, patch.setattr)
+                    signal_after("pretraining.loop.Loop.training_step", step, signal.SIGTERM, patch.setattr)
                 outcomes.append((pretrain_llama.main(flags(settings)), text.getvalue()))
     report.write_text(json.dumps(outcomes))
 
@@ -87,8 +90,9 @@ def finish(launcher):
 def die_while_saving():
     """The recipe, except that the last rank is killed halfway through its part of the second checkpoint."""
     sys.path.insert(0, str(SCRIPT.parent))
-    import pretrain_llama
     from torch.distributed.checkpoint import FileSystemWriter
+
+    import pretrain_llama
 
     write = FileSystemWriter.write_data
 

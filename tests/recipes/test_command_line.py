@@ -2,13 +2,15 @@ import json
 from dataclasses import fields
 
 import pytest
-from pretrain_llama import main
-from pretraining.flags import flag, parse_flags
-from pretraining.optimizers import lr_factor, resolve_options
-from pretraining.run_folder import RunFolder
-from pretraining.settings import Settings
-from pretraining.specs import parse_options
 from recipe_helpers import SCRIPT, flags, json_lines, sentences
+
+from common.flags import flag, parse_flags
+from common.optimizer_spec import parse_options
+from common.run_folder import RunFolder
+from pretrain_llama import main
+from pretraining.loop import lr_factor
+from pretraining.optimizers import resolve_options
+from pretraining.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_runs_without_out_get_a_folder_each(micro, tmp_path, monkeypatch, no_plo
 
 
 def test_a_folder_in_use_is_refused(unbroken, monkeypatch, capsys):
-    monkeypatch.setattr("pretraining.run_folder._LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("common.run_folder._LOCK_WAIT_SECONDS", 0)
     with RunFolder(unbroken("AdamW")).locked():
         assert main(["--resume", "--out", str(unbroken("AdamW"))]) == 2
     assert "Another process" in capsys.readouterr().err

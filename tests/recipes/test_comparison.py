@@ -6,13 +6,14 @@ import time
 
 import pytest
 from matplotlib.image import imread
+from recipe_helpers import LEAN, SCRIPT, assert_same_run, flags, metrics, strict_json, train_unless_adamw
+
+from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
 from pretraining.comparison import compare, folder_names
 from pretraining.plots import plot_comparison, plot_loss
 from pretraining.preparation import open_run
-from pretraining.run_folder import RunFolder
 from pretraining.summary import format_table
-from recipe_helpers import LEAN, SCRIPT, assert_same_run, flags, metrics, strict_json, train_unless_adamw
 
 
 def test_a_crash_spares_the_other_runs_and_resume_completes_the_comparison(micro, unbroken, tmp_path, capsys):

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from pretraining.cpu_precision import slow_products_note
+
+from common.cpu_precision import slow_products_note
 
 
 @pytest.mark.parametrize(

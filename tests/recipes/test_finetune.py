@@ -9,13 +9,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from recipe_helpers import MICRO_LLAMA, contents, flags, sentences, signal_after
+
+from common.flags import presets
+from corpus.sources import open_source
+from corpus.tokenization import train_bpe
 from finetune import finetune, main
 from finetuning.settings import Settings
 from finetuning.tasks import open_task
-from pretraining.flags import presets
-from pretraining.sources import open_source
-from pretraining.tokenization import train_bpe
-from recipe_helpers import MICRO_LLAMA, contents, flags, sentences, signal_after
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+
+from common.errors import InputError
 from finetuning import glue, labels, scores
 from finetuning.examples import load_examples
 from finetuning.labels import number_of
 from finetuning.settings import Settings
 from finetuning.tasks import open_task
-from pretraining.errors import InputError
 
 ROWS = [
     ("Plain", "1"),

@@ -4,9 +4,10 @@ import json
 import shutil
 
 import pytest
-from pretrain_llama import main
-from pretraining import storage
 from recipe_helpers import assert_same_run, contents
+
+from common import storage
+from pretrain_llama import main
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -7,12 +7,13 @@ import tracemalloc
 import pytest
 import tokenizers
 import transformers
+from recipe_helpers import json_lines, sentences
+
+from common.errors import InputError
+from corpus import readers
 from finetuning import encoding, labels, tables
 from finetuning.examples import load_examples
 from finetuning.settings import Settings
-from pretraining import readers
-from pretraining.errors import InputError
-from recipe_helpers import json_lines, sentences
 
 
 def calls_of(function, *arguments):

@@ -3,12 +3,12 @@ import subprocess
 import sys
 
 import pytest
-from pretraining.errors import InputError
-from pretraining.model import build_skeleton, model_config
-from pretraining.settings import Settings
 from recipe_helpers import MICRO_LLAMA
 
+from common.errors import InputError
 from frugal_opt.model_presets import PRESETS, resolve_config
+from pretraining.model import build_skeleton, model_config
+from pretraining.settings import Settings
 
 PARAMETERS = {
     "llama-tiny": 855_936,

@@ -4,20 +4,20 @@ import json
 from pathlib import Path
 
 import pytest
-from finetuning.settings import Settings as FinetuningSettings
-from pretrain_llama import main
-from pretraining.flags import presets, with_preset
-from pretraining.settings import Settings
-from pretraining.sources import open_source
-from pretraining.specs import parse_spec
-from pretraining.tokenization import train_bpe
 from recipe_helpers import MICRO_LLAMA, flags, metrics
 
+from common.flags import presets, with_preset
+from common.optimizer_spec import parse_spec
+from corpus.sources import open_source
+from corpus.tokenization import train_bpe
+from finetuning.settings import Settings as FinetuningSettings
 from frugal_opt.model_presets import PRESETS
 from frugal_opt.reports.costs import costs_of
 from frugal_opt.reports.estimate import Estimator
 from frugal_opt.reports.llama import from_fields
 from frugal_opt.reports.workload import Workload
+from pretrain_llama import main
+from pretraining.settings import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 PRETRAINING = presets("pretrain")

@@ -7,9 +7,10 @@ import pytest
 import rank_helpers
 import torch
 import transformers
-from pretrain_llama import main, pretrain
 from rank_helpers import finish, free_port, on_ranks, torchrun
 from recipe_helpers import LEAN, MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
+
+from pretrain_llama import main, pretrain
 
 pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.skipif("os.name != 'posix'")]
 FSDP = {"parallel": "fsdp"}

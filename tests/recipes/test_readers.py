@@ -7,10 +7,11 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pretraining import readers
-from pretraining.errors import InputError
-from pretraining.readers import kind_of, read_file, record_passages
 from recipe_helpers import json_lines
+
+from common.errors import InputError
+from corpus import readers
+from corpus.readers import kind_of, read_file, record_passages
 
 TEXTS = ["First café.\nSecond line.", "  日本語 \u2028 text", "Third."]
 SAVED_AS = {

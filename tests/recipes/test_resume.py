@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch.distributed.checkpoint as dcp
+from recipe_helpers import LEAN, assert_same_run, flags, metrics, run_until_killed
+
+from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
 from pretraining.gradients import LossScaler
 from pretraining.processes import run_in_processes
-from pretraining.run_folder import RunFolder
-from recipe_helpers import LEAN, assert_same_run, flags, metrics, run_until_killed
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 STORED = Path(__file__).parent / "format_1"
@@ -35,7 +36,7 @@ def test_a_signal_saves_the_step_in_progress(micro, unbroken, stop, tmp_path, ca
 @pytest.mark.parametrize("step", [1, 5], ids=["before any state", "later"])
 def test_the_float16_loss_scale_is_resumed(micro, stop, tmp_path, monkeypatch, step):
     # Start so high that the first steps overflow and lower it.
-    monkeypatch.setattr("pretrain_llama.LossScaler", lambda *a, **k: LossScaler(*a, **k, init_scale=2.0**22))
+    monkeypatch.setattr("pretraining.loop.LossScaler", lambda *a, **k: LossScaler(*a, **k, init_scale=2.0**22))
     settings = micro | {"mixed_precision": "float16"}
     pretrain(tmp_path / "whole", **settings)
     stop(settings | {"out": tmp_path / "run"}, step)
@@ -47,10 +48,12 @@ def test_the_float16_loss_scale_is_resumed(micro, stop, tmp_path, monkeypatch, s
 @pytest.mark.parametrize(
     ("target", "call"),
     [
-        pytest.param("pretraining.token_cache.hash_file", 1, id="while tokenizing", marks=pytest.mark.slow),
-        pytest.param("pretrain_llama.training_step", 2, id="before the first checkpoint", marks=pytest.mark.slow),
+        pytest.param("corpus.token_cache.hash_file", 1, id="while tokenizing", marks=pytest.mark.slow),
+        pytest.param(
+            "pretraining.loop.Loop.training_step", 2, id="before the first checkpoint", marks=pytest.mark.slow
+        ),
         pytest.param("torch.distributed.checkpoint.save", 2, id="during a save"),
-        pytest.param("pretrain_llama.training_step", 9, id="between checkpoints", marks=pytest.mark.slow),
+        pytest.param("pretraining.loop.Loop.training_step", 9, id="between checkpoints", marks=pytest.mark.slow),
         pytest.param("pretrain_llama.export_model", 1, id="before the summary", marks=pytest.mark.slow),
     ],
 )

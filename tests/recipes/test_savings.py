@@ -1,13 +1,15 @@
 import pytest
 import torch
 import transformers
+from recipe_helpers import LEAN, MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
+
 from pretrain_llama import main, pretrain
+from pretraining.loop import Loop
 from pretraining.model import build_skeleton, materialise
 from pretraining.optimizers import build_optimizer, resolve_options
 from pretraining.savings import savings_notes, settings_of
 from pretraining.settings import Settings
 from pretraining.summary import format_table
-from recipe_helpers import LEAN, MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -136,11 +138,9 @@ def test_a_run_with_savings_learns_and_resumes_bit_for_bit(micro, stop, tmp_path
 
 
 def test_the_memory_page_has_a_refresh_and_no_step_of_the_run_is_profiled(micro, tmp_path, memory_page, monkeypatch):
-    import pretrain_llama
-
-    profiled, step = [], pretrain_llama.training_step
+    profiled, step = [], Loop.training_step
     watch = lambda *arguments: profiled.append(torch.autograd._profiler_enabled()) or step(*arguments)  # noqa: E731
-    monkeypatch.setattr(pretrain_llama, "training_step", watch)
+    monkeypatch.setattr(Loop, "training_step", watch)
     (summary,) = pretrain(tmp_path, **micro | {"optimizer": "LeanAdamW:rank=2", "steps": 3})
     assert profiled == [False] * 3 + [True] * 2 and summary["steps"] == metrics(tmp_path)[-1]["step"] == 3
     report = strict_json((tmp_path / "memory.json").read_text())

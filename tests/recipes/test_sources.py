@@ -2,14 +2,15 @@ import gzip
 from pathlib import Path
 
 import pytest
-from pretrain_llama import pretrain
-from pretraining import sources
-from pretraining.discovery import find_files, standard_library_files
-from pretraining.errors import InputError
-from pretraining.sources import open_source
-from pretraining.storage import OUTPUT_MARKER
-from pretraining.token_cache import Corpus
 from recipe_helpers import json_lines, sentences
+
+from common.errors import InputError
+from common.storage import OUTPUT_MARKER
+from corpus import sources
+from corpus.discovery import find_files, standard_library_files
+from corpus.sources import open_source
+from corpus.token_cache import Corpus
+from pretrain_llama import pretrain
 
 
 def make(root, names):
@@ -133,9 +134,9 @@ def test_a_wrong_hub_field_or_config_is_named(local_c4, config, field, message):
 
 def test_a_run_streams_no_more_than_it_needs(local_c4, micro, tmp_path, monkeypatch, no_plots):
     (local_c4 / "en" / "c4-train.00001.json.gz").write_bytes(gzip.compress(json_lines(["later"], "other").encode()))
-    monkeypatch.setattr("pretraining.tokenization.SMALLEST_SAMPLE", 0)
-    monkeypatch.setattr("pretraining.tokenization.SAMPLE_CHARACTERS_PER_ENTRY", 10)
-    monkeypatch.setattr("pretraining.token_cache._BATCH_CHARACTERS", 500)
+    monkeypatch.setattr("corpus.tokenization.SMALLEST_SAMPLE", 0)
+    monkeypatch.setattr("corpus.tokenization.SAMPLE_CHARACTERS_PER_ENTRY", 10)
+    monkeypatch.setattr("corpus.token_cache._BATCH_CHARACTERS", 500)
     (summary,) = pretrain("run", **micro | {"data": "c4", "cache_dir": "cache"})
     (entry,) = Path("cache").glob("*/corpus.json")
     assert Corpus.load(entry.parent).counts == {"train": 9 * 4 * 16 + 1, "validation": 65}

@@ -7,13 +7,14 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pretraining import token_cache
-from pretraining.batches import shuffled_index, training_batch, validation_batches
-from pretraining.errors import InputError
-from pretraining.sources import open_source
-from pretraining.token_cache import Corpus, tokenize_once
-from pretraining.tokenization import END_OF_TEXT, load_tokenizer, sample_text
 from recipe_helpers import json_lines, sentences
+
+from common.errors import InputError
+from corpus import token_cache
+from corpus.batches import shuffled_index, training_batch, validation_batches
+from corpus.sources import open_source
+from corpus.token_cache import Corpus, tokenize_once
+from corpus.tokenization import END_OF_TEXT, load_tokenizer, sample_text
 
 
 def tokenize(path, cache, tokenizer=None, vocabulary=280, field="text"):

@@ -5,17 +5,19 @@ from importlib.metadata import version
 import pytest
 import torch
 import transformers
-from pretrain_llama import main, pretrain, training_step
-from pretraining.batches import validation_batches
-from pretraining.memory import PeakMemory
-from pretraining.model import build_skeleton, materialise
-from pretraining.run_folder import RunFolder
-from pretraining.settings import Settings
-from pretraining.specs import optimizer_classes
-from pretraining.token_cache import Corpus
 from recipe_helpers import MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
 
 import frugal_opt
+from common.memory import PeakMemory
+from common.optimizer_spec import optimizer_classes
+from common.run_folder import RunFolder
+from corpus.batches import validation_batches
+from corpus.token_cache import Corpus
+from pretrain_llama import main, pretrain
+from pretraining.loop import Loop
+from pretraining.model import build_skeleton, materialise
+from pretraining.plan import RunPlan
+from pretraining.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -36,7 +38,7 @@ def test_the_summary_and_the_log(unbroken):
 
 def test_the_exported_model_has_the_reported_perplexity(unbroken):
     run = RunFolder(unbroken("AdamW"))
-    plan = run.read_plan()
+    plan = RunPlan.read(run)
     model = transformers.AutoModelForCausalLM.from_pretrained(run.path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
     (windows,) = validation_batches(Corpus.load(plan.settings.cache / plan.tokens["cache_entry"]), 64, 4, 16)
@@ -76,8 +78,9 @@ def step_once(**changes):
     torch.manual_seed(0)
     optimizer, seen = torch.optim.SGD(model.parameters()), []
     optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.flatten() for p in model.parameters()))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=settings.mixed_precision == "float16")
-    loss, norm = training_step(model, optimizer, scaler, None, torch.randint(300, (5, 9)), settings)
+    loop = Loop(model, [optimizer], settings, torch.device("cpu"))
+    loop.scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=settings.mixed_precision == "float16")
+    loss, norm = loop.training_step(torch.randint(300, (5, 9)))
     return loss, norm, torch.cat(seen)
 
 

@@ -1,8 +1,8 @@
 """Writes that survive a kill or a power cut: a file or folder appears whole, or not at all."""
 
 import json
-import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
+from .errors import InputError, explained
 
 PARTIAL = ".partial"
 # Marks run folders and cache entries, so that one inside a data folder is never read as training text.
@@ -25,12 +25,20 @@ def atomic(target: Path) -> Iterator[Path]:
 
     The caller must be the only writer of `target`.
     """
-    remove_partial(target)
+    with staging(target) as partial:
+        yield partial
+        publish(partial, target)
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """A free path beside `target`. Whatever is left there goes."""
+    partial = partial_of(target)
+    _remove(partial)
     try:
-        yield partial_of(target)
-        publish(partial_of(target), target)
+        yield partial
     finally:
-        remove_partial(target)
+        _remove(partial)
 
 
 def publish(written: Path, target: Path) -> None:
@@ -51,12 +59,17 @@ def partial_of(target: Path) -> Path:
     return target.with_name(target.name + PARTIAL)
 
 
-def remove_partial(target: Path) -> None:
-    partial = partial_of(target)
+def _remove(partial: Path) -> None:
     if partial.is_dir() and not partial.is_symlink():
         shutil.rmtree(partial)
     else:
         partial.unlink(missing_ok=True)
+
+
+def newest(folder: Path, pattern: str) -> Path | None:
+    """The entry whose name matches `pattern` with the highest number in its group."""
+    numbered = {int(found[1]): path for path in folder.glob("*") if (found := re.fullmatch(pattern, path.name))}
+    return numbered[max(numbered)] if numbered else None
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
@@ -94,15 +107,8 @@ def check_writable(folder: Path, flag: str) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which NaN and infinities become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False, default=repr) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(value, default=repr), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent) + "\n"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -115,10 +121,8 @@ def write_json(path: Path, fields: dict[str, Any], version: int) -> None:
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    try:
+    with explained(f"Cannot read {path}", kinds=(OSError, ValueError)):
         fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
     check_version(fields, version, path)
     return fields
 

@@ -8,8 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from common.errors import InputError, explained
+
 from .discovery import Files, find_files, list_names, standard_library_files
-from .errors import InputError
 from .readers import Passage, kind_of, read_file, record_passages
 
 HUB_PREFIX = "hf:"
@@ -92,12 +93,8 @@ class HubSource(Source):
 
         self.name, self.field = name, field
         self.config = config or ("en" if name == "allenai/c4" else None)
-        try:
+        with explained(f"--data {name} is not a local file or folder, and loading it as a hub data set failed"):
             splits = datasets.load_dataset(name, self.config, streaming=True)
-        except Exception as error:  # the hub client, fsspec and datasets share no base class
-            raise InputError(
-                f"--data {name} is not a local file or folder, and loading it as a hub data set failed: {error}"
-            ) from error
         if "train" not in splits:
             raise InputError(f"The data set {name} has no split 'train'. Its splits: {', '.join(splits)}.")
         self._validation = next(
@@ -110,13 +107,9 @@ class HubSource(Source):
             raise InputError(f"Too little text in {name}: its split 'train' has no text.")
 
     def _read(self, split: str) -> Iterator[Passage]:
-        try:
+        with explained(f"Streaming {self.name} failed"):
             for number, record in enumerate(self._splits[split], start=1):
                 yield from record_passages(record, self.field, f"{self.name}, {split} record {number}")
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"Streaming {self.name} failed: {error}") from error
 
     def identity(self) -> Any:
         # Hashing all of it would mean downloading all of it.

@@ -6,12 +6,12 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from .errors import InputError
+from common.errors import InputError, explained
 
 # A text file has no records, so it is cut at line ends into passages of about this many characters.
 TEXT_PASSAGE = 2_000
@@ -19,7 +19,6 @@ TEXT_PASSAGE = 2_000
 LONGEST_PASSAGE = 100_000
 # A line of JSON can only be parsed whole.
 LONGEST_JSON_LINE = 100_000_000
-TOO_MUCH_FOR_JSON = "is nested too deeply, or holds a number of thousands of digits. Correct it, or delete it."
 
 KINDS = {
     ".txt": "text",
@@ -31,6 +30,7 @@ KINDS = {
     ".parquet": "parquet",
 }
 SUPPORTED = "text (.txt, .text, .md), JSON Lines (.jsonl, .ndjson, .json), their .gz, or Parquet (.parquet)"
+REPLACE_OR_OMIT = "Replace the file or leave it out."
 
 _BOM = "\ufeff"
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -56,17 +56,12 @@ def kind_of(path: Path) -> str | None:
 
 
 def read_file(path: Path, kind: str, field: str) -> Iterator[Passage]:
-    readers: dict[str, Callable[[], Iterator[Passage]]] = {
-        "text": lambda: _document(_text_pieces(path)),
-        "jsonl": lambda: _read_json_lines(path, field),
-        "parquet": lambda: _read_parquet(path, field),
-    }
-    try:
-        yield from readers[kind]()
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}. Replace the file or leave it out.") from error
+    if kind == "text":
+        with open_text(path) as text:
+            yield from _document(_join(_filled_lines(text), TEXT_PASSAGE))
+    else:
+        for where, record in _json_lines(path) if kind == "jsonl" else parquet_records(path, field):
+            yield from record_passages(record, field, where)
 
 
 def record_passages(record: Any, field: str, where: str) -> Iterator[Passage]:
@@ -125,22 +120,21 @@ def _join(fragments: Iterable[str], size: int) -> Iterator[str]:
 
 
 @contextmanager
-def open_text(path: Path, unmarked: str = "utf-8-sig") -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> Iterator[TextIO]:
     """Open by content: gzip by its magic number, the encoding by its byte-order mark. Every line end becomes LF."""
-    with path.open("rb") as raw:
+    with (
+        explained(f"Cannot read {path}", REPLACE_OR_OMIT, (OSError, EOFError, zlib.error)),
+        explained(f"{path} is not {encoding or 'UTF-8'} text", remedy, UnicodeError),
+        path.open("rb") as raw,
+    ):
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         start = stream.read(1024)
         stream.seek(0)
-        encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), unmarked)
+        encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), encoding or "utf-8-sig")
         if encoding == "utf-8-sig" and b"\0" in start:
             raise UnicodeError("it holds NUL bytes, like a binary file or UTF-16 with no byte-order mark")
         with io.TextIOWrapper(stream, encoding=encoding) as text:
             yield text
-
-
-def _text_pieces(path: Path) -> Iterator[str]:
-    with open_text(path) as text:
-        yield from _join(_filled_lines(text), TEXT_PASSAGE)
 
 
 def _filled_lines(text: TextIO) -> Iterator[str]:
@@ -155,7 +149,7 @@ def _filled_lines(text: TextIO) -> Iterator[str]:
         yield "\n"
 
 
-def _read_json_lines(path: Path, field: str) -> Iterator[Passage]:
+def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as text:
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_JSON_LINE + 1), ""), start=1):
             where = f"{path}, line {number}"
@@ -164,30 +158,33 @@ def _read_json_lines(path: Path, field: str) -> Iterator[Passage]:
                     f"{where} is longer than the limit of {LONGEST_JSON_LINE:,} characters. "
                     "Write one JSON object on each line, or save a long document as a text file."
                 )
-            line = line.lstrip(_BOM).strip()
-            if not line:
-                continue
             try:
-                record = json.loads(line, strict=False)
-            except json.JSONDecodeError as error:
-                raise InputError(
-                    f"{where} is not JSON ({error.msg}, column {error.colno}). Write one JSON object on each line."
-                ) from error
+                if line := line.lstrip(_BOM).strip():
+                    yield where, json.loads(line, strict=False)
             except (RecursionError, ValueError) as error:
-                raise InputError(f"{where} {TOO_MUCH_FOR_JSON}") from error
-            yield from record_passages(record, field, where)
+                raise json_error(error, where) from error
 
 
-def _read_parquet(path: Path, field: str) -> Iterator[Passage]:
-    import pyarrow
+def json_error(error: Exception, where: str) -> InputError:
+    if isinstance(error, json.JSONDecodeError):
+        return InputError(
+            f"{where} is not JSON ({error.msg}, column {error.colno}). Write one JSON object on each line."
+        )
+    return InputError(
+        f"{where} is nested too deeply, or holds a number of thousands of digits. Correct it, or delete it."
+    )
+
+
+def parquet_records(path: Path, field: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Each row's place and content: its `field` alone, or else all its columns."""
     import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            if field not in table.schema_arrow.names:
-                raise _missing_field(field, table.schema_arrow.names, str(path))
-            batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
-            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield from record_passages(record, field, f"{path}, row {number}")
-    except pyarrow.ArrowException as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from error
+    with (
+        explained(f"Cannot read {path} as Parquet", REPLACE_OR_OMIT, (OSError, UnicodeError, pyarrow.ArrowException)),
+        pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table,
+    ):
+        if field is not None and field not in table.schema_arrow.names:
+            raise _missing_field(field, table.schema_arrow.names, str(path))
+        batches = table.iter_batches(batch_size=256, columns=None if field is None else [field], use_threads=False)
+        for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield f"{path}, row {number}", record

@@ -1,4 +1,4 @@
-"""Turns a dataclass of settings into checked values, command-line flags and presets. Both recipes use it."""
+"""Turns a dataclass of settings into checked values, command-line flags and presets."""
 
 import argparse
 import math

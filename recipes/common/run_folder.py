@@ -4,14 +4,9 @@ import importlib.metadata
 import json
 import os
 import platform
-import shlex
-import signal
-import sys
-import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +15,9 @@ import filelock
 import frugal_opt
 
 from . import storage
-from .errors import InputError
-from .settings import Settings
+from .errors import InputError, explained
+
+Summary = dict[str, Any]
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -32,17 +28,6 @@ _LEFTOVERS = {_LOCK, storage.OUTPUT_MARKER, _SETTINGS + storage.PARTIAL}
 _LOCK_WAIT_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that defines a run. It is the content of settings.json."""
-
-    settings: Settings
-    model_config: dict[str, Any]
-    versions: dict[str, str]
-    # The cache entry and the digest of its tokens, once the text is tokenized.
-    tokens: dict[str, str] | None = None
-
-
 def installed_versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "platform": platform.platform()}
     versions["frugal_opt"] = frugal_opt.__version__
@@ -50,27 +35,6 @@ def installed_versions() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def unused_folder() -> Path:
-    name = time.strftime("%Y%m%d-%H%M%S")
-    candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(path for path in candidates if not path.exists())
-
-
-def choose_folder(out: str | None, resume: bool, default: Path) -> Path:
-    if resume and not out:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
-    return Path(out or default)
-
-
-def stopped(interruption: KeyboardInterrupt, out: Path | None, speaks: bool = True) -> int:
-    """Says how to go on, and returns the exit code."""
-    started = out and RunFolder(out.expanduser()).is_started()
-    hint = f" Continue with: --resume --out {shlex.quote(str(out))}" if started else ""
-    if speaks:
-        print(f"\nStopped.{hint}", file=sys.stderr)
-    return 128 + getattr(interruption, "number", signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -84,11 +48,17 @@ class RunFolder:
     def is_started(self) -> bool:
         return (self.path / _SETTINGS).is_file()
 
-    def check_can_start(self, defining_flags: Collection[str]) -> None:
-        """The whole command with --resume added has to work even if the first try died before it made the folder."""
-        if not defining_flags:
+    def is_resumed(self, resume: bool, defining_flags: Collection[str]) -> bool:
+        """Whether a stored run goes on. If not, this checks that a new one can start here."""
+        if resume and self.is_started():
+            return True
+        # The whole command with --resume added has to work even if the first try died before it made the folder.
+        if resume and not defining_flags:
             raise InputError(f"There is no run to resume in {self.path}. Check --out, or repeat the whole command.")
-        print(f"There is no run in {self.path} yet: starting one.")
+        if resume:
+            print(f"There is no run in {self.path} yet: starting one.")
+        self.check_unused()
+        return False
 
     def check_unused(self) -> None:
         storage.check_writable(self.path, "--out")
@@ -103,15 +73,12 @@ class RunFolder:
         """Make the folder and keep other processes out of it. The lock goes when its process does."""
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / storage.OUTPUT_MARKER).touch()
-        lock = filelock.FileLock(self.path / _LOCK)
         try:
-            lock.acquire(timeout=_LOCK_WAIT_SECONDS)
+            held = filelock.FileLock(self.path / _LOCK).acquire(timeout=_LOCK_WAIT_SECONDS)
         except filelock.Timeout:
             raise InputError(f"Another process is training in {self.path}. Stop it, or choose another --out.") from None
-        try:
+        with held:
             yield
-        finally:
-            lock.release()
 
     def discard(self) -> None:
         """Take back a run that never trained, so that the corrected command can use the same folder."""
@@ -119,15 +86,14 @@ class RunFolder:
             with suppress(OSError):
                 (self.path / name).unlink()
 
-    def write_plan(self, plan: Plan) -> None:
-        storage.write_json(self.path / _SETTINGS, asdict(plan), FORMAT_VERSION)
+    def write_settings(self, fields: dict[str, Any]) -> None:
+        storage.write_json(self.path / _SETTINGS, fields, FORMAT_VERSION)
 
-    def read_plan(self) -> Plan:
-        stored = storage.read_json(self.path / _SETTINGS, FORMAT_VERSION)
-        try:
-            return Plan(Settings(**stored["settings"]), stored["model_config"], stored["versions"], stored["tokens"])
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{self.path / _SETTINGS} does not hold the settings of a run: {error}") from error
+    @contextmanager
+    def stored_settings(self) -> Iterator[dict[str, Any]]:
+        """A field that the caller misses or does not know is blamed on the file."""
+        with explained(f"{self.path / _SETTINGS} is not that of this recipe", "Check --out.", (KeyError, TypeError)):
+            yield storage.read_json(self.path / _SETTINGS, FORMAT_VERSION)
 
     def write_description(self, text: str) -> None:
         """Keep what each parameter gets. On another machine `backend="auto"` may choose, and so round, differently."""
@@ -136,11 +102,12 @@ class RunFolder:
             print(f"Note: the optimizer's backend or layout has changed since the run began. See {path}.")
         storage.write_text(path, text)
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        """The last thing that a run writes: with it the run counts as ended."""
+    def write_summary(self, summary: Summary) -> Summary:
+        """The last thing that a run writes: with it the run counts as ended. Returns what a resumed run would."""
         storage.write_json(self.path / "summary.json", summary, FORMAT_VERSION)
+        return storage.read_json(self.path / "summary.json", FORMAT_VERSION)
 
-    def read_summary(self) -> dict[str, Any] | None:
+    def read_summary(self) -> Summary | None:
         path = self.path / "summary.json"
         return storage.read_json(path, FORMAT_VERSION) if path.exists() else None
 

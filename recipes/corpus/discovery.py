@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .errors import InputError
+from common.errors import InputError
+from common.storage import OUTPUT_MARKER
+
 from .readers import SUPPORTED, kind_of
-from .storage import OUTPUT_MARKER
 
 _SPLIT_WORDS = {
     "train": {"train", "training"},

@@ -11,11 +11,12 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from . import storage
-from .errors import InputError
+from common import storage
+from common.errors import InputError
+
 from .readers import Passage
 from .sources import Source, hash_file
-from .tokenization import batch_encoder, separator_id, tokenizer_identity, train_bpe, vocabulary_size
+from .tokenization import batch_encoder, batched, separator_id, tokenizer_identity, train_bpe, vocabulary_size
 
 # Part of every cache key. Raise it when the same files would give other tokens.
 FORMAT_VERSION = 1
@@ -66,6 +67,7 @@ def tokenize_once(source: Source, tokenizer: Any, vocabulary: int, limits: dict[
     identity.append({"bpe": vocabulary} if tokenizer is None else tokenizer_identity(tokenizer))
     folder = cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
     if not folder.exists():
+        storage.check_writable(cache, "--cache-dir")
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():  # another process may have built it while this one waited
@@ -98,23 +100,10 @@ def _build(folder: Path, source: Source, tokenizer: Any, limits: dict[str, int])
 
 def _encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[list[int]]:
     encode, separator = batch_encoder(tokenizer), separator_id(tokenizer)
-    for batch in _batched(passages):
+    for batch in batched(passages, lambda passage: len(passage.text), _BATCH_CHARACTERS):
         ids: list[int] = []
         for passage, encoded in zip(batch, encode([passage.text for passage in batch]), strict=True):
             ids += encoded
             if passage.ends_document and separator is not None:
                 ids.append(separator)
         yield ids
-
-
-def _batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    batch: list[Passage] = []
-    size = 0
-    for passage in passages:
-        batch.append(passage)
-        size += len(passage.text)
-        if size >= _BATCH_CHARACTERS or len(batch) >= 4096:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

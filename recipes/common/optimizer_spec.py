@@ -9,8 +9,9 @@ import torch
 import frugal_opt
 
 from .errors import InputError
-from .settings import Settings
 
+# What an optimizer raises for an option that it cannot take.
+OPTION_ERRORS = (ValueError, TypeError, IndexError, ImportError, RuntimeError)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -55,11 +56,3 @@ def _parse_value(text: str) -> Any:
         if "," in text or text.startswith("["):
             return [_parse_value(item.strip()) for item in re.split(r"[][(),]", text) if item.strip()]
         return text
-
-
-def given_options(spec: str, settings: Settings) -> dict[str, Any]:
-    """The options after the optimizer's name, over those of --option."""
-    options: dict[str, Any] = {}
-    for shared in settings.option:
-        options |= parse_options(shared)
-    return options | parse_spec(spec)[1]

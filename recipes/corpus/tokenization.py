@@ -1,13 +1,16 @@
 """Tokenizers: a byte-level BPE trained on the corpus, or one from Hugging Face."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import tokenizers
 import transformers
 
-from .errors import InputError
+from common.errors import InputError, explained
+
 from .sources import Source
+
+Item = TypeVar("Item")
 
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 257  # every byte, and END_OF_TEXT
@@ -16,14 +19,12 @@ SAMPLE_CHARACTERS_PER_ENTRY = 2_000
 SMALLEST_SAMPLE = 4_000_000
 
 
-def load_tokenizer(name: str) -> Any:
-    try:
+def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:
+    with explained(f"{flag} {name} is not a folder or hub model with a tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the hub client and transformers share no base class
-        raise InputError(f"--tokenizer {name} is not a folder or hub model with a tokenizer: {error}") from error
     # For a folder with a config and no tokenizer files, transformers makes up one that knows no text.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise InputError(f"--tokenizer {name} has no vocabulary. Name a folder or hub model with tokenizer files.")
+        raise InputError(f"{flag} {name} has no vocabulary. Name a folder or hub model with tokenizer files.")
     return tokenizer
 
 
@@ -85,3 +86,17 @@ def batch_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
     backend.no_padding()
     backend.encode_special_tokens = True
     return lambda texts: [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def batched(items: Iterable[Item], characters: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+    """Batches of about `limit` characters, which bounds a tokenizer's memory."""
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += characters(item)
+        if size >= limit or len(batch) >= 4096:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

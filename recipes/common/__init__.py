@@ -1,0 +1,1 @@
+"""What both recipes need to run: flags, run folders, safe writes, signals and ranks."""

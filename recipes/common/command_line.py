@@ -1,0 +1,46 @@
+"""From a recipe's command line to its exit code."""
+
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from . import ranks
+from .errors import InputError
+from .flags import parse_flags
+from .run_folder import RunFolder
+
+
+def run_command(command: Callable[..., int], settings_class: Any, argv: Sequence[str] | None, usage: str | None) -> int:
+    """Returns what `command(out, **flags)` does, or 2 for bad input, or 128 plus the number of a signal."""
+    out, speaks = None, ranks.rank_on_node() == 0
+    try:
+        given = ranks.on_each(parse_flags, settings_class, argv, usage)
+        out = ranks.on_each(_chosen_folder, given.pop("out", None), "resume" in given, ranks.on_first(_unused_folder))
+        return command(out, **given)
+    except InputError as error:
+        if speaks or not isinstance(error, ranks.SharedError):
+            print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interruption:
+        started = out and RunFolder(out.expanduser()).is_started()
+        hint = f" Continue with: --resume --out {shlex.quote(str(out))}" if started else ""
+        if speaks:
+            print(f"\nStopped.{hint}", file=sys.stderr)
+        return 128 + getattr(interruption, "number", signal.SIGINT)
+
+
+def _unused_folder() -> Path:
+    name = time.strftime("%Y%m%d-%H%M%S")
+    candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in candidates if not path.exists())
+
+
+def _chosen_folder(out: str | None, resume: bool, default: Path) -> Path:
+    if resume and not out:
+        raise InputError("--resume needs --out, the folder of the run to continue.")
+    return Path(out or default)
