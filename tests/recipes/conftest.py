@@ -1,4 +1,3 @@
-import gc
 import json
 import signal
 import sys
@@ -6,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from frozen_heap import frozen_heap  # noqa: F401
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
@@ -18,14 +18,6 @@ def _keep_the_process_as_it_was(monkeypatch, tmp_path):
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _collect_only_new_objects():
-    """Every run collects garbage, and walking the libraries' objects takes longer than a micro run does."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

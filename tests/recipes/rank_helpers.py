@@ -65,10 +65,30 @@ def _be_rank(rank, count, port, commands, report, slot):
     report.write_text(json.dumps(outcomes))
 
 
+def _arguments(settings, options, port, script):
+    addresses = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port or free_port()]
+    return list(map(str, [*addresses, *options, script, *flags(settings)]))
+
+
+def forking_torchrun(settings, *options, script=SCRIPT):
+    """torchrun's own agent, which forks its ranks and so saves their imports. Returns its error, or None."""
+    from pretraining.processes import run_in_processes
+
+    arguments = _arguments(settings, [*options, "--run-path", "--start-method", "fork"], None, script)
+    return run_in_processes(_launch, [(arguments,)], jobs=1)[0]
+
+
+def _launch(arguments, slot):
+    import torch.distributed.run
+
+    os.environ.update(LOOPBACK)
+    gc.freeze()
+    torch.distributed.run.main(arguments)
+
+
 @contextlib.contextmanager
 def torchrun(settings, *options, port=None, script=SCRIPT, **environment):
-    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-    command += map(str, ["--master-port", port or free_port(), *options, script, *flags(settings)])
+    command = [sys.executable, "-m", "torch.distributed.run", *_arguments(settings, options, port, script)]
     environment = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"} | environment
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

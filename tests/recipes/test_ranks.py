@@ -7,7 +7,7 @@ import pytest
 import rank_helpers
 import torch
 import transformers
-from rank_helpers import finish, free_port, on_ranks, torchrun
+from rank_helpers import finish, forking_torchrun, free_port, on_ranks, torchrun
 from recipe_helpers import LEAN, MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
 
 from pretrain_llama import main, pretrain
@@ -140,9 +140,8 @@ def test_bad_input_ends_all_ranks_with_one_message(two_ranks, name, message):
 
 
 def test_torchrun_resumes_from_the_last_whole_checkpoint_after_a_kill_in_mid_save(plain, one_process, tmp_path):
-    with torchrun(plain | FSDP | {"out": tmp_path}, "--nproc-per-node", 2, script=rank_helpers.__file__) as launcher:
-        code, text = finish(launcher)
-    assert code != 0 and "SIGKILL" in text
+    error = forking_torchrun(plain | FSDP | {"out": tmp_path}, "--nproc-per-node", 2, script=rank_helpers.__file__)
+    assert "SIGKILL" in error
     assert [path.name for path in tmp_path.glob("checkpoints/step-*[0-9]")] == ["step-00000003"]
     assert metrics(tmp_path)[-1]["step"] == 6
     assert main(["--resume", "--out", str(tmp_path)]) == 0

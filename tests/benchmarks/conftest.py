@@ -1,0 +1,1 @@
+from frozen_heap import frozen_heap  # noqa: F401
