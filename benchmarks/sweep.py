@@ -22,7 +22,7 @@ sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its kern
 sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this script has a `common` too
 
 from benchmarks.common.pages import filled_page  # noqa: E402
-from benchmarks.sweeps import ablations, finetuning, follow_ups, plots, studies, tables, training  # noqa: E402
+from benchmarks.sweeps import ablations, finetuning, plots, studies, tables, training  # noqa: E402
 from benchmarks.sweeps.runner import run_all  # noqa: E402
 from benchmarks.sweeps.runs import Record, Results, Run  # noqa: E402
 from benchmarks.sweeps.search import Study, advance  # noqa: E402
@@ -40,8 +40,8 @@ class Report(NamedTuple):
 STUDIES = {
     "comparison": Report(studies.comparison, tables.comparison),
     "targets": Report(studies.targets, tables.targets),
-    "standard-library": Report(follow_ups.standard_library, tables.standard_library),
-    "half-the-tokens": Report(follow_ups.half_the_tokens, tables.half_the_tokens),
+    "standard-library": Report(studies.standard_library, tables.standard_library),
+    "half-the-tokens": Report(studies.half_the_tokens, tables.half_the_tokens),
     "large": Report(studies.large, tables.large),
     "ablations": Report(ablations.ablations, tables.ablations),
     "cola": Report(finetuning.cola, tables.finetuned, "finetuning.jsonl"),

@@ -1,8 +1,8 @@
 """The models and the optimizers that are measured."""
 
+import importlib
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 import frugal_opt
@@ -63,22 +63,17 @@ def galore_rank(model: nn.Module) -> int:
 
 
 def build_optimizer(setting: Setting, model: nn.Module) -> Any:
-    if setting.package == "torch":
-        return getattr(torch.optim, setting.optimizer)(model.parameters())
-    if setting.package == "bitsandbytes":
-        import bitsandbytes
-
-        return bitsandbytes.optim.AdamW8bit(model.parameters())
+    package = importlib.import_module(setting.package)
+    if setting.package in ("torch", "bitsandbytes"):
+        return getattr(package.optim, setting.optimizer)(model.parameters())
     if setting.package == "galore_torch":
-        import galore_torch
-
         named = list(model.named_parameters())
         low_rank = {"rank": galore_rank(model), "update_proj_gap": UPDATE_GAP, "scale": 0.25, "proj_type": "std"}
         groups = [
             {"params": [param for name, param in named if not is_projected(name)]},
             {"params": [param for name, param in named if is_projected(name)], **low_rank},
         ]
-        return galore_torch.GaLoreAdamW(groups, no_deprecation_warning=True)
+        return package.GaLoreAdamW(groups, no_deprecation_warning=True)
 
     gap = {} if setting.optimizer == "AdamSN" else {"update_gap": UPDATE_GAP}
     optimizer = getattr(frugal_opt, setting.optimizer)(model, state_dtype=setting.state_dtype, **gap)

@@ -7,6 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from common.errors import explained
+from common.storage import check_version
+
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 
@@ -54,13 +57,10 @@ class Results:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.records: dict[str, Record] = {}
         content = path.read_bytes() if path.exists() else b""
         self._whole_bytes = content.rfind(b"\n") + 1  # a last line with no end was cut short by a kill
-        for number, line in enumerate(content[: self._whole_bytes].splitlines(), 1):
-            if line.strip():
-                record = _parse(line, f"{path}, line {number}")
-                self.records[key_of(record["run"])] = record
+        lines = enumerate(content[: self._whole_bytes].splitlines(), 1)
+        self.records = dict(_parse(line, f"{path}, line {number}") for number, line in lines if line.strip())
 
     def __getitem__(self, run: Any) -> Record:
         return self.records[key_of(run)]
@@ -89,12 +89,9 @@ def _text_of(record: Record) -> tuple[Any, Any]:
     return setting.get("corpus"), setting.get("vocabulary")
 
 
-def _parse(line: bytes, place: str) -> Record:
-    try:
+def _parse(line: bytes, place: str) -> tuple[str, Record]:
+    with explained(f"{place} is not the record of a run", "Mend or delete that line."):
         record = json.loads(line)
-        version, _ = record["format_version"], record["run"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{place} is not the record of a run ({error!r}). Mend or delete that line.") from error
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{place} has format version {version}. This sweep reads version {FORMAT_VERSION}.")
-    return record
+        key = key_of(record["run"])
+    check_version(record, FORMAT_VERSION, place)
+    return key, record

@@ -155,3 +155,23 @@ def large(results: Results) -> Study[dict[str, Run]]:
     runs = {TWO_RATES: tuned, LEAN: lean(LARGE, lower)}
     yield list(runs.values())
     return runs
+
+
+def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
+    """Three seeds on the text that the defaults were not tuned on."""
+    found = (yield from targets(results))["Standard library"]
+    ours = middle(found.lean)
+    runs = {
+        "AdamW, tuned": found.tuned,
+        "`LeanAdamW`": ours,
+        "The same with a power iteration every 40 steps": ours.with_options(projection="power", update_gap=40),
+    }
+    return (yield from all_of({label: seeds_of(run) for label, run in runs.items()}))
+
+
+def half_the_tokens(results: Results) -> Study[dict[str, tuple[Run, Run]]]:
+    """The best run of each, and the same with a whole schedule of half the length."""
+    entries = yield from comparison(results)
+    best = {label: entries[label].seeds[0] for label in (ADAMW, TWO_RATES, "AdamSNSM", LEAN)}
+    half = replace(SMALLEST, steps=SMALLEST.steps // 2)
+    return (yield from all_of({label: (run, replace(run, setting=half)) for label, run in best.items()}))

@@ -127,10 +127,10 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return fields
 
 
-def check_version(fields: Any, version: int, path: Path) -> None:
+def check_version(fields: Any, version: int, path: Path | str) -> None:
     found = fields.get("format_version") if isinstance(fields, dict) else None
     if found != version:
         raise InputError(
-            f"{path} has format version {found}, and this recipe reads version {version}. "
+            f"{path} has format version {found}, and this release reads version {version}. "
             "Use the release of frugal-opt that wrote it."
         )

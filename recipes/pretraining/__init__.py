@@ -1,1 +1,1 @@
-"""The parts of pretrain_llama.py: settings, data, run folders and reports."""
+"""The parts of pretrain_llama.py: settings, the model, the loop, checkpoints and reports."""

@@ -1,6 +1,5 @@
 """Several optimizers on the same weights and batches. Each is an ordinary run in a folder of its own."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
@@ -52,13 +51,9 @@ def _report(
 
 def folder_names(specs: tuple[str, ...]) -> list[str]:
     """The class's name, numbered from its second use on."""
-    seen: Counter[str] = Counter()
-    names = []
-    for spec in specs:
-        name = parse_spec(spec)[0]
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name}-{seen[name]}")
-    return names
+    names = [parse_spec(spec)[0] for spec in specs]
+    uses = [names[: place + 1].count(name) for place, name in enumerate(names)]
+    return [name if use == 1 else f"{name}-{use}" for name, use in zip(names, uses, strict=True)]
 
 
 def _train_member(train: Trainer, run: RunFolder, plan: RunPlan, corpus: Corpus, slot: int) -> None:

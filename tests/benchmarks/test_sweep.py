@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -67,6 +69,19 @@ def test_every_published_kind_of_run_trains(text, published):
     for run in runs:
         record = training.train(replace(run, setting=replace(MICRO, steps=3)), text, compiled=False)
         assert record["perplexity"] < MICRO.vocabulary, run
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW", "Candidate"])
+def test_a_run_that_diverges_is_a_result_and_no_failure(text, optimizer):
+    options = {"projection": "svd", "update_gap": 1} if optimizer == "Candidate" else {}
+    record = training.train(Run(MICRO, optimizer, 1e30, options), text, compiled=False)
+    assert record["perplexity"] is None and record["curve"][-1][0] < MICRO.steps * MICRO.batch_size * MICRO.seq_len
+
+
+@pytest.mark.slow
+def test_the_script_finds_the_recipes_packages_from_any_folder(tmp_path):
+    command = [sys.executable, sweep.__file__, "comparison", "--results", "."]
+    assert "needs --novels" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
 
 
 def test_the_last_candidate_is_lean_adamw():

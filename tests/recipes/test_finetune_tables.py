@@ -259,3 +259,21 @@ def test_scores_have_their_textbook_values():
     assert scores.regression_scores(np.array([[1.0], [2], [2], [7]]), np.array([1.0, 2, 3, 4])) == pytest.approx(
         {"pearson_correlation": 9 / math.sqrt(22 * 5), "spearman_correlation": 4.5 / math.sqrt(4.5 * 5)}
     )
+
+
+def test_f1_of_several_classes_is_the_mean_over_those_that_occur():
+    found = scores.classification_scores(np.eye(4)[[0, 0, 1, 2]], np.array([0, 1, 1, 1]))
+    assert found["f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("outputs", "targets"), [([0, 0], [0, 1]), ([0, 1], [0, 0]), ([0, 0], [0, 0]), ([0], [0])])
+def test_what_is_constant_scores_zero_without_a_warning(outputs, targets):
+    classified = scores.classification_scores(np.eye(2)[outputs], np.array(targets))
+    assert (classified["f1"], classified["matthews_correlation"]) == (0, 0)
+    assert list(scores.regression_scores(np.array(outputs), np.array(targets)).values()) == [0, 0]
+
+
+def test_an_output_that_is_not_finite_gives_no_correlation():
+    found = scores.regression_scores(np.array([1, math.nan, 3]), np.arange(3.0))
+    assert math.isnan(found["pearson_correlation"])
