@@ -136,6 +136,12 @@ def test_a_classifier_that_has_the_labels_keeps_their_order(classifying, tmp_pat
     assert second["initial_validation"] == first["validation"]
 
 
+def test_a_head_for_another_number_of_labels_is_replaced(classifying, tmp_path):
+    finetune(tmp_path, **classifying | {"steps": 1}, labels=["other", "cat", "dog"])
+    model = open_task(Settings(**classifying | {"model": str(tmp_path / "model")})).model
+    assert (model.config.id2label, model.classifier.out_features) == ({0: "cat", 1: "other"}, 2)
+
+
 def test_a_run_that_ends_far_worse_says_so(classifying, tmp_path, capsys):
     assert main(flags(classifying | {"out": tmp_path, "lr": 10, "steps": 3})) == 0
     assert "the validation loss has more than doubled" in capsys.readouterr().out
