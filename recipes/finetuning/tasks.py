@@ -92,7 +92,7 @@ def _labelled(settings: Settings) -> Task:
 def _encoded(examples: list[Example], ids: dict[str, int], tokenizer: Any, settings: Settings) -> list[dict[str, Any]]:
     targets = (number_of(each) if settings.is_regression else ids[label_name(each.label)] for each in examples)
     encoded = encode([example.texts for example in examples], tokenizer, settings.seq_len)
-    rows = [row | {"labels": target} for row, target in zip(encoded, targets, strict=True)]
+    rows: list[dict[str, Any]] = [row | {"labels": target} for row, target in zip(encoded, targets, strict=True)]
     if cut := sum(len(row["input_ids"]) >= settings.seq_len for row in rows):
         print(f"Note: {cut:,} of {len(rows):,} texts reach --seq-len {settings.seq_len}, and end there.")
     return rows
