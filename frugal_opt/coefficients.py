@@ -2,14 +2,14 @@
 
 import math
 
-from frugal_opt.backends.job import Numbers
 from frugal_opt.method import Method
+from frugal_opt.specs.scalars import StepScalars
 
 # Keeps 0 / 0 out of a step with eps=0.
 _SMALLEST_EPS = 1e-30
 
 
-def numbers_for(method: Method, step: int, moment_step: int) -> Numbers:
+def scalars_for(method: Method, step: int, moment_step: int) -> StepScalars:
     """The counts include this step. `moment_step` restarts with the moments; the subsets never restart."""
     tuning = method.tuning
     beta1, beta2 = tuning.betas
@@ -20,16 +20,18 @@ def numbers_for(method: Method, step: int, moment_step: int) -> Numbers:
 
     correction2 = correction(beta2, moment_step)
     eps = tuning.eps / math.sqrt(correction2) if tuning.eps_before_correction else tuning.eps
-    return Numbers(
+    return StepScalars(
         lr=-tuning.lr if tuning.maximize else tuning.lr,  # every rule is odd in the gradient
         decay=1 - tuning.lr * tuning.weight_decay,
         beta1=beta1,
+        gain1=1 - beta1,
         beta2=beta2,
+        gain2=1 - beta2,
         eps=max(eps, _SMALLEST_EPS),
         correction1=correction(beta1, moment_step),
         correction2=correction2,
         scale=tuning.scale,
-        free_scale=tuning.state_free_lr_scale,
+        state_free_lr_scale=tuning.state_free_lr_scale,
         subset_keep=beta2 if averaged else 1.0,
         subset_gain=1 - beta2 if averaged else 1.0,
         subset_correction=correction(beta2, step) if averaged else 1.0,

@@ -12,7 +12,7 @@ from frugal_opt import adamw_checkpoint, checkpoint, counters, freezing, lockste
 from frugal_opt.adamw_checkpoint import Saved
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
-from frugal_opt.coefficients import numbers_for
+from frugal_opt.coefficients import scalars_for
 from frugal_opt.inspection import core_of
 from frugal_opt.layout import Group
 from frugal_opt.plan import TensorSpec
@@ -97,7 +97,7 @@ def _converted(slot: Slot, saved: Saved) -> dict[str, Any]:
         return slot.state
 
     # Each moment is stored so that our bias correction, if there is one, gives what AdamW's gave.
-    numbers, rule = numbers_for(slot.method, step, step), slot.plan.rule
+    numbers, rule = scalars_for(slot.method, step, step), slot.plan.rule
     theirs1, theirs2 = (1 - float(beta) ** step for beta in saved.group["betas"])
     low_first = None
     if rule.stateful:
@@ -151,7 +151,7 @@ def _local_copy(slot: Slot, saved: Saved, name: str) -> Tensor:
 
 def _as_gradient(slot: Slot, values: Tensor) -> Job:
     """The first pass of a step already projects and pools, so it is given a moment in a gradient's place."""
-    numbers = numbers_for(slot.method, 1, 1)
+    numbers = scalars_for(slot.method, 1, 1)
     return Job(values, values, slot.working_state(), slot.plan.rule, slot.shard.view, numbers, 0, slot.moment_box()[1])
 
 

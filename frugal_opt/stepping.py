@@ -10,11 +10,12 @@ from torch import Tensor
 
 from frugal_opt import backends, counters, intake, lockstep, refresh, sharding
 from frugal_opt.backends import reference
-from frugal_opt.backends.job import BackendUnavailableError, Job, Numbers, Sums
-from frugal_opt.coefficients import numbers_for
+from frugal_opt.backends.job import BackendUnavailableError, Job, Sums
+from frugal_opt.coefficients import scalars_for
 from frugal_opt.lockstep import Task
 from frugal_opt.plan import BLOCK_PROJECTIONS
 from frugal_opt.slot import SUBSPACE_AXES, Slot
+from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.view import BATCH, COLUMNS, ROWS
 
 _ROUNDING_KEY = 0
@@ -125,11 +126,11 @@ def step(slots: list[Slot]) -> None:
     budget = 2 * max(slot.param.numel() for slot, _, _ in moving)
     _refresh([(slot, grad) for slot, _, grad in moving if slot.plan.rule.rank], budget)
 
-    numbers: dict[tuple[int, int, int], Numbers] = {}
+    scalars: dict[tuple[int, int, int], StepScalars] = {}
     batches: dict[tuple[str, str, torch.device], list[Job]] = defaultdict(list)
     reduced: list[tuple[Task[None], int]] = []
     for slot, backend, grad in moving:
-        job = _job(slot, grad, numbers)
+        job = _job(slot, grad, scalars)
         if _needs_reduction(slot):
             batch, rows, _ = slot.plan.view.whole
             reduced.append((_step_with_reductions(slot, job, backend), 3 * batch * rows * (job.rule.rank + 1)))
@@ -160,17 +161,17 @@ def _refresh(low_rank: list[tuple[Slot, Tensor]], budget: int) -> None:
         refresh.refresh(due, budget)
 
 
-def _job(slot: Slot, grad: Tensor, numbers: dict[tuple[int, int, int], Numbers]) -> Job:
-    """Counts the step. Parameters with the same options and counts share one `Numbers`."""
+def _job(slot: Slot, grad: Tensor, scalars: dict[tuple[int, int, int], StepScalars]) -> Job:
+    """Counts the step. Parameters with the same options and counts share one `StepScalars`."""
     rule = slot.plan.rule
     counts = (id(slot.method), *_count_step(slot))
-    if counts not in numbers:
-        numbers[counts] = numbers_for(slot.method, *counts[1:])
+    if counts not in scalars:
+        scalars[counts] = scalars_for(slot.method, *counts[1:])
     noisy = rule.stochastic_weight or rule.stochastic_state or slot.plan.quantized
     noise_key = slot.key(_ROUNDING_KEY) >> 32 if noisy else 0
     weight, moment_start = sharding.local(slot.param), slot.moment_box()[1] if any(slot.shard.groups) else (0, 0, 0)
     tensors = weight, grad, slot.working_state()
-    return Job(*tensors, rule, slot.shard.view, numbers[counts], noise_key, moment_start, slot.skip)
+    return Job(*tensors, rule, slot.shard.view, scalars[counts], noise_key, moment_start, slot.skip)
 
 
 def _count_step(slot: Slot) -> tuple[int, int]:

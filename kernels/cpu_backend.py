@@ -1,14 +1,14 @@
 """The compiled CPU backend. `frugal_opt.backends.reference` defines what it computes, and cpu/ holds its sources."""
 
-from collections.abc import Iterator
-
 import frugal_opt.kernels.cpu_jobs as cpu_jobs
 import frugal_opt.kernels.cpu_library as cpu_library
 import torch
-from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP, Between
+from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP
+from frugal_opt.kernels.packed_scalars import packed
 from torch import Tensor
 
-from frugal_opt.backends.job import Direction, Job, Signature, Sums
+from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs
+from frugal_opt.view import View
 
 # With fewer weights than this, waking other threads takes longer than the step.
 _PARALLEL_SIZE = 2**15
@@ -33,52 +33,78 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    for together in _batches([job for job in jobs if not job.skip]):
-        _run(together, STEP)
+    structs, size = [], 0
+    for job in jobs:
+        if job.skip:
+            continue
+        address, known = job.grad.data_ptr(), job.memo and job.memo.get("cpu")
+        if not known or not address or job.grad.is_neg():
+            if _needs_copy(job):  # alone, so that only one copy is alive at a time
+                _run_alone(job, STEP)
+                continue
+            struct = cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad))
+            known = struct, struct.grad.tensor, job.weight.numel()
+            if job.memo is not None:
+                job.memo["cpu"] = known
+        struct, grad, count = known
+        struct.scalars, struct.noise_key, grad.data = packed(job.scalars), job.noise_key, address
+        structs.append(struct)
+        size += count
+    if structs:
+        cpu_library.run(structs, STEP, _threads(size))
 
 
 def project(job: Job) -> Sums:
     rule, (batch, rows, _) = job.rule, job.view.shape
-
-    def empty(*shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-
     sums = Sums(
-        low=empty(batch, rows, rule.rank) if rule.rank else None,
-        subset_squares=empty(*job.state["subset_sq"].shape) if rule.subsets == "rows" else None,
-        row_squares=empty(batch, rows) if rule.sign_tolerance else None,
+        low=_empty(batch, rows, rule.rank) if rule.rank else None,
+        subset_squares=_empty(*job.state["subset_sq"].shape) if rule.subsets == "rows" else None,
+        row_squares=_empty(batch, rows) if rule.sign_tolerance else None,
     )
     if rule.rank or rule.subsets == "rows":
-        _run([job], PROJECT, Between(**sums._asdict()))
+        _run_alone(job, PROJECT, sums._asdict())
     return sums
 
 
 def apply(job: Job, direction: Direction) -> None:
     if not job.skip:
-        _run([job], APPLY, Between(**direction._asdict()))
+        _run_alone(job, APPLY, direction._asdict())
 
 
-def _batches(jobs: list[Job]) -> Iterator[list[Job]]:
-    """Lists of jobs to run at once, cut so that only one copy of a weight is alive at a time."""
-    together: list[Job] = []
-    for job in jobs:
-        if together and job.weight.ndim > 2 and not (job.weight.is_contiguous() and job.grad.is_contiguous()):
-            yield together
-            together = []
-        together.append(job)
-    if together:
-        yield together
+def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
+    products, structs = _empty(len(factors), view.shape[1], factors.shape[2]), []
+    for job, product in zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True):
+        if _needs_copy(job):
+            _run_alone(job, PROJECT, {"low": product})
+        else:
+            matrices = _as_matrices(job, job.grad)
+            structs.append(cpu_jobs.pack(job, matrices, matrices, {"low": product}))
+    cpu_library.run(structs, PROJECT, _threads(len(structs) * tensors[0].numel()))
+    return products
 
 
-def _run(jobs: list[Job], which_pass: int, between: Between | None = None) -> None:
-    tensors = [(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad.resolve_neg())) for job in jobs]
-    threads = torch.get_num_threads() if sum(job.weight.numel() for job in jobs) >= _PARALLEL_SIZE else 1
-    cpu_library.run([cpu_jobs.pack(*each, between) for each in tensors], which_pass, threads)
-    for job, weight, _ in tensors:
-        if which_pass != PROJECT and weight.data_ptr() != job.weight.data_ptr():
-            job.weight.copy_(weight.view(job.weight.shape))
+def _run_alone(job: Job, which_pass: int, between: dict[str, Tensor | None] | None = None) -> None:
+    weight, grad = _as_matrices(job, job.weight), _as_matrices(job, job.grad.resolve_neg())
+    struct = cpu_jobs.pack(job, weight, grad, between)
+    struct.scalars, struct.noise_key = packed(job.scalars), job.noise_key
+    cpu_library.run([struct], which_pass, _threads(weight.numel()))
+    if which_pass != PROJECT and weight.data_ptr() != job.weight.data_ptr():
+        job.weight.copy_(weight.view(job.weight.shape))
+
+
+def _needs_copy(job: Job) -> bool:
+    """True where three strides may not express a tensor, as for a channels-last convolution."""
+    is_plain = job.weight.ndim <= 2 or (job.weight.is_contiguous() and job.grad.is_contiguous())
+    return not is_plain or job.grad.is_neg()
 
 
 def _as_matrices(job: Job, tensor: Tensor) -> Tensor:
-    """A copy only where three strides cannot express the tensor, as for a channels-last convolution."""
     return tensor if tensor.is_contiguous() else tensor.reshape(job.view.stored)
+
+
+def _threads(size: int) -> int:
+    return torch.get_num_threads() if size >= _PARALLEL_SIZE else 1
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")

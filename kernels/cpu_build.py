@@ -6,6 +6,7 @@ installed, so it imports only the standard library.
 
 import hashlib
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -32,9 +33,16 @@ class BuildError(RuntimeError):
     """There is no C++ compiler, or it failed."""
 
 
+def scalars_definition() -> str:
+    """The flag that gives cpu/job.h its scalars. This folder lies in the package once installed, and else beside it."""
+    above = Path(__file__).parent.parent
+    package = above if (above / "specs").is_dir() else above / "frugal_opt"
+    return "-DSTEP_SCALARS=" + ",".join(runpy.run_path(str(package / "specs" / "scalars.py"))["StepScalars"]._fields)
+
+
 def source_digest() -> int:
     """64 bits that tell which sources a library was built from."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(scalars_definition().encode())
     for path in sorted([*SOURCES.glob("[!.]*.h"), *SOURCES.glob("[!.]*.cpp")]):
         digest.update(path.name.encode() + path.read_bytes().replace(b"\r\n", b"\n"))
     return int.from_bytes(digest.digest()[:8], "big")
@@ -42,7 +50,7 @@ def source_digest() -> int:
 
 def build(library: Path = LIBRARY) -> None:
     """Replaces `library` in one move, so that a running process never sees half of it."""
-    compiler = [*_compiler(), *_FLAGS]
+    compiler = [*_compiler(), *_FLAGS, scalars_definition()]
     is_x86 = "__x86_64__" in _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
     units = {"dispatch": [f"-DSOURCE_DIGEST={source_digest()}ULL", str(SOURCES / "dispatch.cpp")]}
     for name in VARIANTS if is_x86 else ["portable"]:

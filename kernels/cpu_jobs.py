@@ -1,14 +1,13 @@
-"""Packs a job into the `Job` struct of cpu/job.h. The kernels trust that struct, so every size is checked here."""
+"""Fills the `Job` struct of cpu/job.h. The kernels trust that struct, so every size is checked here."""
 
-import functools
 import math
-import struct
-from typing import NamedTuple
+from ctypes import Structure, c_double, c_int64, c_uint64, sizeof
 
 import torch
+from frugal_opt.kernels.packed_scalars import Scalars
 from torch import Tensor
 
-from frugal_opt.backends.job import Job, Rule
+from frugal_opt.backends.job import Job
 from frugal_opt.view import View
 
 STEP, PROJECT, APPLY = range(3)
@@ -19,93 +18,94 @@ _STATEFUL = (None, "adam", "sgdm", "lion")
 _STATE_FREE = (None, "sgd", "sign")
 _STATE = ("exp_avg", "exp_avg_sq", "subset_sq", "compensation", "basis")
 
-# Weight and gradient, the state, the slots, Rule, View, Numbers, the noise key and moment_start, Between.
-_JOB = struct.Struct("=Qq3q Qq3q" + " Qq" * len(_STATE) + " Q 7q2d 7q 12d 4q 6Q")
-JOB_BYTES = _JOB.size
+
+def _struct(name: str, **fields: type) -> type:
+    return type(name, (Structure,), {"_fields_": tuple(fields.items())})
 
 
-class Between(NamedTuple):
-    """The float32 tensors that the first pass writes or the second reads."""
-
-    low: Tensor | None = None
-    subset_squares: Tensor | None = None
-    row_squares: Tensor | None = None
-    delta: Tensor | None = None
-    denominator: Tensor | None = None
-    sign_floor: Tensor | None = None
+def _all(kind: type, *names: str) -> dict[str, type]:
+    return dict.fromkeys(names, kind)
 
 
-def pack(job: Job, weight: Tensor, grad: Tensor, between: Between | None = None) -> bytes:
-    """`weight` and `grad` are contiguous, or have the shape `job.view.stored`. `between` is for a single pass."""
-    constants, sizes = _constants(job.rule, job.view)
-    if between and job.rule.rank:  # a single pass leaves low-rank moments alone, and their shard may have any size
-        sizes = {name: size for name, size in sizes.items() if not name.startswith("exp_avg")}
-    state = []
-    for name in _STATE:
-        if name in sizes:
-            tensor = job.state[name]
-            dtypes = DTYPES[:1] if name == "subset_sq" and job.rule.subsets == "rows" else DTYPES
-            state += [_contiguous(name, tensor, sizes[name], dtypes), tensor.dtype is torch.bfloat16]
-        else:
-            state += [0, 0]
-    slots = _contiguous("slots", job.state["slots"], sizes["slots"], (torch.int32,)) if "slots" in sizes else 0
-    return _JOB.pack(
-        *_strided("weight", weight, job.view),
-        *_strided("gradient", grad, job.view),
-        *state,
-        slots,
-        *constants,
-        *job.numbers,
-        job.noise_key,
-        *job.moment_start,
-        *(_addresses(between, job) if between else (0,) * len(Between._fields)),
+_Tensor = _struct("Tensor", data=c_uint64, is_bfloat16=c_int64)
+_Strided = _struct("StridedTensor", tensor=_Tensor, **_all(c_int64, "batch_stride", "row_stride", "column_stride"))
+_Rule = _struct(
+    "Rule",
+    **_all(c_int64, "subspace", "rank", "stateful", "state_free", "subsets", "stochastic_weight", "stochastic_state"),
+    **_all(c_double, "subset_weight", "sign_tolerance"),
+)
+_View = _struct("View", **_all(c_int64, "batch", "rows", "columns", "transposed"), start=c_int64 * 3)
+_Between = _struct(
+    "Between", **_all(c_uint64, "low", "subset_squares", "row_squares", "delta", "denominator", "sign_floor")
+)
+PackedJob = _struct(
+    "Job",
+    **_all(_Strided, "weight", "grad"),
+    **_all(_Tensor, *_STATE),
+    slots=c_uint64,
+    rule=_Rule,
+    view=_View,
+    scalars=Scalars,
+    noise_key=c_int64,
+    moment_start=c_int64 * 3,
+    between=_Between,
+)
+JOB_BYTES = sizeof(PackedJob)
+
+
+def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | None] | None = None) -> Structure:
+    """All but the scalars and the noise key. `weight` and `grad` are contiguous, or have the shape `job.view.stored`.
+
+    `between` is for a single pass: the float32 tensors that the first writes or the second reads.
+    """
+    rule, view = job.rule, job.view
+    kinds = _STATEFUL.index(rule.stateful), _STATE_FREE.index(rule.state_free), SUBSETS.index(rule.subsets)
+    numbers = rule.subset_weight if rule.subsets else 0.0, rule.sign_tolerance
+    packed = PackedJob(
+        weight=_strided("weight", weight, view),
+        grad=_strided("gradient", grad, view),
+        rule=(
+            SUBSPACES.index(rule.subspace),
+            rule.rank,
+            *kinds,
+            rule.stochastic_weight,
+            rule.stochastic_state,
+            *numbers,
+        ),
+        view=(*view.shape, view.transposed, view.start),
+        moment_start=job.moment_start,
     )
+    for name, size in _state_sizes(job).items():
+        # A single pass leaves low-rank moments alone, and their shard may have any size.
+        if size and not (between and rule.rank and name.startswith("exp_avg")):
+            tensor = job.state[name]
+            dtypes = DTYPES[:1] if name == "subset_sq" and rule.subsets == "rows" else DTYPES
+            setattr(packed, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
+    if rule.subspace == "columns":
+        packed.slots = _contiguous("slots", job.state["slots"], view.shape[0] * view.shape[2], (torch.int32,))
+    for name, small in (between or {}).items():
+        if small is not None:
+            size = view.shape[0] * view.shape[1] * (rule.rank if name in ("low", "delta") else 1)
+            setattr(packed.between, name, _contiguous(name, small, size, DTYPES[:1]))
+    return packed
 
 
-@functools.lru_cache(maxsize=4096)
-def _constants(rule: Rule, view: View) -> tuple[tuple[float, ...], dict[str, int]]:
-    """The fields of Rule and View, and the number of elements of each state tensor."""
-    batch, rows, columns = view.shape
+def _state_sizes(job: Job) -> dict[str, int]:
+    rule, (batch, rows, columns) = job.rule, job.view.shape
     whole, moment = batch * rows * columns, batch * rows * (rule.rank or columns)
-    sizes = {
+    return {
         "exp_avg": moment if rule.stateful else 0,
         "exp_avg_sq": moment if rule.stateful == "adam" else 0,
         "subset_sq": {"rows": batch * rows, "elements": whole}.get(rule.subsets or "", 0),
         "compensation": whole if rule.compensated else 0,
         "basis": batch * columns * rule.rank if rule.subspace == "basis" else 0,
-        "slots": batch * columns if rule.subspace == "columns" else 0,
     }
-    fields = (
-        SUBSPACES.index(rule.subspace),
-        rule.rank,
-        _STATEFUL.index(rule.stateful),
-        _STATE_FREE.index(rule.state_free),
-        SUBSETS.index(rule.subsets),
-        rule.stochastic_weight,
-        rule.stochastic_state,
-        rule.subset_weight if rule.subsets else 0.0,
-        rule.sign_tolerance,
-        *view.shape,
-        view.transposed,
-        *view.start,
-    )
-    return fields, {name: size for name, size in sizes.items() if size}
 
 
-def _addresses(between: Between, job: Job) -> list[int]:
-    rows = job.view.shape[0] * job.view.shape[1]
-    return [
-        0
-        if tensor is None
-        else _contiguous(name, tensor, rows * job.rule.rank if name in ("low", "delta") else rows, DTYPES[:1])
-        for name, tensor in zip(between._fields, between, strict=True)
-    ]
-
-
-def _strided(name: str, tensor: Tensor, view: View) -> tuple[int, ...]:
+def _strided(name: str, tensor: Tensor, view: View) -> tuple[object, ...]:
     _, rows, columns = stored = view.stored
     strides = (rows * columns, columns, 1) if tensor.is_contiguous() else tensor.stride()
-    return _address(name, tensor, math.prod(stored), DTYPES), tensor.dtype is torch.bfloat16, *strides
+    return (_address(name, tensor, math.prod(stored), DTYPES), tensor.dtype is torch.bfloat16), *strides
 
 
 def _contiguous(name: str, tensor: Tensor, size: int, dtypes: tuple[torch.dtype, ...]) -> int:

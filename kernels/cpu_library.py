@@ -63,7 +63,7 @@ def openmp_parallel() -> Callable[..., None] | None:
     return parallel
 
 
-def run(jobs: list[bytes], which_pass: int, threads: int) -> None:
+def run(jobs: list[ctypes.Structure], which_pass: int, threads: int) -> None:
     variant, table = best_variant(), b"".join(jobs)
     # From torch's allocator, so that memory profiles count it, and a failure comes before anything is written.
     scratch = torch.empty(variant.scratch_bytes(table, len(jobs), threads), dtype=torch.uint8, device="cpu")

@@ -1,7 +1,6 @@
 """The Triton backend: compiled on a GPU, and interpreted on CPU tensors. It computes what `backends.reference` does."""
 
-import functools
-import operator
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,11 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frugal_opt.backends.job import BackendUnavailableError, Direction, Job, Signature, Sums
+from frugal_opt.backends.job import BackendUnavailableError, Direction, Job, Signature, Sums, product_jobs
+from frugal_opt.view import View
 
+from .packed_scalars import packed
 from .triton_routes import DTYPES, Phase, Pipeline, Route, route
 from .triton_runtime import runtime_for
-from .triton_table import STATE_NAMES, pack_numbers, pack_step
+from .triton_table import BUFFER_NAMES, STATE_NAMES, Row
 from .triton_tiles import current_tiling
 
 # Jobs share their launches until the buffers between the passes take this much. One job alone may take more.
@@ -23,14 +24,10 @@ _MAX_PROGRAMS = 2**22
 
 _OLDEST_NVIDIA = (8, 0)
 
-# D, L, the denominators, the sums of squares and the sign floors, where the caller owns them.
-Buffers = tuple[Tensor | None, ...]
-
 
 class _Entry(NamedTuple):
-    job: Job
     route: Route
-    addresses: list[int]
+    row: Row
 
 
 @dataclass(slots=True)
@@ -62,8 +59,21 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    if jobs:
-        _run("step", jobs, ())
+    if not jobs:
+        return
+    device, entries = jobs[0].weight.device, []
+    setting = _setting(device)
+    for job in jobs:
+        address = job.grad.data_ptr()
+        key = setting, address % 16 == 0
+        entry = job.memo.get(key) if job.memo and address else None
+        if entry is None:
+            entry = _entry("step", job, setting, {})
+            if job.memo is not None:
+                job.memo[key] = entry
+        entry.row.grad = address
+        entries.append(_for_this_step(entry, job))
+    _run(entries, device)
 
 
 def project(job: Job) -> Sums:
@@ -77,84 +87,89 @@ def project(job: Job) -> Sums:
         low = allocate(batch, rows, rule.rank, dtype=torch.float32, device=device)
     if rule.subsets == "rows" or rule.sign_tolerance:
         squares = torch.empty(batch, rows, dtype=torch.float32, device=device)
-    _run("project", [job], (None, low, None, squares, None))
+    _run([_entry("project", job, _setting(device), {"low": low, "squares": squares})], device)
     if squares is None or rule.subsets != "rows":
         return Sums(low, None, squares)
     return Sums(low, squares.view(job.state["subset_sq"].shape), squares.clone() if rule.sign_tolerance else None)
 
 
 def apply(job: Job, direction: Direction) -> None:
-    _run("apply", [job], (direction.delta, direction.low, direction.denominator, None, direction.sign_floor))
+    device = job.weight.device
+    _run([_for_this_step(_entry("apply", job, _setting(device), direction._asdict()), job)], device)
 
 
-def _run(phase: Phase, jobs: list[Job], buffers: Buffers) -> None:
-    device = jobs[0].weight.device
-    given = [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
-    waves = _waves(_entries(phase, jobs, given))
-    runtime = runtime_for(device)
+def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
+    device, setting = factors.device, _setting(factors.device)
+    products = torch.empty(len(factors), view.shape[1], factors.shape[2], dtype=torch.float32, device=device)
+    factors = factors.to(tensors[0].dtype)  # the kernel would narrow them too, but again for each tile
+    pairs = zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True)
+    _run([_entry("project", job, setting, {"low": product}) for job, product in pairs], device)
+    return products
+
+
+def _setting(device: torch.device) -> tuple[str, bool]:
+    """The tiling, and whether TF32 is allowed."""
+    # Every way to set torch's precision shows here. Its older getters raise once the newer setters are used.
+    return current_tiling(device.type), torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
+
+
+def _entry(phase: Phase, job: Job, setting: tuple[str, bool], buffers: dict[str, Tensor | None]) -> _Entry:
+    """`buffers` lie between the passes. A whole step takes them from the scratch space."""
+    weight, grad = job.weight, job.grad
+    matrices = {"weight": weight.data_ptr(), "grad": grad.data_ptr()}
+    if not all(matrices.values()):
+        raise BackendUnavailableError(
+            f"The triton backend needs tensors that own their memory, and got a {type(weight).__name__} with a "
+            f"{type(grad).__name__} gradient on {weight.device}. Use backend='torch'."
+        )
+    state = {name: job.state.get(name) for name in STATE_NAMES}
+    others = {name: tensor.data_ptr() for name, tensor in (state | buffers).items() if tensor is not None}
+    way = route(
+        phase,
+        *setting,
+        job.rule,
+        job.view,
+        job.moment_start,
+        weight.shape,
+        weight.stride(),
+        grad.stride(),
+        weight.dtype,
+        grad.dtype,
+        tuple([None if tensor is None else tensor.dtype for tensor in state.values()]),
+        math.gcd(*matrices.values()) % 16 == 0,
+        math.gcd(*others.values()) % 16 == 0,
+    )
+    row = Row.from_buffer_copy(way.row)
+    for name, address in (matrices | others).items():
+        setattr(row, name, address)
+    return _Entry(way, row)
+
+
+def _for_this_step(entry: _Entry, job: Job) -> _Entry:
+    row = entry.row
+    row.scalars, row.noise_key = packed(job.scalars), job.noise_key
+    row.skip = 0 if job.skip is None else job.skip.data_ptr()
+    return entry
+
+
+def _run(entries: list[_Entry], device: torch.device) -> None:
+    waves, runtime = _waves(entries), runtime_for(device)
     with runtime.active():
         launches = [runtime.load(wave.pipeline) for wave in waves]
         # Both tensors are freed on return. That is safe, since their memory is reused in the order of this stream.
         scratch = torch.empty(max(wave.scratch_bytes for wave in waves), dtype=torch.uint8, device=device)
         words = bytearray()
-        spans = [(len(words) // 8, _append_rows(words, wave, scratch.data_ptr(), given)) for wave in waves]
+        spans = [(len(words) // 8, _append_rows(words, wave, scratch.data_ptr())) for wave in waves]
         table = runtime.upload(words)
         for wave, passes, (start, programs) in zip(waves, launches, spans, strict=True):
             for launch, count in zip(passes, programs, strict=False):
                 launch(count, table, start, len(wave.entries))
 
 
-def _entries(phase: Phase, jobs: list[Job], given: list[int]) -> list[_Entry]:
-    tiling, tf32 = current_tiling(jobs[0].weight.device.type), _allows_tf32()
-    given_bits = functools.reduce(operator.or_, given, 0)
-    entries = []
-    for job in jobs:
-        weight, grad = job.weight, job.grad
-        addresses = [weight.data_ptr(), grad.data_ptr()]
-        if not all(addresses):
-            raise BackendUnavailableError(
-                f"The triton backend needs tensors that own their memory, and got a {type(weight).__name__} with a "
-                f"{type(grad).__name__} gradient on {weight.device}. Use backend='torch'."
-            )
-        dtypes: list[torch.dtype | None] = []
-        state_bits = given_bits
-        for tensor in map(job.state.get, STATE_NAMES):
-            if tensor is None:
-                addresses.append(0)
-                dtypes.append(None)
-            else:
-                addresses.append(tensor.data_ptr())
-                dtypes.append(tensor.dtype)
-                state_bits |= addresses[-1]
-        way = route(
-            phase,
-            tiling,
-            tf32,
-            job.rule,
-            job.view,
-            job.moment_start,
-            weight.shape,
-            weight.stride(),
-            grad.stride(),
-            weight.dtype,
-            grad.dtype,
-            tuple(dtypes),
-            (addresses[0] | addresses[1]) % 16 == 0,
-            state_bits % 16 == 0,
-        )
-        entries.append(_Entry(job, way, addresses))
-    return entries
-
-
-def _allows_tf32() -> bool:
-    # Every way to set torch's precision shows here. Its older getters raise once the newer setters are used.
-    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
-
-
 def _waves(entries: list[_Entry]) -> list[_Wave]:
     waves: dict[Pipeline, list[_Wave]] = defaultdict(list)
     for entry in entries:
-        pipeline, programs, _, scratch_bytes, _ = entry.route
+        pipeline, programs, _, scratch_bytes, _, _ = entry.route
         same, most = waves[pipeline], max(programs)
         if not same or (
             same[-1].scratch_bytes + scratch_bytes > SCRATCH_BYTES or same[-1].most_programs + most > _MAX_PROGRAMS
@@ -167,15 +182,16 @@ def _waves(entries: list[_Entry]) -> list[_Wave]:
     return [wave for same in waves.values() for wave in same]
 
 
-def _append_rows(words: bytearray, wave: _Wave, scratch: int, given: list[int]) -> tuple[int, int, int]:
+def _append_rows(words: bytearray, wave: _Wave, scratch: int) -> tuple[int, int, int]:
     """Returns how many programs each pass has."""
     first = second = third = 0
-    for job, (_, programs, offsets, scratch_bytes, constants), addresses in wave.entries:
-        buffers = given or [scratch + offset for offset in offsets]
-        skip = 0 if job.skip is None else job.skip.data_ptr()
-        words += pack_step(first, second, third, *addresses, *buffers, job.noise_key, skip)
-        words += pack_numbers(job.numbers)
-        words += constants
+    for (_, programs, offsets, scratch_bytes, _, inner_dimensions), row in wave.entries:
+        row.first_programs = first, second, third
+        if scratch_bytes:
+            for name, offset in zip(BUFFER_NAMES, offsets, strict=True):
+                setattr(row, name, scratch + offset)
+        words += row
+        words += inner_dimensions
         first, second, third = first + programs[0], second + programs[1], third + programs[2]
         scratch += scratch_bytes
     return first, second, third

@@ -49,7 +49,6 @@ from .triton_table import (
     DENOMINATOR,
     EXP_AVG,
     EXP_AVG_SQ,
-    FREE_SCALE,
     GRAD,
     GRAD_STRIDES,
     LOW,
@@ -58,6 +57,7 @@ from .triton_table import (
     SIGN_FLOOR,
     SIGN_TOLERANCE,
     SQUARES,
+    STATE_FREE_LR_SCALE,
     find_job,
     is_skipped,
     number,
@@ -158,12 +158,12 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
     grad = widen(grad)
 
     if F.state_free == "sgd":
-        change += grad * number(job, FREE_SCALE)
+        change += grad * number(job, STATE_FREE_LR_SCALE)
     elif F.state_free == "sign":
         floors, in_rows = row_pointers(job, place[0], place[1], SIGN_FLOOR, F)
         floor = by_row(tl.load(floors, in_rows) * number(job, SIGN_TOLERANCE), F)
         remainder = grad - kept
-        change += tl.where(tl.abs(remainder) <= floor, 0.0, sign(remainder)) * number(job, FREE_SCALE)
+        change += tl.where(tl.abs(remainder) <= floor, 0.0, sign(remainder)) * number(job, STATE_FREE_LR_SCALE)
     if F.subsets == "rows":
         change *= _row_scales(job, place, F)
     move_weight(job, place, mask, weight, grad, change, F)
@@ -191,7 +191,7 @@ def _elementwise_step(job: tl.tensor, place: tl.tuple, row_scales: tl.tensor, F:
         )
         change = stateful(job, grad, moments, mask, tile_indices(job, place, F), F)
     elif F.subspace == "empty":
-        change = (sign(grad) if F.state_free == "sign" else grad) * number(job, FREE_SCALE)
+        change = (sign(grad) if F.state_free == "sign" else grad) * number(job, STATE_FREE_LR_SCALE)
     else:
         change = _selected_change(job, place, mask, grad, F)
     if F.subsets == "rows":
@@ -211,11 +211,11 @@ def _selected_change(job: tl.tensor, place: tl.tuple, mask: tl.tensor, grad: tl.
     else:
         delta = tl.load(pointer(job, DELTA, tl.float32, 1) + offsets, selected)
     if F.state_free == "sign":
-        change = tl.where(selected, delta, sign(grad) * number(job, FREE_SCALE))
+        change = tl.where(selected, delta, sign(grad) * number(job, STATE_FREE_LR_SCALE))
     else:
         change = tl.where(selected, delta, 0.0)
         if F.state_free == "sgd":
-            change += grad * number(job, FREE_SCALE)
+            change += grad * number(job, STATE_FREE_LR_SCALE)
     return change
 
 

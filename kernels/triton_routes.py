@@ -5,6 +5,7 @@ That is a pure function of the job alone, so a parameter's result never depends 
 
 import functools
 import math
+from array import array
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from frugal_opt.view import Triple, View
 
 from . import triton_kernels as kernels
 from .triton_primitives import DeviceFunction
-from .triton_table import MAX_PASSES, STATE_NAMES, pack_constants
+from .triton_table import MAX_PASSES, STATE_NAMES, Row
 from .triton_tiles import TILINGS, Tile, Tiling
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -110,9 +111,10 @@ class Pipeline:
 class Route(NamedTuple):
     pipeline: Pipeline
     programs: tuple[int, ...]  # in each of MAX_PASSES
-    scratch_offsets: tuple[int, ...]  # of D, L, the denominators, the sums of squares and the sign floors
+    scratch_offsets: tuple[int, ...]  # in the order of BUFFER_NAMES
     scratch_bytes: int
-    constants: bytes  # the end of the job's row in the table
+    row: bytes  # the job's row in the table, with no address and no scalar in it yet
+    inner_dimensions: bytes  # what follows the row
 
 
 _pipeline = functools.cache(Pipeline)
@@ -137,11 +139,13 @@ def route(*fields: object) -> Route:
         tolerance = max(tolerance, ROUNDED_SIGN_TOLERANCE)
     if tolerance and not form.fused:
         tolerance /= rule.sign_tolerance  # the caller's floors hold that much already
-    subset_weight = rule.subset_weight if rule.subsets == "rows" else 1.0
-    all_strides = (*strides, *(word for dimension in inner_dimensions for word in dimension))
-    constants = pack_constants(view, rule.rank, request.moment_start, all_strides, subset_weight, tolerance)
+    row = Row(rank=rule.rank, whole_columns=view.whole[2], start=view.start, moment_start=request.moment_start)
+    _, row.rows, row.columns = view.shape
+    row.weight_strides, row.grad_strides, row.state_strides = strides[:2], strides[2:4], strides[4:]
+    row.subset_weight, row.sign_tolerance = rule.subset_weight if rule.subsets == "rows" else 1.0, tolerance
+    inner = array("q", [word for dimension in inner_dimensions for word in dimension]).tobytes()
     *offsets, scratch_bytes = _scratch(form, view, rule.rank)
-    return Route(_pipeline(builds), tuple(programs), tuple(offsets), scratch_bytes, constants)
+    return Route(_pipeline(builds), tuple(programs), tuple(offsets), scratch_bytes, bytes(row), inner)
 
 
 def _strides(request: Request) -> tuple[tuple[int, ...], list[Triple]]:

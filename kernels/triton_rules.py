@@ -11,18 +11,18 @@ from .triton_table import (
     BETA1,
     BETA2,
     COMPENSATION,
-    CORRECTED_SCALE,
+    CORRECTION1,
+    CORRECTION2,
     DECAY,
     EPS,
-    FREE_SCALE,
     GAIN1,
     GAIN2,
     LR,
     NOISE_KEY,
-    ROOT_CORRECTION2,
-    ROOT_SUBSET_CORRECTION,
     SCALE,
     START,
+    STATE_FREE_LR_SCALE,
+    SUBSET_CORRECTION,
     SUBSET_GAIN,
     SUBSET_KEEP,
     SUBSET_SQ,
@@ -100,12 +100,12 @@ def stateful(
     first = old * number(job, BETA2) + grad * number(job, GAIN2) if F.stateful == "lion" else blend
     tl.store(moments[0], _rounded(job, first, indices, EXP_AVG_STREAM, F.exp_avg, F.stochastic_state), mask)
     if F.stateful == "adam":
-        denominator = tl.sqrt(second) * number(job, ROOT_CORRECTION2) + number(job, EPS)
-        direction = first / denominator * number(job, CORRECTED_SCALE)
+        denominator = tl.sqrt(second) * tl.rsqrt(number(job, CORRECTION2)) + number(job, EPS)
+        direction = first / denominator * (number(job, SCALE) / number(job, CORRECTION1))
     elif F.stateful == "lion":
         direction = sign(blend) * number(job, SCALE)
     else:
-        direction = first * number(job, CORRECTED_SCALE)
+        direction = first * (number(job, SCALE) / number(job, CORRECTION1))
     return direction
 
 
@@ -115,14 +115,14 @@ def low_rank_delta(
 ) -> tl.tensor:
     delta = stateful(job, low, moments, mask, indices, F)
     if F.state_free == "sgd":
-        delta -= low * number(job, FREE_SCALE)
+        delta -= low * number(job, STATE_FREE_LR_SCALE)
     return delta
 
 
 @DeviceFunction
 def _shared_step_size(job: tl.tensor, stored: tl.tensor, squares: tl.tensor) -> tl.tuple:
     second = stored * number(job, SUBSET_KEEP) + squares * (number(job, SUBSET_GAIN) * number(job, SUBSET_WEIGHT))
-    return second, tl.sqrt(second) * number(job, ROOT_SUBSET_CORRECTION) + number(job, EPS)
+    return second, tl.sqrt(second) * tl.rsqrt(number(job, SUBSET_CORRECTION)) + number(job, EPS)
 
 
 @DeviceFunction

@@ -3,71 +3,54 @@
 Addresses, sizes and scalars are all data in it, so none of them is compiled in and no new value causes a recompilation.
 """
 
-import functools
-import math
-import struct
-from array import array
+from ctypes import Structure, c_float, c_int64, sizeof
 
 import triton.language as tl
 
-from frugal_opt.backends.job import Numbers
-from frugal_opt.view import Triple, View
-
+from .packed_scalars import Scalars
 from .triton_primitives import DeviceFunction, aligned_pointer
 
 STATE_NAMES = ("exp_avg", "exp_avg_sq", "subset_sq", "compensation", "basis", "slots", "shifts")
+BUFFER_NAMES = ("delta", "low", "denominator", "squares", "sign_floor")  # what lies between the passes
 MAX_PASSES = 3
 
 
-def _fields(first: int, count: int) -> list[tl.constexpr]:
-    return [tl.constexpr(index) for index in range(first, first + count)]
+class Row(Structure):
+    """After it follow, for each inner dimension and the fastest first: size, weight's stride, gradient's stride."""
 
-
-# Words that change at each step. The first three are the job's first program in each pass.
-WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, SUBSET_SQ, COMPENSATION, BASIS, SLOTS, SHIFTS = _fields(3, 9)
-DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR, NOISE_KEY, SKIP = _fields(12, 7)
-pack_step = struct.Struct("=19Q").pack
-
-# Words 19 to 26 are float32 values, two to a word, and these fields count in halves.
-LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS, SCALE, FREE_SCALE = _fields(38, 9)
-CORRECTED_SCALE, ROOT_CORRECTION2, SUBSET_KEEP, SUBSET_GAIN, ROOT_SUBSET_CORRECTION = _fields(47, 5)
-SUBSET_WEIGHT, SIGN_TOLERANCE = _fields(52, 2)
-
-# Words that stay the same from step to step.
-ROWS, COLUMNS, RANK, WHOLE_COLUMNS = _fields(27, 4)
-START, MOMENT_START = tl.constexpr(31), tl.constexpr(34)  # batch, row, column
-WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = (tl.constexpr(at) for at in (37, 39, 41))  # of a matrix, of a stored row
-INNER_DIMENSIONS = tl.constexpr(43)  # size, weight's stride and gradient's stride of each, the fastest first
-
-
-@functools.lru_cache(maxsize=64)
-def pack_numbers(numbers: Numbers) -> bytes:
-    """Differences from 1 are taken here, in float64: in float32, 1 - 0.999 is wrong in its fifth digit."""
-    values = (
-        numbers.lr,
-        numbers.decay,
-        numbers.beta1,
-        1 - numbers.beta1,
-        numbers.beta2,
-        1 - numbers.beta2,
-        numbers.eps,
-        numbers.scale,
-        numbers.free_scale,
-        numbers.scale / numbers.correction1,
-        1 / math.sqrt(numbers.correction2),
-        numbers.subset_keep,
-        numbers.subset_gain,
-        1 / math.sqrt(numbers.subset_correction),
+    _fields_ = (
+        ("first_programs", c_int64 * MAX_PASSES),
+        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *BUFFER_NAMES, "noise_key", "skip")),
+        *((name, c_int64) for name in ("rows", "columns", "rank", "whole_columns")),
+        *((name, c_int64 * 3) for name in ("start", "moment_start")),  # batch, row, column
+        *((f"{name}_strides", c_int64 * 2) for name in ("weight", "grad", "state")),  # of a matrix, of a stored row
+        ("scalars", Scalars),
+        ("subset_weight", c_float),
+        ("sign_tolerance", c_float),
     )
-    return array("f", values).tobytes()
 
 
-def pack_constants(
-    view: View, rank: int, moment_start: Triple, strides: tuple[int, ...], subset_weight: float, sign_tolerance: float
-) -> bytes:
-    """`strides` is all from WEIGHT_STRIDES on."""
-    words = (*view.shape[1:], rank, view.whole[2], *view.start, *moment_start, *strides)
-    return array("f", (subset_weight, sign_tolerance)).tobytes() + array("q", words).tobytes()
+# The kernels take each place from a constant of its own, since Triton's cache would not notice a change of any other.
+def _words(names: str) -> list[tl.constexpr]:
+    return [tl.constexpr(getattr(Row, name).offset // 8) for name in names.split()]
+
+
+def _floats(names: str, structure: type = Scalars, offset: int = Row.scalars.offset) -> list[tl.constexpr]:
+    return [tl.constexpr((offset + getattr(structure, name).offset) // 4) for name in names.split()]
+
+
+FIRST_PROGRAMS, WEIGHT, GRAD, NOISE_KEY, SKIP = _words("first_programs weight grad noise_key skip")
+EXP_AVG, EXP_AVG_SQ, SUBSET_SQ, COMPENSATION = _words("exp_avg exp_avg_sq subset_sq compensation")
+BASIS, SLOTS, SHIFTS = _words("basis slots shifts")
+DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
+ROWS, COLUMNS, RANK, WHOLE_COLUMNS, START, MOMENT_START = _words("rows columns rank whole_columns start moment_start")
+WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = _words("weight_strides grad_strides state_strides")
+INNER_DIMENSIONS = tl.constexpr(sizeof(Row) // 8)
+
+LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS = _floats("lr decay beta1 gain1 beta2 gain2 eps")
+CORRECTION1, CORRECTION2, SCALE, STATE_FREE_LR_SCALE = _floats("correction1 correction2 scale state_free_lr_scale")
+SUBSET_KEEP, SUBSET_GAIN, SUBSET_CORRECTION = _floats("subset_keep subset_gain subset_correction")
+SUBSET_WEIGHT, SIGN_TOLERANCE = _floats("subset_weight sign_tolerance", Row, 0)
 
 
 @DeviceFunction
@@ -78,9 +61,10 @@ def find_job(table: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tuple:
     while count > 1:
         half = count >> 1
         middle = job + half * (INNER_DIMENSIONS + 3 * F.inner_dimensions)
-        job += tl.where(tl.load(middle + F.position) <= program, half, 0) * (INNER_DIMENSIONS + 3 * F.inner_dimensions)
+        ahead = tl.where(tl.load(middle + FIRST_PROGRAMS + F.position) <= program, half, 0)
+        job += ahead * (INNER_DIMENSIONS + 3 * F.inner_dimensions)
         count -= half
-    return job, program - tl.load(job + F.position).to(tl.int32)
+    return job, program - tl.load(job + FIRST_PROGRAMS + F.position).to(tl.int32)
 
 
 @DeviceFunction

@@ -12,7 +12,7 @@ use_environment() {
     unset PYTHONDONTWRITEBYTECODE  # pip compiles nothing below, so modules are compiled as they are first imported
 
     local fingerprint
-    fingerprint=$(cat pyproject.toml setup.py "$constraints" $(find kernels -name '*.[ch]' -o -name '*.[ch]pp' | sort) | cksum)
+    fingerprint=$(cat pyproject.toml setup.py frugal_opt/specs/scalars.py "$constraints" $(find kernels -name '*.[ch]' -o -name '*.[ch]pp' | sort) | cksum)
     if [ "$(cat "$1/installed" 2>/dev/null)" != "$fingerprint" ]; then
         echo "Installing into $1 ..." >&2
         pip install --quiet --no-compile --constraint "$constraints" torch

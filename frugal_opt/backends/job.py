@@ -1,11 +1,12 @@
 """What the core hands to a backend: local tensors and numbers, and nothing about optimizers."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.view import Triple, View
 
 Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided"]
@@ -45,23 +46,6 @@ class Rule(NamedTuple):
         return 1 / self.subset_size if self.subset_mean else 1.0
 
 
-class Numbers(NamedTuple):
-    """The scalars of one step. They are arguments of a kernel, never compiled into it."""
-
-    lr: float  # negative when maximising
-    decay: float  # 1 - lr * weight_decay
-    beta1: float
-    beta2: float
-    eps: float
-    correction1: float  # the bias corrections are divisors: 1 - beta ** steps, or 1
-    correction2: float
-    scale: float
-    free_scale: float
-    subset_keep: float  # subset_sq = keep * subset_sq + gain * subset_weight * sum of squares
-    subset_gain: float
-    subset_correction: float
-
-
 @dataclass(slots=True)
 class Job:
     """One step of one parameter. `weight` and `grad` have the stored shape, with any strides."""
@@ -71,10 +55,20 @@ class Job:
     state: dict[str, Tensor]
     rule: Rule
     view: View
-    numbers: Numbers
+    scalars: StepScalars
     noise_key: int  # 32 bits
     moment_start: Triple  # where the local low-rank moments begin in the whole ones
     skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
+    # Where `step` may keep what it has worked out about this job. The core hands the same dict over for as long as
+    # nothing changes but the tensors' values, the gradient's address, the scalars, the noise key and `skip`.
+    memo: dict[Any, Any] | None = None
+
+
+def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job]:
+    """Jobs whose first pass is what `multiply` computes."""
+    rule, scalars = Rule("basis", rank=factors.shape[2]), StepScalars._make(0.0 for _ in StepScalars._fields)
+    pairs = zip(tensors, factors.split(view.shape[0]), strict=True)
+    return [Job(tensor, tensor, {"basis": factor}, rule, view, scalars, 0, (0, 0, 0)) for tensor, factor in pairs]
 
 
 class Sums(NamedTuple):
@@ -125,3 +119,6 @@ class Backend(Protocol):
 
     def apply(self, job: Job, direction: Direction) -> None:
         """The second pass alone."""
+
+    def multiply(self, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
+        """`view.of(tensor) @ factor` for each tensor, as one batch, like `factors`. Refreshes are made of this."""

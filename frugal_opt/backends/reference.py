@@ -2,7 +2,7 @@
 
     L = down(G)
     R = G - up(L)
-    U = scale * up(stateful(L)) + free_scale * free(R)
+    U = scale * up(stateful(L)) + state_free_lr_scale * free(R)
     U = U / (sqrt(v) + eps)                                only with subsets
     W = decay * W - lr * U
 
@@ -12,14 +12,16 @@ two. State that is as large as the weight is updated in `apply`, piece by piece.
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from frugal_opt.backends import maps
-from frugal_opt.backends.job import Direction, Job, Numbers, Signature, Sums
+from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs
 from frugal_opt.rounding import round_stochastically
-from frugal_opt.view import Piece, Triple, pieces
+from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.view import Piece, Triple, View, pieces
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -76,20 +78,20 @@ def project(job: Job) -> Sums:
 
 def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direction:
     """`matrix_squares` (batch,) is each whole matrix's sum of squares, where other shards hold some of its rows."""
-    rule, numbers = job.rule, job.numbers
+    rule, scalars = job.rule, job.scalars
     delta = low = denominator = sign_floor = None
     if sums.low is not None:
         low = saturated(sums.low).contiguous()
         moments = {name: job.state[name].view(low.shape) for name in MOMENTS if name in job.state}
         delta = _stateful(job, low, moments, job.moment_start)
         if rule.state_free == "sgd":  # up(S) + R = G + up(S - L), which saves a product
-            delta.sub_(low, alpha=numbers.free_scale)
+            delta.sub_(low, alpha=scalars.state_free_lr_scale)
     if sums.subset_squares is not None:
         squares = sums.subset_squares
         if rule.subsets == "runs" and rule.subset_mean:
             squares[-1] *= rule.subset_size / ((math.prod(job.view.whole) - 1) % rule.subset_size + 1)
         second_moment = _working(job, job.state["subset_sq"], dtype=squares.dtype)
-        denominator = _shared_step_size(second_moment, squares, rule.subset_weight, numbers)
+        denominator = _shared_step_size(second_moment, squares, rule.subset_weight, scalars)
         _store(job, "subset_sq", job.state["subset_sq"], second_moment, job.view.start)
     if sums.row_squares is not None:
         _, rows, columns = job.view.whole
@@ -100,7 +102,7 @@ def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direct
 
 
 def apply(job: Job, direction: Direction) -> None:
-    rule, numbers, view = job.rule, job.numbers, job.view
+    rule, scalars, view = job.rule, job.scalars, job.view
     dtype = arithmetic_dtype(job.weight.dtype)
     weights, grads, subspace = view.of(job.weight), view.of(job.grad), maps.SubspaceMaps(job, dtype)
     if rule.subspace == "two_sided":
@@ -113,14 +115,18 @@ def apply(job: Job, direction: Direction) -> None:
             moments = {name: view.of(job.state[name])[piece] for name in MOMENTS if name in job.state}
             change = _stateful(job, grad, moments, start)
         elif rule.subspace == "empty":
-            change = grad.sign().mul_(numbers.free_scale) if rule.state_free == "sign" else grad * numbers.free_scale
+            change = (
+                grad.sign().mul_(scalars.state_free_lr_scale)
+                if rule.state_free == "sign"
+                else grad * scalars.state_free_lr_scale
+            )
         else:
             change = _low_rank_change(job, grad, direction, subspace, piece)
 
         if rule.subsets == "elements":
             stored = view.of(job.state["subset_sq"])[piece]
             second_moment = _working(job, stored, dtype)
-            change.div_(_shared_step_size(second_moment, grad.square(), 1.0, numbers))
+            change.div_(_shared_step_size(second_moment, grad.square(), 1.0, scalars))
             _store(job, "subset_sq", stored, second_moment, start)
         elif direction.denominator is not None:
             change.div_(maps.from_subsets(direction.denominator, job, piece))
@@ -128,6 +134,10 @@ def apply(job: Job, direction: Direction) -> None:
         compensation = view.of(job.state["compensation"])[piece] if rule.compensated else None
         _move_weight(job, weights[piece], compensation, change, start)
     view.write_back(job.weight, weights)
+
+
+def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
+    return torch.cat([cast(Tensor, project(job).low) for job in product_jobs(tensors, view, factors)])
 
 
 def _to_rows(direction: Direction, row_basis: Tensor) -> Direction:
@@ -139,7 +149,7 @@ def _low_rank_change(job: Job, grad: Tensor, direction: Direction, subspace: map
     assert direction.delta is not None
     change = subspace.up(direction.delta[piece], piece)
     if job.rule.state_free == "sgd":
-        change.add_(grad, alpha=job.numbers.free_scale)
+        change.add_(grad, alpha=job.scalars.state_free_lr_scale)
     elif direction.low is not None:
         if direction.sign_floor is None:  # a selection: the remainder is all that was not selected
             signs = grad.sign().masked_fill_(maps.slots_of(job, piece) < job.rule.rank, 0)
@@ -149,43 +159,43 @@ def _low_rank_change(job: Job, grad: Tensor, direction: Direction, subspace: map
             if grad.is_cuda and grad.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
                 floor = floor * max(1.0, _TF32_SIGN_TOLERANCE / job.rule.sign_tolerance)
             signs = remainder.sign().masked_fill_(remainder.abs() <= floor, 0)
-        change.add_(signs, alpha=job.numbers.free_scale)
+        change.add_(signs, alpha=job.scalars.state_free_lr_scale)
     return change
 
 
 def _stateful(job: Job, grad: Tensor, stored: Mapping[str, Tensor], start: Triple) -> Tensor:
     """Updates the moments, and returns `scale` times the state-full rule's direction."""
-    numbers = job.numbers
+    scalars = job.scalars
     moments = {name: _working(job, moment, grad.dtype) for name, moment in stored.items()}
     first = moments["exp_avg"]
     if job.rule.stateful == "lion":
-        direction = first.mul(numbers.beta1).add_(grad, alpha=1 - numbers.beta1).sign_().mul_(numbers.scale)
-        first.mul_(numbers.beta2).add_(grad, alpha=1 - numbers.beta2)
+        direction = first.mul(scalars.beta1).add_(grad, alpha=scalars.gain1).sign_().mul_(scalars.scale)
+        first.mul_(scalars.beta2).add_(grad, alpha=scalars.gain2)
     else:
-        first.mul_(numbers.beta1).add_(grad, alpha=1 - numbers.beta1)
+        first.mul_(scalars.beta1).add_(grad, alpha=scalars.gain1)
         if job.rule.stateful == "adam":
-            second = moments["exp_avg_sq"].mul_(numbers.beta2).addcmul_(grad, grad, value=1 - numbers.beta2)
-            denominator = second.sqrt().div_(math.sqrt(numbers.correction2)).add_(numbers.eps)
-            direction = torch.div(first, denominator, out=denominator).mul_(numbers.scale / numbers.correction1)
+            second = moments["exp_avg_sq"].mul_(scalars.beta2).addcmul_(grad, grad, value=scalars.gain2)
+            denominator = second.sqrt().div_(math.sqrt(scalars.correction2)).add_(scalars.eps)
+            direction = torch.div(first, denominator, out=denominator).mul_(scalars.scale / scalars.correction1)
         else:
-            direction = first * (numbers.scale / numbers.correction1)
+            direction = first * (scalars.scale / scalars.correction1)
     for name, moment in moments.items():
         _store(job, name, stored[name], moment, start)
     return direction
 
 
-def _shared_step_size(second_moment: Tensor, squares: Tensor, subset_weight: float, numbers: Numbers) -> Tensor:
-    second_moment.mul_(numbers.subset_keep).add_(squares, alpha=numbers.subset_gain * subset_weight)
-    return second_moment.sqrt().div_(math.sqrt(numbers.subset_correction)).add_(numbers.eps)
+def _shared_step_size(second_moment: Tensor, squares: Tensor, subset_weight: float, scalars: StepScalars) -> Tensor:
+    second_moment.mul_(scalars.subset_keep).add_(squares, alpha=scalars.subset_gain * subset_weight)
+    return second_moment.sqrt().div_(math.sqrt(scalars.subset_correction)).add_(scalars.eps)
 
 
 def _move_weight(job: Job, stored: Tensor, compensation: Tensor | None, change: Tensor, start: Triple) -> None:
     weight = _working(job, stored, change.dtype)
     if compensation is not None:
         weight.add_(compensation)
-    if job.numbers.decay != 1:
-        weight.mul_(job.numbers.decay)
-    weight.add_(change, alpha=-job.numbers.lr)
+    if job.scalars.decay != 1:
+        weight.mul_(job.scalars.decay)
+    weight.add_(change, alpha=-job.scalars.lr)
     _store(job, "weight", stored, weight, start)
     if compensation is not None:
         _store(job, "compensation", compensation, weight.sub_(stored), start)

@@ -14,12 +14,13 @@ struct PackedBasis {
     Panels up{};            // P^T, where the view is the stored orientation
     float* rows = nullptr;  // P row by row, where the view is transposed
     Index row_stride;
-    float* row_squares;  // of the whole gradient, for the sign's floor
+    float* row_squares = nullptr;  // of the whole gradient, for the sign's floor
 
     PackedBasis(const Job& job, Arena&& arena) : PackedBasis(job, arena) {}
 
     PackedBasis(const Job& job, Arena& arena)
         : down(Panels::take(arena, job.view.columns, job.rule.rank)), row_stride(padded(job.rule.rank)) {
+        if (!goes_up(job)) return;
         if (job.view.transposed) {
             rows = arena.take<float>(round_up(job.view.columns, TILE_ROWS) * row_stride);
         } else {
@@ -28,6 +29,8 @@ struct PackedBasis {
         row_squares = arena.take<float>(job.rule.sign_tolerance ? job.view.rows : 0);
     }
 
+    // A job with no rule only asks for G P.
+    static bool goes_up(const Job& job) { return job.rule.stateful != Stateful::none; }
     static Index stretches(const Job& job) { return divide_up(job.view.columns, STRETCH); }
     static Index packing_floats(const Job& job) { return PANEL * padded(job.rule.rank); }
 
@@ -37,7 +40,7 @@ struct PackedBasis {
         const Matrix<Storage::any> basis(contiguous(job.basis, columns, rank), batch, {});
         for (Index first = stretch * STRETCH; first < end; first += PANEL) {
             const Index count = smaller(PANEL, end - first);
-            float* const copies = job.view.transposed ? rows + first * row_stride : buffer;
+            float* const copies = goes_up(job) && job.view.transposed ? rows + first * row_stride : buffer;
             for (Index row = 0; row < count; ++row) {
                 float* const copy = copies + row * row_stride;
                 copy_line(basis.line(first + row), rank, copy);
@@ -45,7 +48,7 @@ struct PackedBasis {
                     store(down.row(first + row, at - at % PANEL) + at % PANEL, load(copy + at));
                 }
             }
-            if (!job.view.transposed) up.pack_transposed(copies, row_stride, first, count);
+            if (goes_up(job) && !job.view.transposed) up.pack_transposed(copies, row_stride, first, count);
         }
     }
 };
@@ -161,7 +164,7 @@ struct Basis {
                         const Floats remainder = grad - load(up_low + at);
                         grad = magnitude(remainder) <= floors.read(at) ? Floats{} : sign(remainder);
                     }
-                    return multiply_add(rules.free_scale, grad, load(up_delta + at));
+                    return multiply_add(rules.state_free_lr_scale, grad, load(up_delta + at));
                 };
                 block.template write_row<false>(rules, tile.row + row, tile.column, tile.columns, change);
             }

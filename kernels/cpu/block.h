@@ -42,7 +42,7 @@ struct Block {
     // Only takes scratch space, for `held_rows` view rows at a time. `open` reads the job's tensors.
     Block(const Job& job, Index batch, const Box& box, Index held_rows, Arena& arena)
         : job(job),
-          rules(job.rule, job.numbers),
+          rules(job.rule, job.scalars),
           batch(batch),
           box(box),
           transposed(runs_down(job)),
@@ -131,7 +131,7 @@ struct Block {
                 const Floats direction = local.stateful_direction(value, first, second, at, lanes);
                 const bool has_sgd = local.state_free == StateFree::sgd;
                 store(low_row + at, value);
-                store(delta_row + at, has_sgd ? multiply_add(-local.free_scale, value, direction) : direction);
+                store(delta_row + at, has_sgd ? multiply_add(-local.state_free_lr_scale, value, direction) : direction);
             });
         }
     }

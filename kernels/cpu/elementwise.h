@@ -33,7 +33,7 @@ struct Elementwise {
         const Index ahead = block.ahead(block.exp_avg);
         auto change = [&](Floats grad, Index at, Index count) INLINE_LAMBDA {
             if (rules.stateful == Stateful::none) {
-                return (rules.state_free == StateFree::sign ? sign(grad) : grad) * rules.free_scale;
+                return (rules.state_free == StateFree::sign ? sign(grad) : grad) * rules.state_free_lr_scale;
             }
             prefetch(first.address(at) + ahead);
             if (rules.stateful == Stateful::adam) prefetch(second.address(at) + ahead);

@@ -1,4 +1,4 @@
-// What Python hands over. kernels/cpu_jobs.py packs these structs field by field, and every field is 8 bytes wide.
+// What Python hands over. kernels/cpu_jobs.py fills these structs, and a test compares the two field by field.
 // The mathematics is that of frugal_opt/backends/reference.py, under the same names.
 #pragma once
 
@@ -40,9 +40,9 @@ struct View {
     Index start[3];
 };
 
-struct Numbers {
-    double lr, decay, beta1, beta2, eps, correction1, correction2, scale, free_scale;
-    double subset_keep, subset_gain, subset_correction;
+// The build defines STEP_SCALARS as the fields of frugal_opt/specs/scalars.py.
+struct Scalars {
+    float STEP_SCALARS;
 };
 
 // The small tensors that Pass::project writes (Sums) and Pass::apply reads (Direction).
@@ -57,7 +57,7 @@ struct Job {
     const int32_t* slots;
     Rule rule;
     View view;
-    Numbers numbers;
+    Scalars scalars;
     int64_t noise_key;
     Index moment_start[3];
     Between between;

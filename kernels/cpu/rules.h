@@ -28,26 +28,16 @@ constexpr Form SIGN{Stateful::none, StateFree::sign, Subsets::none};
 constexpr Form ADAM_SNSM{Stateful::sgdm, StateFree::sgd, Subsets::rows};
 constexpr Form FRUGAL{Stateful::adam, StateFree::sign, Subsets::none};
 
-struct Rules : Form {
-    float lr, decay, beta1, gain1, beta2, gain2, eps, scale, corrected_scale, root_correction2, free_scale;
-    float subset_keep, subset_gain, subset_root_correction;
+struct Rules : Form, Scalars {
+    float corrected_scale, root_correction2, weighted_subset_gain, subset_root_correction;
 
-    Rules(const Rule& rule, const Numbers& numbers)
+    Rules(const Rule& rule, const Scalars& scalars)
         : Form{rule.stateful, rule.state_free, rule.subsets},
-          lr(numbers.lr),
-          decay(numbers.decay),
-          beta1(numbers.beta1),
-          gain1(1 - numbers.beta1),
-          beta2(numbers.beta2),
-          gain2(1 - numbers.beta2),
-          eps(numbers.eps),
-          scale(numbers.scale),
-          corrected_scale(numbers.scale / numbers.correction1),
-          root_correction2(1 / __builtin_sqrt(numbers.correction2)),
-          free_scale(numbers.free_scale),
-          subset_keep(numbers.subset_keep),
-          subset_gain(numbers.subset_gain * rule.subset_weight),
-          subset_root_correction(1 / __builtin_sqrt(numbers.subset_correction)) {}
+          Scalars(scalars),
+          corrected_scale(scale / correction1),
+          root_correction2(1 / __builtin_sqrtf(correction2)),
+          weighted_subset_gain(subset_gain * rule.subset_weight),
+          subset_root_correction(1 / __builtin_sqrtf(subset_correction)) {}
 
     // Calls `body` with a copy of these rules. Each listed form gets a loop of its own, with no branches left in it.
     template <Storage storage, class Body, class... Forms>
@@ -64,7 +54,7 @@ struct Rules : Form {
 
     // Updates a row's second moment, and returns 1 / (sqrt(v) + eps).
     INLINE float row_step_size(float squares, float& subset_sq) const {
-        subset_sq = subset_keep * subset_sq + subset_gain * squares;
+        subset_sq = subset_keep * subset_sq + weighted_subset_gain * squares;
         return 1 / (subset_root_correction * __builtin_sqrtf(subset_sq) + eps);
     }
 
@@ -85,7 +75,7 @@ struct Rules : Form {
     // Updates a second moment that each element has for itself, and returns sqrt(v) + eps.
     template <Storage storage>
     INLINE Floats own_denominator(Floats squares, const Line<storage>& subset_sq, Index at, Index count) const {
-        const Floats second = multiply_add(subset_gain, squares, subset_sq.read(at, count) * subset_keep);
+        const Floats second = multiply_add(weighted_subset_gain, squares, subset_sq.read(at, count) * subset_keep);
         subset_sq.write(at, count, second);
         return multiply_add(subset_root_correction, square_root(second), splat(eps));
     }

@@ -63,7 +63,7 @@ struct SelectionAcross {
                 const Floats up = permuted(load(delta + slot[vector_of(at)]), to_row);
                 if (rules.state_free == StateFree::none) return up;
                 if (rules.state_free == StateFree::sign) grad = to_row < 0 ? sign(grad) : Floats{};
-                return multiply_add(rules.free_scale, grad, up);
+                return multiply_add(rules.state_free_lr_scale, grad, up);
             };
             block.template write_row<true>(rules, block.current, 0, block.box.columns, change);
         };
@@ -114,7 +114,7 @@ struct SelectionDown {
                     const Floats up = inside ? load(spread + at) : Floats{};
                     if (rules.state_free == StateFree::none) return up;
                     if (rules.state_free == StateFree::sign) grad = inside ? Floats{} : sign(grad);
-                    return multiply_add(rules.free_scale, grad, up);
+                    return multiply_add(rules.state_free_lr_scale, grad, up);
                 };
                 block.template write_row<true>(rules, row, 0, count, change);
             }

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -14,7 +15,7 @@ from torch import nn
 import frugal_opt
 from frugal_opt import backends
 from frugal_opt.backends.job import BackendUnavailableError
-from frugal_opt.kernels import cpu_build, cpu_library
+from frugal_opt.kernels import cpu_build, cpu_jobs, cpu_library
 
 CLASSES = [name for name in frugal_opt.__all__ if isinstance(getattr(frugal_opt, name), type)]
 FORMS = [
@@ -170,3 +171,22 @@ def test_a_failed_build_says_why_and_keeps_the_old_library(tmp_path, monkeypatch
     with pytest.raises(cpu_build.BuildError, match="Install GCC or Clang"):
         cpu_build.build(library)
     assert list(tmp_path.iterdir()) == [library] and library.read_bytes() == b"old"
+
+
+def test_the_struct_of_the_kernels_is_the_one_that_python_fills(tmp_path):
+    def fields(struct, prefix="", start=0):
+        for name, kind in struct._fields_:
+            offset = start + getattr(struct, name).offset
+            if issubclass(kind, ctypes.Structure):
+                yield from fields(kind, f"{prefix}{name}.", offset)
+            else:
+                yield prefix + name, offset, ctypes.sizeof(kind), kind in (ctypes.c_float, ctypes.c_double)
+
+    lines = ["#include <cstddef>", "#include <type_traits>", '#include "job.h"', "extern Job job;"]
+    for path, offset, size, is_float in fields(cpu_jobs.PackedJob):
+        kind = f"std::is_floating_point_v<decltype(job.{path})> == {int(is_float)}"
+        lines.append(f"static_assert(offsetof(Job, {path}) == {offset} && sizeof job.{path} == {size} && {kind});")
+    (tmp_path / "check.cpp").write_text("\n".join(lines))
+    flags = ["-std=c++17", "-fsyntax-only", f"-I{cpu_build.SOURCES}", cpu_build.scalars_definition()]
+    subprocess.run([*cpu_build._compiler(), *flags, tmp_path / "check.cpp"], check=True)
+    assert len(lines) > 50

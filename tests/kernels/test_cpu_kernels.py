@@ -9,13 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from frugal_opt.backends import reference
-from frugal_opt.backends.job import Job, Numbers
+from frugal_opt.backends.job import Job
 from frugal_opt.kernels import cpu_backend, cpu_build, cpu_library
 from frugal_opt.method import Structure
 from frugal_opt.plan import make_plan
+from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.view import View
 
 F32, BF16 = torch.float32, torch.bfloat16
-NUMBERS = Numbers(0.02, 0.99, 0.9, 0.95, 1e-3, 0.4, 0.3, 0.7, 0.6, 0.8, 0.2, 0.5)
+SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.6, 0.8, 0.2, 0.5)
 
 SUBSET_NORM = {"step_size": "average"}
 MOMENTUM = {"stateful": "sgdm", "state_free": "sgd"}
@@ -97,7 +99,7 @@ def make_job(rule, shape, dtype=F32, seed=0, **options):
         state[name] = values.to(spec.dtype).contiguous()
     weight, grad = (torch.randn(shape, generator=generator).to(dtype) for _ in range(2))
     view = plan.view._replace(start=(2, 1001, 77))
-    return Job(weight, grad, state, plan.rule, view, NUMBERS, 0xFEDCBA98 + seed, (2, 1001, 5))
+    return Job(weight, grad, state, plan.rule, view, SCALARS, 0xFEDCBA98 + seed, (2, 1001, 5))
 
 
 def copied(job, convert=torch.clone):
@@ -162,7 +164,7 @@ def test_every_way_of_storing(variant, storage):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_rounding_is_bit_for_bit_where_the_arithmetic_is_exact(variant, storage, transposed):
     job = make_job("momentum", (2, 35, 16400), BF16, **STORAGE[storage][1])
-    job.numbers = NUMBERS._replace(lr=2**-7, decay=1.0, beta1=0.5, correction1=1.0, scale=1.0)
+    job.scalars = SCALARS._replace(lr=2**-7, decay=1.0, beta1=0.5, gain1=0.5, correction1=1.0, scale=1.0)
     if transposed:
         job.view = job.view._replace(shape=(2, 16400, 35), transposed=True)
     assert_identical(stepped(cpu_backend, job), stepped(reference, job))
@@ -362,7 +364,7 @@ def test_a_remainder_of_rounding_noise_takes_no_sign_step(variant, shape):
     job = make_job("frugal-svd", shape, rank=8)
     inside = torch.randn(1100, 8, generator=torch.Generator().manual_seed(1)) @ job.state["basis"].T
     job.grad = (inside.T if job.view.transposed else inside).contiguous()
-    job.numbers = NUMBERS._replace(scale=0.0, decay=1.0)
+    job.scalars = SCALARS._replace(scale=0.0, decay=1.0)
     assert torch.equal(stepped(cpu_backend, job)["weight"], job.weight)
 
 
@@ -402,3 +404,16 @@ def test_a_tensor_that_does_not_fit_never_reaches_the_kernels(name, spoil, messa
     with pytest.raises(RuntimeError, match=message):
         cpu_backend.step([sound, job])
     assert torch.equal(sound.weight, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(300, 41), (2, 32, 72), (40, 6, 3, 3)], ids=str)
+def test_products_of_many_matrices(shape, transposed, dtype):
+    generator, view = torch.Generator().manual_seed(0), View.unsharded(shape, transposed)
+    tensors = [torch.randn(shape, generator=generator).to(dtype) for _ in range(3)]
+    tensors[1] = tensors[1].mT.contiguous().mT
+    factors = torch.randn(3 * view.shape[0], view.shape[2], 9, generator=generator) / 8
+    expected = (torch.cat([view.of(tensor) for tensor in tensors]).double() @ factors.double()).float()
+    for backend in (cpu_backend, reference):
+        torch.testing.assert_close(backend.multiply(tensors, view, factors), expected)

@@ -158,7 +158,7 @@ def test_compiled_kernels_take_the_float64_step(gpu, method, shapes, options, ca
 
 def test_compiled_rounding_has_the_noise_of_the_torch_backend(gpu):
     job = make_job("adamw", (24, 264), BF16)
-    job.numbers, job.view = EXACT._replace(scale=0.0, decay=0.75), job.view._replace(start=(7, 2**31 - 20, 2**32 - 11))
+    job.scalars, job.view = EXACT._replace(scale=0.0, decay=0.75), job.view._replace(start=(7, 2**31 - 20, 2**32 - 11))
     expected = clone(job)
     reference.step([expected])
     gpu.run([job])

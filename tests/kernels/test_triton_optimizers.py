@@ -225,7 +225,7 @@ def test_an_ordinary_step_never_waits_for_the_gpu(name):
 def test_a_host_that_runs_ahead_on_a_side_stream_changes_nothing():
     def run(job, wait):
         for step in range(50):
-            job.numbers, job.noise_key = job.numbers._replace(lr=step / 1000), step
+            job.scalars, job.noise_key = job.scalars._replace(lr=step / 1000), step
             triton_backend.step([job])
             wait()
 

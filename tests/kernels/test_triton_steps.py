@@ -16,7 +16,7 @@ from tests.kernels.triton_support import (
     DEVICE,
     EXACT,
     METHODS,
-    NUMBERS,
+    SCALARS,
     assert_same_bits,
     check,
     clone,
@@ -219,7 +219,7 @@ def test_more_than_2_to_the_31_elements(shape):
     job = make_job("momentum", shape, BF16, device="meta")
     job.weight, job.grad = torch.zeros(shape, dtype=BF16, device=DEVICE), torch.ones(shape, dtype=BF16, device=DEVICE)
     job.state = {"exp_avg": torch.zeros_like(job.weight)}
-    job.numbers = NUMBERS._replace(lr=1.0, beta1=0.5, scale=1.0, correction1=1.0)
+    job.scalars = SCALARS._replace(lr=1.0, beta1=0.5, gain1=0.5, scale=1.0, correction1=1.0)
     triton_backend.step([job])
     assert [float(value) for value in job.weight.aminmax()] == [-0.5, -0.5]
     assert [float(value) for value in job.state["exp_avg"].aminmax()] == [0.5, 0.5]
@@ -272,7 +272,7 @@ def test_a_shard_of_the_columns_gives_its_share_of_the_sums(method):
 )
 def test_rounding_has_exactly_the_noise_of_the_torch_backend(method, options, names, shape):
     job = make_job(method, shape, BF16, **options)
-    job.numbers, job.moment_start = EXACT, (3, 2**32 - 9, 5)
+    job.scalars, job.moment_start = EXACT, (3, 2**32 - 9, 5)
     job.view = job.view._replace(start=(7, 2**31 - 20, 2**32 - 11))
     if "basis" in job.state:
         job.grad = (job.grad * 16).round() / 16
@@ -286,7 +286,7 @@ def test_rounding_has_exactly_the_noise_of_the_torch_backend(method, options, na
 
 def test_the_noise_of_moments_wider_than_a_block():
     job = make_job("sgdsm", (144, 136), BF16, rank=136)
-    job.numbers, job.grad = EXACT, (job.grad * 16).round() / 16
+    job.scalars, job.grad = EXACT, (job.grad * 16).round() / 16
     job.state["basis"] = (job.state["basis"] * 16).round() / 16
     expected = clone(job)
     reference.step([expected])
@@ -314,7 +314,7 @@ def test_a_remainder_that_is_only_rounding_takes_no_step(dtype, state_dtype, rou
     job = make_job("frugal-svd", (200, 64), dtype, state_dtype=state_dtype)
     low = torch.randn(200, 16, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
     job.grad = (low @ job.state["basis"].double().cpu().T).to(job.grad)
-    job.numbers = NUMBERS._replace(scale=0.0, decay=1.0)
+    job.scalars = SCALARS._replace(scale=0.0, decay=1.0)
     before = job.weight.clone()
     run([job])
     assert (job.weight != before).float().mean() <= (1e-3 if dtype == BF16 else 0)
@@ -339,7 +339,7 @@ def test_jobs_keep_their_own_numbers_and_do_not_depend_on_their_neighbours(monke
     cases = itertools.product(["adamw", "snsm", "frugal-svd-sn"], [(72, 32), (300, 32), (32, 72), (40, 32), (80, 32)])
     jobs = [make_job(method, shape, BF16, seed) for seed, (method, shape) in enumerate(cases)]
     for index, job in enumerate(jobs):
-        job.numbers = NUMBERS._replace(lr=0.01 * (index - 4.5), correction1=1 / (index + 1))
+        job.scalars = SCALARS._replace(lr=0.01 * (index - 4.5), correction1=1 / (index + 1))
     alone, in_waves = [clone(job) for job in jobs], [clone(job) for job in jobs]
     check(jobs, triton_backend.step)
     for job in alone:
@@ -398,3 +398,15 @@ def test_a_large_step_repeats_bit_for_bit(method, rank, dtype, precision):
             first = first or results[: len(results) // 4] * 4
             differing += sum((result != expected).sum() for result, expected in zip(results, first, strict=True))
     assert int(differing) == 0
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(70, 41), (2, 32, 72)], ids=str)
+def test_products_of_many_matrices(shape, transposed, dtype):
+    generator, view = torch.Generator().manual_seed(0), View.unsharded(shape, transposed)
+    tensors = [torch.randn(shape, generator=generator).to(DEVICE, dtype) for _ in range(3)]
+    tensors[1] = _reversed_order(tensors[1])
+    factors = torch.randn(3 * view.shape[0], view.shape[2], 9, generator=generator).to(DEVICE, dtype).float()
+    expected = torch.cat([view.of(tensor) for tensor in tensors]).double() @ factors.double()
+    torch.testing.assert_close(triton_backend.multiply(tensors, view, factors), expected.float())

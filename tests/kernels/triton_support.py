@@ -11,37 +11,42 @@ from dataclasses import replace
 import torch
 
 from frugal_opt.backends import reference
-from frugal_opt.backends.job import Job, Numbers
+from frugal_opt.backends.job import Job
 from frugal_opt.kernels import triton_backend
 from frugal_opt.method import Structure
 from frugal_opt.plan import make_plan
+from frugal_opt.specs.scalars import StepScalars
 
 DEVICE = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
-NUMBERS = Numbers(
+SCALARS = StepScalars(
     lr=0.05,
     decay=0.97,
     beta1=0.8137,
+    gain1=1 - 0.8137,
     beta2=0.95,
+    gain2=1 - 0.95,
     eps=1e-2,
     correction1=0.7,
     correction2=0.4,
     scale=0.6,
-    free_scale=1.3,
+    state_free_lr_scale=1.3,
     subset_keep=0.9,
     subset_gain=0.15,
     subset_correction=0.5,
 )
 
 # Powers of two, on inputs of few bits: float32 is then exact, and only the noise decides the result.
-EXACT = NUMBERS._replace(
+EXACT = SCALARS._replace(
     lr=2.0**-6,
     decay=1.0,
     beta1=0.5,
+    gain1=0.5,
     beta2=0.75,
+    gain2=0.25,
     correction1=1.0,
     scale=1.0,
-    free_scale=1.0,
+    state_free_lr_scale=1.0,
     subset_keep=0.5,
     subset_gain=0.25,
 )
@@ -89,7 +94,7 @@ def make_job(method, shape, dtype=torch.float32, seed=0, device=DEVICE, **option
 
     state = {name: tensor(name, spec.shape, spec.dtype) for name, spec in plan.tensors.items()}
     weight, grad = tensor("weight", shape, dtype), tensor("grad", shape, dtype)
-    return Job(weight, grad, state, plan.rule, plan.view, NUMBERS, (0xDEADBEEF + 977 * seed) % 2**32, (0, 0, 0))
+    return Job(weight, grad, state, plan.rule, plan.view, SCALARS, (0xDEADBEEF + 977 * seed) % 2**32, (0, 0, 0))
 
 
 def _values(name, shape, plan, generator):
@@ -179,7 +184,7 @@ def _compare(job, old):
         if name in ("basis", "slots", "shifts"):
             assert torch.equal(actual[name], value), name
             continue
-        moved = (value - written(old)[name] * (job.numbers.decay if name == "weight" else 1)).abs().max()
+        moved = (value - written(old)[name] * (job.scalars.decay if name == "weight" else 1)).abs().max()
         allowed = (precisions[name] + 2.0**-22) * value.abs() + (2e-6 + 2 * rounding) * moved + 2.0**-25
         wrong = ~((actual[name] - value).abs() <= allowed)
         if name == "weight":
@@ -206,8 +211,8 @@ def _undecided(job, rounding):
     matrices, margin = job.view.of(undecided), 4 * rounding + 2e-6
     sums = reference.project(job)
     if job.rule.stateful == "lion" and (job.state["basis"].bfloat16() != job.state["basis"]).any():
-        blend = job.numbers.beta1 * job.state["exp_avg"].view(sums.low.shape) + (1 - job.numbers.beta1) * sums.low
-        matrices |= (blend.abs() < margin * (1 - job.numbers.beta1)).any(2, keepdim=True)
+        blend = job.scalars.beta1 * job.state["exp_avg"].view(sums.low.shape) + (1 - job.scalars.beta1) * sums.low
+        matrices |= (blend.abs() < margin * (1 - job.scalars.beta1)).any(2, keepdim=True)
     if job.rule.sign_tolerance:
         basis = job.state["basis"].view(len(matrices), *job.state["basis"].shape[-2:])
         remainder = job.view.of(job.grad) - sums.low @ basis.mT
