@@ -8,7 +8,6 @@ A figure is the payload that rank 0 hands to collective calls. A ring all-reduce
 
 import argparse
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,8 +17,11 @@ import torch.distributed as dist
 from torch import nn
 
 import frugal_opt
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.text import format_bytes, table
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.optimizer import roster_of
+from frugal_opt.projections.traits import LowRank
+from frugal_opt.reports.render.text import format_bytes, table
+from frugal_opt.stepping import batched_refresh
 
 SETTINGS: dict[str, tuple[type[frugal_opt.PartitionedOptimizer], dict[str, Any]]] = {
     "LeanAdamW": (frugal_opt.LeanAdamW, {}),
@@ -53,22 +55,20 @@ def build(name: str, params: nn.ParameterList) -> frugal_opt.PartitionedOptimize
 
 def compute(name: str, preset: str, ranks: int) -> Traffic:
     step = refresh = 0
-    for slot in build(name, llama_parameters(preset, "meta"))._survey().slots:
-        rule, projection = slot.plan.rule, slot.method.structure.projection
-        _, long, short = slot.plan.view.whole
+    optimizer = build(name, llama_parameters(preset, "meta"))
+    for record in roster_of(optimizer, "compute").records:
+        rule, projection = record.plan.rule, record.projection
+        _, long, short = record.plan.view.whole
         # FSDP2 cuts the stored rows, which for a wide matrix are the side that gets contracted.
-        wide = slot.plan.view.transposed
+        wide = record.plan.view.transposed
         low = 4 * long * rule.rank
         if wide:
             step += 2 * low + (4 * long if rule.subsets else 0)  # L, D and the subset sums
-        if rule.rank:
-            refresh += 4  # the gradient's largest magnitude
-        if rule.rank and projection == "svd":
-            all_to_all = 4 * long * math.ceil(short / ranks) + ranks * short
-            refresh += 8 * short**2 + wide * all_to_all
-        if rule.rank and projection in ("power", "tracking"):
-            refresh += 4 * short * rule.rank + wide * low
-        if wide and slot.method.tuning.on_refresh == "carry":
+        if isinstance(projection, LowRank):
+            # A batch sends the gradient's size only where the rows are cut.
+            refresh += 4 * (not wide or not batched_refresh.can_take(record))
+            refresh += projection.traffic(long, short, rule.rank, ranks, wide)
+        if wide and record.options.step.on_refresh == "carry":
             refresh += low
     return Traffic(step, refresh)
 
@@ -100,7 +100,7 @@ def measure(name: str, preset: str) -> Traffic:
     with counting() as ordinary:
         optimizer.step()
     if "update_gap" in optimizer.defaults:
-        optimizer.param_groups[0]["update_gap"] = 1
+        optimizer.param_groups[0]["update_gap"] = 2
     with counting() as refreshing:
         optimizer.step()
     return Traffic(sum(ordinary), sum(refreshing) - sum(ordinary))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import frugal_opt
-from frugal_opt.text import table
+from frugal_opt.reports.render.text import table
 
 LR, BATCH, LENGTH = 2e-3, 16, 64
 STEPS_BEFORE = 600

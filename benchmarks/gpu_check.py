@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 from benchmarks.step_timing import report  # noqa: E402
-from frugal_opt.text import table  # noqa: E402
+from frugal_opt.reports.render.text import table  # noqa: E402
 
 TEST_FILES = ("tests/kernels/test_triton_steps.py", "tests/kernels/test_triton_optimizers.py")
 REPEATS = "repeats_bit_for_bit"

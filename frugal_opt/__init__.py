@@ -1,8 +1,9 @@
 """Memory-efficient optimizers that drop in for `torch.optim.AdamW`. The names below are the whole public surface."""
 
-from frugal_opt.backward import step_in_backward
-from frugal_opt.conversion import convert
-from frugal_opt.inspection import describe, state_bytes
+from frugal_opt.backward.handle import step_in_backward
+from frugal_opt.interop.conversion import convert
+from frugal_opt.interop.sharded_checkpoint import prepare_load
+from frugal_opt.interop.trainer import configure_trainer
 from frugal_opt.optimizer import PartitionedOptimizer
 from frugal_opt.presets.badam import BAdam, unfreeze
 from frugal_opt.presets.frugal import Frugal
@@ -10,9 +11,8 @@ from frugal_opt.presets.galore import GaLore, GaLoreAdamW
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.presets.subset_norm import AdaGradSN, AdamSN, RMSPropSN
 from frugal_opt.presets.subspace_momentum import SGDSM, AdaGradSNSM, AdamSNSM
-from frugal_opt.reports.profiling import profile
-from frugal_opt.sharded_checkpoint import prepare_load
-from frugal_opt.trainer import configure_trainer
+from frugal_opt.reports.inspection import describe, state_bytes
+from frugal_opt.reports.measure.profiling import profile
 
 __version__ = "0.1.0"
 

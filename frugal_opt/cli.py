@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import frugal_opt
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.reports import budget, page, terminal
-from frugal_opt.reports.advice import advice
-from frugal_opt.reports.costs import optimizer_names
-from frugal_opt.reports.estimate import Estimator, load_skeleton
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate import budget
+from frugal_opt.reports.estimate.costs import optimizer_names
+from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
+from frugal_opt.reports.estimate.workload import DTYPES, Workload
+from frugal_opt.reports.render import page, terminal
+from frugal_opt.reports.render.advice import advice
+from frugal_opt.reports.render.text import table
 from frugal_opt.reports.report import Report
-from frugal_opt.reports.workload import DTYPES, Workload
-from frugal_opt.text import table
 
 _LARGEST_COUNT = 1_000_000_000
 

@@ -9,70 +9,45 @@ from typing import NamedTuple
 
 import torch
 
-from frugal_opt.backends.job import Rule, Subsets, Subspace
-from frugal_opt.backends.reference import MOMENTS, arithmetic_dtype
-from frugal_opt.method import Structure
+from frugal_opt.numerics.quantization import BLOCK_SIZE, MIN_QUANTIZED_SIZE, SCALE_SUFFIX
+from frugal_opt.options import StateOptions
 from frugal_opt.projections import PROJECTIONS
-from frugal_opt.quantization import BLOCK_SIZE, MIN_QUANTIZED_SIZE, SCALE_SUFFIX
-from frugal_opt.view import BATCH, COLUMNS, MIN_MATRIX_SIDE, ROWS, View, is_stack, matrix_shape
-
-BLOCK_PROJECTIONS = ("blocks", "layers")
+from frugal_opt.projections.traits import LowRank
+from frugal_opt.specs.rule import MOMENTS, Subsets, Subspace, TensorSpec, UpdateRule, arithmetic_dtype
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View, is_stack, matrix_shape
 
 # Where a remainder's sign is rounding noise, by the dtype that the basis is stored in.
 _SIGN_TOLERANCE = {torch.bfloat16: 2e-2, torch.uint8: 1e-1}
 _EXACT_SIGN_TOLERANCE = 1e-5
 
 
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    # The axis of the view whose sharding each dimension follows. None: sharded exactly like the parameter.
-    axes: tuple[int | None, ...] | None = None
-    fill: int = 0
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def is_placeholder(self) -> bool:
-        """Stands for the state of an inactive block. It is a plain tensor even beside a sharded parameter."""
-        return self.shape == (0,) and self.axes is not None
-
-
 class Plan(NamedTuple):
-    rule: Rule
+    rule: UpdateRule
     view: View
     tensors: dict[str, TensorSpec]
     counters: tuple[str, ...]
     quantized: tuple[str, ...]
     # Each tensor that a backend sees, with its dtype there.
     working_dtypes: tuple[tuple[str, torch.dtype], ...]
+    moves: bool  # False for a parameter that sits out, and so gets no weight decay either
 
     @property
     def bytes(self) -> int:
         return sum(spec.bytes for spec in self.tensors.values())
 
-    @property
-    def moves(self) -> bool:
-        """False for a parameter that sits out, and so gets no weight decay either."""
-        return bool(self.rule.stateful or self.rule.state_free)
-
 
 @functools.lru_cache(maxsize=4096)
-def make_plan(structure: Structure, shape: tuple[int, ...], dtype: torch.dtype, active: bool = True) -> Plan:
+def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype, active: bool = True) -> Plan:
     """`active` is False for a parameter outside the current window of a block method."""
-    view = View.unsharded(shape, _is_transposed(structure, shape))
-    state_dtype = _state_dtype(structure, dtype)
-    rule = _rule(structure, view, dtype, state_dtype, active)
-    tensors = _tensors(structure, rule, view, shape, dtype, state_dtype)
+    view = View.unsharded(shape, _is_transposed(options, shape))
+    state_dtype = _state_dtype(options, dtype)
+    rule = _rule(options, view, dtype, state_dtype, active)
+    tensors = _tensors(options, rule, view, shape, dtype, state_dtype)
 
     quantized = tuple(
         name
         for name, spec in tensors.items()
-        if structure.state_dtype == "8bit"
-        and _is_large_state(name, rule)
-        and math.prod(spec.shape) >= MIN_QUANTIZED_SIZE
+        if options.state_dtype == "8bit" and _is_large_state(name, rule) and math.prod(spec.shape) >= MIN_QUANTIZED_SIZE
     )
     working_dtypes = tuple((name, torch.float32 if name in quantized else spec.dtype) for name, spec in tensors.items())
     for name in quantized:
@@ -85,57 +60,50 @@ def make_plan(structure: Structure, shape: tuple[int, ...], dtype: torch.dtype, 
 
     if not active:
         # Keys stay the same whichever block is active, or a distributed checkpoint would drop state in silence.
-        for name, spec in make_plan(structure, shape, dtype).tensors.items():
+        for name, spec in make_plan(options, shape, dtype).tensors.items():
             tensors.setdefault(name, TensorSpec((0,), spec.dtype, (None,)) if spec.bytes else spec)
     counters = ("step", "moment_step", "subspace_age") if rule.rank else ("step", "moment_step")
-    return Plan(rule, view, tensors, counters, quantized, working_dtypes)
+    return Plan(rule, view, tensors, counters, quantized, working_dtypes, bool(rule.stateful or rule.state_free))
 
 
 def _bases(tensors: dict[str, TensorSpec]) -> list[TensorSpec]:
     return [spec for name, spec in tensors.items() if name.endswith("basis")]
 
 
-def _is_large_state(name: str, rule: Rule) -> bool:
+def _is_large_state(name: str, rule: UpdateRule) -> bool:
     return name in MOMENTS or name.endswith("basis") or (name == "subset_sq" and rule.subsets == "elements")
 
 
-def _state_dtype(structure: Structure, dtype: torch.dtype) -> torch.dtype:
-    if structure.state_dtype in ("float32", "bfloat16"):
-        return getattr(torch, structure.state_dtype)
-    if structure.master_weights or dtype.itemsize != 2:
+def _state_dtype(options: StateOptions, dtype: torch.dtype) -> torch.dtype:
+    if options.state_dtype in ("float32", "bfloat16"):
+        return getattr(torch, options.state_dtype)
+    if options.master_weights or dtype.itemsize != 2:
         return arithmetic_dtype(dtype)
     return torch.bfloat16  # also for float16 weights: squared gradients do not fit float16's range
 
 
-def _is_transposed(structure: Structure, shape: tuple[int, ...]) -> bool:
+def _is_transposed(options: StateOptions, shape: tuple[int, ...]) -> bool:
     _, rows, columns = matrix_shape(shape)
-    wide = rows < columns
-    if structure.projection == "coordinates":  # any orientation serves, and the stored one needs no reductions
-        return columns < min(rows, MIN_MATRIX_SIDE)
-    if structure.projection == "rows":
-        return not wide
-    if structure.projection in PROJECTIONS:
-        return {"long": not wide, "left": True, "right": False}.get(structure.side, wide)
+    if isinstance(projection := PROJECTIONS[options.projection], LowRank):
+        return projection.is_transposed(options.side, rows, columns)
     # With no low-rank subspace the subsets decide, so that they are always rows.
-    return bool(structure.step_size) and (structure.subset == "column" or (structure.subset == "auto" and wide))
+    return bool(options.step_size) and (options.subset == "column" or (options.subset == "auto" and rows < columns))
 
 
-def _rank(structure: Structure, view: View) -> int:
+def _rank(options: StateOptions, projection: LowRank, view: View) -> int:
     _, rows, columns = view.shape
-    limit = columns if structure.projection in ("rows", "coordinates") else min(rows, columns)
-    if structure.rank is None:
-        return round(structure.density * limit)
-    if isinstance(structure.rank, float):
-        return max(1, round(structure.rank * limit))
-    if structure.projection == "coordinates":  # as many coordinates as that many columns hold
-        return min(columns, round(structure.rank * columns / min(rows, columns)))
-    return min(structure.rank, limit)
+    limit = projection.rank_limit(rows, columns)
+    if options.rank is None:
+        return round(options.density * limit)
+    if isinstance(options.rank, float):
+        return max(1, round(options.rank * limit))
+    return min(limit, projection.rank_for(options.rank, rows, columns))
 
 
-def _subsets(structure: Structure, view: View) -> tuple[Subsets | None, int]:
+def _subsets(options: StateOptions, view: View) -> tuple[Subsets | None, int]:
     batch, rows, columns = view.shape
-    subset = structure.subset
-    if structure.step_size is None:
+    subset = options.subset
+    if options.step_size is None:
         return None, 0
     if isinstance(subset, int) or not batch * rows * columns:
         return (
@@ -148,31 +116,32 @@ def _subsets(structure: Structure, view: View) -> tuple[Subsets | None, int]:
     return ("rows", columns) if (subset == "column") == view.transposed else ("columns", rows)
 
 
-def _rule(structure: Structure, view: View, dtype: torch.dtype, state_dtype: torch.dtype, active: bool) -> Rule:
-    subspace: Subspace = "whole" if active and structure.projection != "empty" else "empty"
-    rank, state_free = 0, structure.state_free
-    if structure.projection in PROJECTIONS and all(view.shape):
-        rank = _rank(structure, view)
-        subspace = PROJECTIONS[structure.projection].subspace if rank else "empty"
-        if subspace == "basis" and structure.side == "both":
+def _rule(options: StateOptions, view: View, dtype: torch.dtype, state_dtype: torch.dtype, active: bool) -> UpdateRule:
+    projection, rank, state_free = PROJECTIONS[options.projection], 0, options.state_free
+    subspace: Subspace = projection.subspace if active else "empty"
+    if isinstance(projection, LowRank):
+        rank = _rank(options, projection, view) if all(view.shape) else 0
+        if not rank:
+            subspace = "empty" if all(view.shape) else "whole"
+        elif options.side == "both":
             subspace = "two_sided"
     full_rank = rank == (max(view.shape[1:]) if subspace == "two_sided" else view.shape[COLUMNS])
     if subspace == "whole" or (rank and full_rank):
         state_free = None
     if subspace == "empty" and state_free is None:
-        return Rule("empty")
+        return UpdateRule("empty")
 
-    subsets, subset_size = _subsets(structure, view)
-    compensated = dtype.itemsize == 2 and (structure.rounding == "kahan" or (structure.master_weights and active))
-    stochastic = structure.rounding != "nearest"
-    return Rule(
+    subsets, subset_size = _subsets(options, view)
+    compensated = dtype.itemsize == 2 and (options.rounding == "kahan" or (options.master_weights and active))
+    stochastic = options.rounding != "nearest"
+    return UpdateRule(
         subspace=subspace,
         rank=rank,
-        stateful=None if subspace == "empty" else structure.stateful,
+        stateful=None if subspace == "empty" else options.stateful,
         state_free=state_free,
         subsets=subsets,
         subset_size=subset_size,
-        subset_mean=structure.subset_reduction == "mean",
+        subset_mean=options.subset_reduction == "mean",
         stochastic_weight=stochastic and dtype == torch.bfloat16 and not compensated,
         stochastic_state=stochastic and (state_dtype == torch.bfloat16 or compensated),
         compensated=compensated,
@@ -180,7 +149,12 @@ def _rule(structure: Structure, view: View, dtype: torch.dtype, state_dtype: tor
 
 
 def _tensors(
-    structure: Structure, rule: Rule, view: View, shape: tuple[int, ...], dtype: torch.dtype, state_dtype: torch.dtype
+    options: StateOptions,
+    rule: UpdateRule,
+    view: View,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    state_dtype: torch.dtype,
 ) -> dict[str, TensorSpec]:
     batch, rows, columns = view.shape
 
@@ -217,5 +191,5 @@ def _tensors(
             tensors["subset_sq"] = TensorSpec(shape, state_dtype)
     if rule.compensated:
         # A float32 compensation and the 16-bit weight add up to exactly the float32 master weight.
-        tensors["compensation"] = TensorSpec(shape, torch.float32 if structure.master_weights else torch.bfloat16)
+        tensors["compensation"] = TensorSpec(shape, torch.float32 if options.master_weights else torch.bfloat16)
     return tensors

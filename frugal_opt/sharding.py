@@ -8,17 +8,15 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from frugal_opt.lockstep import Request, Task
-from frugal_opt.view import BATCH, COLUMNS, ROWS, View, is_stack
-
-if TYPE_CHECKING:
-    from frugal_opt.plan import TensorSpec
+from frugal_opt.numerics.lockstep import Request, Task
+from frugal_opt.specs.rule import TensorSpec
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View, is_stack, swap
 
 Groups = tuple["dist.ProcessGroup", ...]
 
@@ -65,7 +63,7 @@ def _box(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[Se
     return compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
 
 
-def _view_axes(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
+def view_axes(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
     """The axis of the view that each leading dimension of the stored tensor maps to."""
     rows, columns = (COLUMNS, ROWS) if transposed else (ROWS, COLUMNS)
     return (BATCH, rows, columns) if is_stack(shape) else (rows, columns) if len(shape) > 1 else (columns,)
@@ -90,7 +88,7 @@ def _dim(placement: Any) -> int | None:
 
 
 def interleaved_axes(param: Tensor, view: View) -> set[int]:
-    axes = _view_axes(param.shape, view.transposed)
+    axes = view_axes(param.shape, view.transposed)
     return {axes[dim] for dim in _interleaved_dims(param)} if is_sharded(param) else set()
 
 
@@ -105,7 +103,7 @@ class Shard(NamedTuple):
     def of(cls, param: Any, view: View) -> Shard:
         if not is_sharded(param):
             return cls(view)
-        axes, mesh = _view_axes(param.shape, view.transposed), param.device_mesh
+        axes, mesh = view_axes(param.shape, view.transposed), param.device_mesh
         groups: list[Groups] = [(), (), ()]
         for mesh_dim, placement in enumerate(param.placements):
             if placement.is_replicate():
@@ -135,24 +133,17 @@ class Shard(NamedTuple):
         return slice(self.view.start[axis], self.view.start[axis] + self.view.shape[axis])
 
     def transposed(self) -> Shard:
-        def swap(triple: Any) -> Any:
-            return triple[BATCH], triple[COLUMNS], triple[ROWS]
+        return Shard(self.view.swapped(), swap(self.groups))
 
-        view = self.view
-        return Shard(View(swap(view.shape), not view.transposed, swap(view.start), swap(view.whole)), swap(self.groups))
-
-    def sum(self, tensor: Tensor, *axes: int) -> Task[Tensor]:
+    def sum(self, tensor: Tensor, *axes: int, operation: str = "SUM") -> Task[Tensor]:
         """Adds `tensor` over the shards that differ along these axes."""
         for axis in axes:
             for group in self.groups[axis]:
-                tensor = yield Request(_all_reduce, (group, "SUM", tensor.dtype, tensor.device), tensor)
+                tensor = yield Request(_all_reduce, (group, operation, tensor.dtype, tensor.device), tensor)
         return tensor
 
-    def max(self, tensor: Tensor) -> Task[Tensor]:
-        for groups in self.groups:
-            for group in groups:
-                tensor = yield Request(_all_reduce, (group, "MAX", tensor.dtype, tensor.device), tensor)
-        return tensor
+    def max(self, tensor: Tensor, *axes: int) -> Task[Tensor]:
+        return self.sum(tensor, *axes, operation="MAX")
 
     def trade_columns_for_rows(self, matrices: Tensor) -> Tensor:
         """Turns a share of the columns into an equally large share of the rows, by all-to-all."""
@@ -205,7 +196,7 @@ def _placements(param: Any, spec: TensorSpec, view: View) -> tuple[Any, ...]:
 
     if spec.axes is None:
         return tuple(param.placements)
-    axes = _view_axes(param.shape, view.transposed)
+    axes = view_axes(param.shape, view.transposed)
 
     def follow(placement: Any) -> Any:
         assert spec.axes is not None

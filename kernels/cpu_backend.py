@@ -8,7 +8,7 @@ from frugal_opt.kernels.packed_scalars import packed
 from torch import Tensor
 
 from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs
-from frugal_opt.view import View
+from frugal_opt.specs.view import View
 
 # With fewer weights than this, waking other threads takes longer than the step.
 _PARALLEL_SIZE = 2**15

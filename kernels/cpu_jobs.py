@@ -8,7 +8,7 @@ from frugal_opt.kernels.packed_scalars import Scalars
 from torch import Tensor
 
 from frugal_opt.backends.job import Job
-from frugal_opt.view import View
+from frugal_opt.specs.view import View
 
 STEP, PROJECT, APPLY = range(3)
 SUBSPACES = ("whole", "empty", "basis", "columns")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends.job import BackendUnavailableError, Direction, Job, Signature, Sums, product_jobs
-from frugal_opt.view import View
+from frugal_opt.specs.view import View
 
 from .packed_scalars import packed
 from .triton_routes import DTYPES, Phase, Pipeline, Route, route

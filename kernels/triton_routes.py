@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 import torch
 import triton.language as tl
 
-from frugal_opt.backends.job import Rule
-from frugal_opt.view import Triple, View
+from frugal_opt.specs.rule import UpdateRule
+from frugal_opt.specs.view import Triple, View
 
 from . import triton_kernels as kernels
 from .triton_primitives import DeviceFunction
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     phase: Phase
     tiling: str
     tf32: bool
-    rule: Rule
+    rule: UpdateRule
     view: View
     moment_start: Triple
     shape: tuple[int, ...]

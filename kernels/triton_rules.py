@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from frugal_opt.backends import reference
-from frugal_opt.rounding import STREAMS
+from frugal_opt.numerics.rounding import STREAMS
 
 from .triton_addressing import by_column, by_row, row_pointers, state_pointers, weight_pointers
 from .triton_primitives import DeviceFunction, narrow, widen

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import transformers
 
-from frugal_opt.text import format_bytes
+from frugal_opt.reports.render.text import format_bytes
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' packages when this file is imported, too
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import frugal_opt
-from frugal_opt.clipping import norm_of
+from frugal_opt.backward.clipping import norm_of
 
 STEPS = 5
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import frugal_opt
-from frugal_opt.backward import NORM_KEY
-from frugal_opt.clipping import Clipper
+from frugal_opt.backward.clipping import Clipper
+from frugal_opt.backward.handle import NORM_KEY
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -131,15 +131,15 @@ def test_a_list_of_tensors_is_clipped_as_each_would_be_alone():
         model = new_model()
         model.head.double(), model.embed.bfloat16()
         params, clipper = list(model.parameters()), Clipper(1.0, "global")
-        slots = build("AdamSN", model)._survey().slots
+        records = build("AdamSN", model)._roster.records
         for step, factors in enumerate([[1] * 8, [1000, 1, math.inf, 0, 1, 1000, 1, 1000]]):
             model.zero_grad()
             backward(params, step, factors)
             clipper.open(params)
-            for bucket in [slots] if together else [[slot] for slot in reversed(slots)]:
+            for bucket in [records] if together else [[record] for record in reversed(records)]:
                 clipper.take(bucket)
             clipper.finish()
-        assert [bool(slot.skip) for slot in slots] == [place == 2 for place in range(8)]
+        assert [bool(record.skip) for record in records] == [place == 2 for place in range(8)]
         results.append([[param.grad.nan_to_num() for param in params], clipper.history.saved(), clipper.skipped])
     assert_same(*results)
 

@@ -56,9 +56,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_contributors_projection_chooses_what_it_says(monkeypatch):
-    namespace = dict(vars(frugal_opt.projections))
+    namespace = dict(vars(frugal_opt.projections.selections))
     exec(EXAMPLE.search((ROOT / "docs" / "contributing.md").read_text())["code"], namespace)
-    monkeypatch.setitem(frugal_opt.projections.PROJECTIONS, "topk", namespace["HeaviestColumns"]())
+    monkeypatch.setitem(frugal_opt.projections.LOW_RANK, "topk", namespace["HeaviestColumns"]())
     param = torch.zeros(3, 2, requires_grad=True)
     param.grad = torch.tensor([[2.0, 1], [0, 1], [0, -1]])  # the first column has the larger norm
     frugal_opt.GaLore([param], projection="topk", rank=1, role="matrix").step()

@@ -35,7 +35,7 @@ with warnings.catch_warnings(record=True) as caught:
         losses.append(loss.item())
 print(json.dumps({
     "learned": losses[-1] < losses[0] / 2,
-    "backends": sorted({slot.backend().name for slot in optimizer._survey().slots}),
+    "backends": sorted({slot.backend().name for slot in optimizer._roster.records}),
     "warnings": [str(each.message) for each in caught if each.category is RuntimeWarning],
     "files": [frugal_opt.__file__, importlib.util.find_spec("frugal_opt.kernels.triton_backend").origin],
 }))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import frugal_opt
-from frugal_opt import quantization, rounding
+from frugal_opt.numerics import quantization, rounding
 
 CLASSES = [name for name in frugal_opt.__all__ if name[0].isupper()]
 backends = pytest.mark.parametrize("backend", ["torch", "auto"])
@@ -85,7 +85,7 @@ def test_a_second_moment_decays_at_beta2(state_dtype, backend):
     weight.grad.zero_()[:: quantization.BLOCK_SIZE] = 0.001**0.5
     for _ in range(300):
         optimizer.step()
-    second = optimizer._survey().slots[0].read("exp_avg_sq").float()
+    second = optimizer._roster.records[0].read("exp_avg_sq").float()
     assert second[weight.grad == 0].mean().item() == pytest.approx(0.001 * 0.999**300, rel=0.02)
 
 

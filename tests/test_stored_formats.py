@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils._pytree import tree_map_only
 
 import frugal_opt
-from frugal_opt.checkpoint import FORMAT_VERSION
+from frugal_opt.optimizer.checkpoint import FORMAT_VERSION
 
 DATA = Path(__file__).parent / "data"
 GAP = {"update_gap": 2}

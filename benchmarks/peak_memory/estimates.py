@@ -9,9 +9,9 @@ import math
 from torch import nn
 
 from benchmarks.peak_memory.settings import Setting, galore_rank, is_projected
-from frugal_opt.reports.costs import Costs
-from frugal_opt.reports.estimate import Estimator
-from frugal_opt.reports.llama import from_fields
+from frugal_opt.reports.estimate.costs import Costs
+from frugal_opt.reports.estimate.estimator import Estimator
+from frugal_opt.reports.estimate.llama import from_fields
 from frugal_opt.reports.report import Report
 
 

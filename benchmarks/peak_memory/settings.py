@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 import frugal_opt
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.reports.workload import Workload
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate.workload import Workload
 
 # Three steps with this gap are the first subspace, an ordinary step and a refresh.
 STEPS, UPDATE_GAP, SEQ_LEN = 3, 2, 16

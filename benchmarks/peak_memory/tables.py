@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from frugal_opt.text import table
+from frugal_opt.reports.render.text import table
 
 FORMAT_VERSION = 1
 TOLERANCE = 0.10

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from benchmarks.step_timing.contenders import Contender
 from benchmarks.step_timing.shapes import NamedParameters, is_layer_matrix, quarter_rank
 from frugal_opt import PartitionedOptimizer
+from frugal_opt.optimizer import roster_of
 
 Record = dict[str, Any]
 
@@ -164,6 +165,6 @@ def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwa
         extra = max(0.0, refreshing["ms"] - ordinary["ms"])
         record |= {"refresh_step": refreshing, "gap": gap, "average_ms": round(ordinary["ms"] + extra / gap, 4)}
     if isinstance(optimizers[0], PartitionedOptimizer):
-        slots = optimizers[0]._survey().slots
-        record["backends"] = sorted({slot.backend().name for slot in slots if slot.plan.moves})
+        records = roster_of(optimizers[0], "the benchmark").records
+        record["backends"] = sorted({record.backend().name for record in records if record.plan.moves})
     return record

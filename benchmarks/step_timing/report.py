@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from frugal_opt.text import table
+from frugal_opt.reports.render.text import table
 
 FORMAT_VERSION = 1
 PRODUCTS = "two products"

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from frugal_opt.model_presets import PRESETS
+from frugal_opt.interop.model_shapes import PRESETS
 
 NamedParameters = list[tuple[str, nn.Parameter]]
 

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.sweeps import finetuning
 from benchmarks.sweeps.runs import Results, Run
 from benchmarks.sweeps.studies import TOKEN_SHARES, Entry, Targets, middle
-from frugal_opt.text import table
+from frugal_opt.reports.render.text import table
 
 
 def bytes_a_parameter(results: Results, run: Run) -> float:

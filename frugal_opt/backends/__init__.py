@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.torch_version import TorchVersion
@@ -63,6 +63,18 @@ def choose(requested: str, signature: Signature) -> Choice:
         except BackendUnavailableError as error:
             give_up(name, error)
     return Choice("torch", f"{name} backend unavailable")
+
+
+def call(name: str, requested: str, function: str, *arguments: Any) -> Any:
+    """Calls one of a backend's functions. Under "auto", the torch backend stands in for one that turns out to fail."""
+    if requested != "auto" or name not in _given_up:
+        try:
+            return getattr(load(name), function)(*arguments)
+        except BackendUnavailableError as error:
+            if requested != "auto":
+                raise
+            give_up(name, error)
+    return getattr(reference, function)(*arguments)
 
 
 def confirm(backend: str, device: torch.device) -> None:

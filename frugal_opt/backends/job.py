@@ -1,49 +1,14 @@
 """What the core hands to a backend: local tensors and numbers, and nothing about optimizers."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from frugal_opt.specs.rule import UpdateRule
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.view import Triple, View
-
-Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided"]
-Subsets = Literal["rows", "columns", "tensor", "runs", "elements"]
-
-
-class Rule(NamedTuple):
-    """The form of one parameter's update. Rows and columns are those of the job's view.
-
-    State tensors are contiguous, and their batch dimension may be absent. By subspace they are:
-        whole        `exp_avg`, and `exp_avg_sq` for Adam, shaped like the stored weight
-        empty        none
-        basis        moments (batch, rows, rank) and `basis` (batch, columns, rank)
-        columns      the same moments and int32 `slots` (batch, columns): where each column lies in the moments, in
-                     rising order, or `rank` if it is not in the subspace
-        coordinates  the same moments, int32 `slots` and int32 `shifts` (batch, rows): element (i, j) lies at
-                     (slots[j] + shifts[i]) % whole columns, if that is below `rank`
-        two_sided    moments (batch, rank, rank), `basis`, and `row_basis` (batch, rows, rank)
-    With subsets there is `subset_sq`, which is float32 (batch, rows) for "rows". With compensation there is
-    `compensation`, shaped like the stored weight.
-    """
-
-    subspace: Subspace
-    rank: int = 0
-    stateful: str | None = None  # "adam", "sgdm" or "lion"
-    state_free: str | None = None  # "sgd" or "sign"
-    subsets: Subsets | None = None
-    subset_size: int = 0
-    subset_mean: bool = True
-    sign_tolerance: float = 0.0  # a remainder below this share of the gradient's root mean square takes no step
-    stochastic_weight: bool = False
-    stochastic_state: bool = False  # applies to every bfloat16 state tensor that a step writes
-    compensated: bool = False
-
-    @property
-    def subset_weight(self) -> float:
-        return 1 / self.subset_size if self.subset_mean else 1.0
+from frugal_opt.specs.view import Triple, View
 
 
 @dataclass(slots=True)
@@ -53,7 +18,7 @@ class Job:
     weight: Tensor
     grad: Tensor
     state: dict[str, Tensor]
-    rule: Rule
+    rule: UpdateRule
     view: View
     scalars: StepScalars
     noise_key: int  # 32 bits
@@ -66,7 +31,7 @@ class Job:
 
 def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job]:
     """Jobs whose first pass is what `multiply` computes."""
-    rule, scalars = Rule("basis", rank=factors.shape[2]), StepScalars._make(0.0 for _ in StepScalars._fields)
+    rule, scalars = UpdateRule("basis", rank=factors.shape[2]), StepScalars._make(0.0 for _ in StepScalars._fields)
     pairs = zip(tensors, factors.split(view.shape[0]), strict=True)
     return [Job(tensor, tensor, {"basis": factor}, rule, view, scalars, 0, (0, 0, 0)) for tensor, factor in pairs]
 
@@ -91,7 +56,7 @@ class Direction(NamedTuple):
 class Signature(NamedTuple):
     """All that decides whether a backend has a kernel for a parameter."""
 
-    rule: Rule
+    rule: UpdateRule
     device: torch.device
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype

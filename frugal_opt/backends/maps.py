@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends.job import Job
-from frugal_opt.view import Piece
+from frugal_opt.specs.view import Piece
 
 
 def coordinate_slots(slots: Tensor, shifts: Tensor, columns: int, rank: int) -> Tensor:

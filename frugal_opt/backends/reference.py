@@ -19,20 +19,15 @@ from torch import Tensor
 
 from frugal_opt.backends import maps
 from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs
-from frugal_opt.rounding import round_stochastically
+from frugal_opt.numerics.rounding import round_stochastically
+from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.view import Piece, Triple, View, pieces
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from frugal_opt.specs.view import Piece, Triple, View, pieces
 
 # L is clamped to this, and NaN becomes 0, so that a product that overflows cannot poison the moments.
 LOW_LIMIT = 1e30
 
 _TF32_SIGN_TOLERANCE = 2e-2
-
-
-def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def saturated(low: Tensor) -> Tensor:
@@ -115,11 +110,7 @@ def apply(job: Job, direction: Direction) -> None:
             moments = {name: view.of(job.state[name])[piece] for name in MOMENTS if name in job.state}
             change = _stateful(job, grad, moments, start)
         elif rule.subspace == "empty":
-            change = (
-                grad.sign().mul_(scalars.state_free_lr_scale)
-                if rule.state_free == "sign"
-                else grad * scalars.state_free_lr_scale
-            )
+            change = (grad.sign() if rule.state_free == "sign" else grad) * scalars.state_free_lr_scale
         else:
             change = _low_rank_change(job, grad, direction, subspace, piece)
 

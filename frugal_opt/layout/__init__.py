@@ -9,8 +9,7 @@ from frugal_opt.layout.blocks import NO_BLOCK, blocks_from_prefixes, infer_block
 from frugal_opt.layout.ends import find_ends
 from frugal_opt.layout.entries import Entry
 from frugal_opt.layout.roles import role_of, stacked_vectors
-
-Group = dict[str, Any]
+from frugal_opt.specs import Group
 
 # One entry a parameter, beside torch's own `params` and `param_names`.
 LAYOUT_KEYS = ("param_shapes", "param_roles", "param_blocks")

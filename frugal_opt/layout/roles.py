@@ -9,7 +9,7 @@ from torch import nn
 from frugal_opt.layout.ends import find_ends
 from frugal_opt.layout.entries import Entry, Shape
 from frugal_opt.layout.stages import ends_in_a_layer
-from frugal_opt.view import MIN_MATRIX_SIDE, is_stack, matrix_shape
+from frugal_opt.specs.view import MIN_MATRIX_SIDE, is_stack, matrix_shape
 
 ROLES = ("matrix", "embedding", "head", "dense")
 

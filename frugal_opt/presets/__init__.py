@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from frugal_opt.optimizer import PartitionedOptimizer
-from frugal_opt.options import Allowed
+from frugal_opt.specs.allowed import Allowed
 
 MATRIX_AND_HEAD = ("matrix", "head")
 

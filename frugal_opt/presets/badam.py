@@ -5,12 +5,12 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from frugal_opt import freezing, wrappers
-from frugal_opt.layout import Group
-from frugal_opt.method import Method
-from frugal_opt.optimizer import Params
-from frugal_opt.options import CommonOptions
+from frugal_opt.foreign import wrappers
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
+from frugal_opt.specs import Group
+from frugal_opt.stepping import turns
 
 
 class BAdam(Preset):
@@ -30,6 +30,7 @@ class BAdam(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -47,26 +48,10 @@ class BAdam(Preset):
         freeze_inactive: bool = False,
         master_weights: bool = False,
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            update_gap=update_gap,
-            block_order=block_order,
-            on_refresh=on_refresh,
-            blocks=blocks,
-            exclude=exclude,
-            freeze_inactive=freeze_inactive,
-            master_weights=master_weights,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
-        return Method.of(group, projection="layers")
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
+        return RoleOptions.of(group, projection="layers")
 
 
 def unfreeze(optimizer: Any) -> None:
@@ -75,10 +60,10 @@ def unfreeze(optimizer: Any) -> None:
     Where that optimizer is no longer at hand, pass the model.
     """
     if isinstance(optimizer, nn.Module):
-        freezing.release_marked(optimizer.parameters())
+        turns.thaw_marked(optimizer.parameters())
         return
     groups = wrappers.unwrap(optimizer).param_groups
-    freezing.release(groups)
+    turns.thaw(groups)
     for group in groups:
         if "freeze_inactive" in group:
             group["freeze_inactive"] = False

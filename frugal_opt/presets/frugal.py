@@ -4,12 +4,12 @@ from typing import ClassVar, Unpack
 
 from torch import Tensor
 
-from frugal_opt.layout import Group
-from frugal_opt.method import Method
-from frugal_opt.optimizer import Params
-from frugal_opt.options import OPTIONAL_RANK, Allowed, CommonOptions, one_of
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
-from frugal_opt.projections import PROJECTIONS
+from frugal_opt.projections import LOW_RANK
+from frugal_opt.specs import Group
+from frugal_opt.specs.allowed import OPTIONAL_RANK, Allowed, one_of
 
 
 class Frugal(Preset):
@@ -28,8 +28,9 @@ class Frugal(Preset):
         >>> optimizer.step()
     """
 
-    _allowed: ClassVar[dict[str, Allowed]] = {"projection": one_of("blocks", *PROJECTIONS), "rank": OPTIONAL_RANK}
+    _allowed: ClassVar[dict[str, Allowed]] = {"projection": one_of("blocks", *LOW_RANK), "rank": OPTIONAL_RANK}
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -50,26 +51,7 @@ class Frugal(Preset):
         state_free_lr_scale: float = 1.0,
         bias_correction: bool = True,
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            density=density,
-            rank=rank,
-            projection=projection,
-            update_gap=update_gap,
-            on_refresh=on_refresh,
-            block_order=block_order,
-            stateful=stateful,
-            state_free=state_free,
-            state_free_lr_scale=state_free_lr_scale,
-            bias_correction=bias_correction,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
-        return Method.of(group) if role == "matrix" else Method.adamw(group)
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
+        return RoleOptions.of(group) if role == "matrix" else RoleOptions.adamw(group)

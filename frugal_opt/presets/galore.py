@@ -4,11 +4,11 @@ from typing import ClassVar, Unpack
 
 from torch import Tensor
 
-from frugal_opt.layout import Group
-from frugal_opt.method import Method
-from frugal_opt.optimizer import Params
-from frugal_opt.options import OPTIONAL_RANK, Allowed, CommonOptions
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
+from frugal_opt.specs import Group
+from frugal_opt.specs.allowed import OPTIONAL_RANK, Allowed
 
 _SIDES = {"std": "short", "reverse_std": "long", "left": "left", "right": "right", "full": "both"}
 
@@ -27,6 +27,7 @@ class GaLore(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -44,26 +45,10 @@ class GaLore(Preset):
         side: str = "short",
         bias_correction: bool = True,
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            rank=rank,
-            projection=projection,
-            update_gap=update_gap,
-            on_refresh=on_refresh,
-            scale=scale,
-            side=side,
-            bias_correction=bias_correction,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
-        return Method.of(group) if role == "matrix" else Method.adamw(group)
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
+        return RoleOptions.of(group) if role == "matrix" else RoleOptions.adamw(group)
 
 
 class GaLoreAdamW(Preset):
@@ -81,6 +66,7 @@ class GaLoreAdamW(Preset):
 
     _allowed: ClassVar[dict[str, Allowed]] = {"rank": OPTIONAL_RANK}
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -96,27 +82,14 @@ class GaLoreAdamW(Preset):
         scale: float = 0.25,
         proj_type: str = "std",
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            correct_bias=correct_bias,
-            rank=rank,
-            update_proj_gap=update_proj_gap,
-            scale=scale,
-            proj_type=proj_type,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         adam = {"bias_correction": group["correct_bias"], "eps_before_correction": True}
         if role == "dense" or group["rank"] is None:
-            return Method.adamw(group, **adam)
+            return RoleOptions.adamw(group, **adam)
         side = _SIDES[group["proj_type"]]
-        return Method.of(
+        return RoleOptions.of(
             group, projection="svd", side=side, update_gap=group["update_proj_gap"], on_refresh="keep", **adam
         )
 

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from frugal_opt.layout import Group, entries_by_group, members
+from frugal_opt.layout import entries_by_group, members
 from frugal_opt.layout.roles import opens_pipeline
 from frugal_opt.layout.stages import ends_in_a_layer
-from frugal_opt.method import Method
-from frugal_opt.optimizer import Params
-from frugal_opt.options import CommonOptions
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
+from frugal_opt.specs import Group
 
 
 class LeanAdamW(Preset):
@@ -36,6 +36,7 @@ class LeanAdamW(Preset):
 
     _sees_head = False  # among its own parameters, or in a later stage of a pipeline
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -56,42 +57,23 @@ class LeanAdamW(Preset):
         embedding_lr_scale: float = 8.0,
         head_momentum: bool = False,
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            rank=rank,
-            projection=projection,
-            update_gap=update_gap,
-            on_refresh=on_refresh,
-            scale=scale,
-            subset=subset,
-            subset_reduction=subset_reduction,
-            bias_correction=bias_correction,
-            embedding_lr_scale=embedding_lr_scale,
-            head_momentum=head_momentum,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role == "dense":
-            return Method.adamw(group)
+            return RoleOptions.adamw(group)
         parts = {"stateful": "sgdm", "state_free": "sgd", "step_size": "average"}
         if role == "matrix":
-            return Method.of(group, **parts)
+            return RoleOptions.of(group, **parts)
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.
         boost = group["embedding_lr_scale"]
         tokens = parts | {"subset": "row", "side": "right", "state_free_lr_scale": boost}
         if role == "embedding" and self._has_head(group):
-            return Method.of(group, projection="empty", **tokens)
+            return RoleOptions.of(group, projection="empty", **tokens)
         if group["head_momentum"]:
-            return Method.of(group, projection="whole", scale=boost, **tokens)
+            return RoleOptions.of(group, projection="whole", scale=boost, **tokens)
         # A head's leading directions move every logit at once, so they take shorter steps still.
-        return Method.of(group, scale=group["scale"] / 2, **tokens)
+        return RoleOptions.of(group, scale=group["scale"] / 2, **tokens)
 
     def _group_of(self, module: nn.Module) -> Group:
         group = super()._group_of(module)

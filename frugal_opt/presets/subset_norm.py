@@ -4,11 +4,10 @@ from typing import Unpack
 
 from torch import Tensor
 
-from frugal_opt.layout import Group
-from frugal_opt.method import Method
-from frugal_opt.optimizer import Params
-from frugal_opt.options import CommonOptions
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import MATRIX_AND_HEAD, Preset
+from frugal_opt.specs import Group
 
 
 class AdamSN(Preset):
@@ -27,6 +26,7 @@ class AdamSN(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -40,24 +40,12 @@ class AdamSN(Preset):
         subset_reduction: str = "mean",
         bias_correction: bool = True,
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            subset=subset,
-            subset_reduction=subset_reduction,
-            bias_correction=bias_correction,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role not in MATRIX_AND_HEAD:
-            return Method.adamw(group)
-        return Method.of(group, projection="whole", stateful="sgdm", step_size="average")
+            return RoleOptions.adamw(group)
+        return RoleOptions.of(group, projection="whole", stateful="sgdm", step_size="average")
 
 
 class RMSPropSN(Preset):
@@ -75,6 +63,7 @@ class RMSPropSN(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -86,20 +75,10 @@ class RMSPropSN(Preset):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            subset=subset,
-            subset_reduction=subset_reduction,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
-        return Method.of(
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
+        return RoleOptions.of(
             group,
             projection="empty",
             state_free="sgd",
@@ -125,6 +104,7 @@ class AdaGradSN(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -135,11 +115,8 @@ class AdaGradSN(Preset):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params, common, lr=lr, eps=eps, weight_decay=weight_decay, subset=subset, subset_reduction=subset_reduction
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         subset = group["subset"] if role in MATRIX_AND_HEAD else 1
-        return Method.of(group, projection="empty", state_free="sgd", step_size="sum", subset=subset)
+        return RoleOptions.of(group, projection="empty", state_free="sgd", step_size="sum", subset=subset)

@@ -4,11 +4,10 @@ from typing import Unpack
 
 from torch import Tensor
 
-from frugal_opt.layout import Group
-from frugal_opt.method import Method
-from frugal_opt.optimizer import Params
-from frugal_opt.options import CommonOptions
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import MATRIX_AND_HEAD, Preset
+from frugal_opt.specs import Group
 
 
 class AdamSNSM(Preset):
@@ -27,6 +26,7 @@ class AdamSNSM(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -44,28 +44,12 @@ class AdamSNSM(Preset):
         subset_reduction: str = "mean",
         bias_correction: bool = True,
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            rank=rank,
-            projection=projection,
-            update_gap=update_gap,
-            on_refresh=on_refresh,
-            subset=subset,
-            subset_reduction=subset_reduction,
-            bias_correction=bias_correction,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role not in MATRIX_AND_HEAD:
-            return Method.adamw(group)
-        return Method.of(group, stateful="sgdm", state_free="sgd", step_size="average")
+            return RoleOptions.adamw(group)
+        return RoleOptions.of(group, stateful="sgdm", state_free="sgd", step_size="average")
 
 
 class AdaGradSNSM(Preset):
@@ -84,6 +68,7 @@ class AdaGradSNSM(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -99,23 +84,9 @@ class AdaGradSNSM(Preset):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            momentum=momentum,
-            eps=eps,
-            weight_decay=weight_decay,
-            rank=rank,
-            projection=projection,
-            update_gap=update_gap,
-            on_refresh=on_refresh,
-            subset=subset,
-            subset_reduction=subset_reduction,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         return _uncorrected(group, role, step_size="sum")
 
 
@@ -134,6 +105,7 @@ class SGDSM(Preset):
         >>> optimizer.step()
     """
 
+    @offers_options
     def __init__(
         self,
         params: Params,
@@ -146,26 +118,15 @@ class SGDSM(Preset):
         update_gap: int = 200,
         on_refresh: str = "reset",
         **common: Unpack[CommonOptions],
-    ) -> None:
-        self._set_up(
-            params,
-            common,
-            lr=lr,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            rank=rank,
-            projection=projection,
-            update_gap=update_gap,
-            on_refresh=on_refresh,
-        )
+    ) -> None: ...
 
-    def _method(self, group: Group, role: str) -> Method:
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
         return _uncorrected(group, role, step_size=None)
 
 
-def _uncorrected(group: Group, role: str, step_size: str | None) -> Method:
+def _uncorrected(group: Group, role: str, step_size: str | None) -> RoleOptions:
     in_full = {} if role in MATRIX_AND_HEAD else {"projection": "whole", "subset": 1}
-    return Method.of(
+    return RoleOptions.of(
         group,
         stateful="sgdm",
         state_free="sgd",

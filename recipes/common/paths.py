@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from frugal_opt.model_presets import PRESETS
+from frugal_opt.interop.model_shapes import PRESETS
 
 
 def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:

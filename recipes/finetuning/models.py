@@ -7,7 +7,7 @@ import torch
 
 from common.errors import InputError, explained
 from corpus import tokenization
-from frugal_opt.reports.config_checks import checked_fields
+from frugal_opt.reports.estimate.config_checks import checked_fields
 
 from .settings import LANGUAGE_MODELLING, Settings
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from common import ranks
-from frugal_opt.clipping import norm_of
+from frugal_opt.backward.clipping import norm_of
 
 
 class LossScaler(torch.amp.GradScaler):

@@ -9,7 +9,7 @@ import frugal_opt
 from common import ranks, storage
 from common.errors import InputError
 from common.run_folder import RunFolder
-from frugal_opt.reports.page import write_page
+from frugal_opt.reports.render.page import write_page
 from frugal_opt.reports.report import FORMAT_VERSION, Report
 
 from .settings import Settings

@@ -14,7 +14,7 @@ from common.errors import InputError, explained
 from corpus.batches import stable_hash
 from corpus.token_cache import Corpus
 from corpus.tokenization import SMALLEST_VOCABULARY, vocabulary_size
-from frugal_opt.reports.config_checks import checked_config
+from frugal_opt.reports.estimate.config_checks import checked_config
 
 from .settings import Settings
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from common import storage
 from common.run_folder import Summary
-from frugal_opt.text import format_bytes
+from frugal_opt.reports.render.text import format_bytes
 
 from .summary import format_perplexity
 

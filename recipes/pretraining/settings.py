@@ -7,7 +7,7 @@ from typing import Any
 from common.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, check_values, setting
 from common.optimizer_spec import parse_options, parse_spec
 from common.paths import token_cache_folder
-from frugal_opt.model_presets import PRESETS
+from frugal_opt.interop.model_shapes import PRESETS
 
 
 @dataclass(frozen=True)

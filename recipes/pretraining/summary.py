@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from common import ranks
 from common.perplexity import perplexity
 from common.run_folder import Summary
-from frugal_opt.text import format_bytes, table
+from frugal_opt.reports.render.text import format_bytes, table
 
 from .checkpoints import Progress
 from .optimizers import resolve_options

@@ -12,7 +12,7 @@ from benchmarks import step_time
 from benchmarks.common.pages import filled_page
 from benchmarks.step_timing import contenders, measure, report, shapes
 from benchmarks.step_timing.contenders import CONTENDERS, Contender
-from frugal_opt import refresh
+from frugal_opt.stepping import refresh
 
 CPU = torch.device("cpu")
 OURS = [name for name, contender in CONTENDERS.items() if contender.package == "frugal_opt"]
@@ -35,8 +35,10 @@ def test_the_default_shapes_are_fifty_million_parameters_of_layers():
         named = [(name, torch.nn.Parameter(torch.empty(shape))) for name, shape in shapes.named_shapes("50m").items()]
     assert sum(param.numel() for _, param in named) == 50_405_376
     assert shapes.quarter_rank(named) == 256
-    slots = frugal_opt.AdamSNSM(named)._survey().slots
-    assert [(slot.role, slot.plan.rule.rank) for slot in slots if slot.param.ndim == 2] == [("matrix", 256)] * 28
+    records = frugal_opt.AdamSNSM(named)._roster.records
+    assert [(record.role, record.plan.rule.rank) for record in records if record.param.ndim == 2] == [
+        ("matrix", 256)
+    ] * 28
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -10,7 +10,7 @@ from core.support import assert_same, build, noise, parameter, train, weights_of
 from torch import nn
 
 import frugal_opt
-from frugal_opt import overlap
+from frugal_opt.optimizer import overlap
 
 SHARED = {
     "expanded": lambda flat: [flat[:32].expand(40, 32)],

@@ -10,7 +10,7 @@ from distributed.scenarios import FLOAT64, alone, shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import frugal_opt
-from frugal_opt.backward import NORM_KEY
+from frugal_opt.backward.handle import NORM_KEY
 from frugal_opt.sharding import local
 
 

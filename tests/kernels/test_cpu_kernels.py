@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
 from frugal_opt.kernels import cpu_backend, cpu_build, cpu_library
-from frugal_opt.method import Structure
+from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.view import View
+from frugal_opt.specs.view import View
 
 F32, BF16 = torch.float32, torch.bfloat16
 SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.6, 0.8, 0.2, 0.5)
@@ -82,7 +82,7 @@ def set_threads(monkeypatch):
 
 def make_job(rule, shape, dtype=F32, seed=0, **options):
     """A job in mid-run, on a shard that begins away from the origin."""
-    plan = make_plan(Structure(**RULES[rule], **options), shape, dtype)
+    plan = make_plan(StateOptions(**RULES[rule], **options), shape, dtype)
     generator = torch.Generator().manual_seed(seed)
     state = {}
     for name, spec in plan.tensors.items():

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Signature
 from frugal_opt.kernels import triton_backend, triton_tiles
-from frugal_opt.view import View
+from frugal_opt.specs.view import View
 from tests.kernels.triton_support import (
     DEVICE,
     EXACT,

@@ -13,7 +13,7 @@ import torch
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
 from frugal_opt.kernels import triton_backend
-from frugal_opt.method import Structure
+from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
 from frugal_opt.specs.scalars import StepScalars
 
@@ -53,32 +53,32 @@ EXACT = SCALARS._replace(
 
 _MOMENTUM = {"stateful": "sgdm", "state_free": "sgd"}
 METHODS = {
-    "adamw": Structure(),
-    "momentum": Structure(stateful="sgdm"),
-    "lion": Structure(stateful="lion"),
-    "sign": Structure("empty", state_free="sign"),
-    "sgd": Structure("empty", state_free="sgd"),
-    "rmsprop": Structure("empty", state_free="sgd", step_size="average", subset=1),
-    "rmsprop-momentum": Structure(stateful="sgdm", step_size="average", subset=1),
-    "rmsprop-sn": Structure("empty", state_free="sgd", step_size="average"),
-    "adam-sn": Structure(stateful="sgdm", step_size="average"),
-    "adam-sn-sum": Structure(stateful="sgdm", step_size="sum", subset_reduction="sum"),
-    "snsm": Structure("svd", 0.25, step_size="average", **_MOMENTUM),
-    "snsm-elements": Structure("svd", 0.25, step_size="average", subset=1, **_MOMENTUM),
-    "snsm-columns": Structure("topk", 0.25, step_size="average", **_MOMENTUM),
-    "snsm-full-rank": Structure("svd", density=1.0, step_size="average", **_MOMENTUM),
-    "sgdsm": Structure("svd", 0.25, **_MOMENTUM),
-    "galore": Structure("svd", 0.25),
-    "galore-long": Structure("svd", 0.25, side="long"),
-    "galore-columns": Structure("columns", 0.25),
-    "frugal-svd": Structure("svd", state_free="sign"),
-    "frugal-svd-sgd": Structure("svd", state_free="sgd"),
-    "frugal-svd-lion": Structure("svd", stateful="lion", state_free="sign"),
-    "frugal-svd-sn": Structure("svd", stateful="sgdm", state_free="sign", step_size="average"),
-    "frugal-columns": Structure("columns", state_free="sign"),
-    "frugal-columns-sgd": Structure("columns", stateful="lion", state_free="sgd"),
-    "frugal-rows": Structure("rows", state_free="sign"),
-    "frugal-coordinates": Structure("coordinates", state_free="sign"),
+    "adamw": StateOptions(),
+    "momentum": StateOptions(stateful="sgdm"),
+    "lion": StateOptions(stateful="lion"),
+    "sign": StateOptions("empty", state_free="sign"),
+    "sgd": StateOptions("empty", state_free="sgd"),
+    "rmsprop": StateOptions("empty", state_free="sgd", step_size="average", subset=1),
+    "rmsprop-momentum": StateOptions(stateful="sgdm", step_size="average", subset=1),
+    "rmsprop-sn": StateOptions("empty", state_free="sgd", step_size="average"),
+    "adam-sn": StateOptions(stateful="sgdm", step_size="average"),
+    "adam-sn-sum": StateOptions(stateful="sgdm", step_size="sum", subset_reduction="sum"),
+    "snsm": StateOptions("svd", 0.25, step_size="average", **_MOMENTUM),
+    "snsm-elements": StateOptions("svd", 0.25, step_size="average", subset=1, **_MOMENTUM),
+    "snsm-columns": StateOptions("topk", 0.25, step_size="average", **_MOMENTUM),
+    "snsm-full-rank": StateOptions("svd", density=1.0, step_size="average", **_MOMENTUM),
+    "sgdsm": StateOptions("svd", 0.25, **_MOMENTUM),
+    "galore": StateOptions("svd", 0.25),
+    "galore-long": StateOptions("svd", 0.25, side="long"),
+    "galore-columns": StateOptions("columns", 0.25),
+    "frugal-svd": StateOptions("svd", state_free="sign"),
+    "frugal-svd-sgd": StateOptions("svd", state_free="sgd"),
+    "frugal-svd-lion": StateOptions("svd", stateful="lion", state_free="sign"),
+    "frugal-svd-sn": StateOptions("svd", stateful="sgdm", state_free="sign", step_size="average"),
+    "frugal-columns": StateOptions("columns", state_free="sign"),
+    "frugal-columns-sgd": StateOptions("columns", stateful="lion", state_free="sgd"),
+    "frugal-rows": StateOptions("rows", state_free="sign"),
+    "frugal-coordinates": StateOptions("coordinates", state_free="sign"),
 }
 
 

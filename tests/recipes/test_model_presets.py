@@ -6,7 +6,7 @@ import pytest
 from recipe_helpers import MICRO_LLAMA
 
 from common.errors import InputError
-from frugal_opt.model_presets import PRESETS, resolve_config
+from frugal_opt.interop.model_shapes import PRESETS, resolve_config
 from pretraining.model import build_skeleton, model_config
 from pretraining.settings import Settings
 

@@ -11,11 +11,11 @@ from common.optimizer_spec import parse_spec
 from corpus.sources import open_source
 from corpus.tokenization import train_bpe
 from finetuning.settings import Settings as FinetuningSettings
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.reports.costs import costs_of
-from frugal_opt.reports.estimate import Estimator
-from frugal_opt.reports.llama import from_fields
-from frugal_opt.reports.workload import Workload
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate.costs import costs_of
+from frugal_opt.reports.estimate.estimator import Estimator
+from frugal_opt.reports.estimate.llama import from_fields
+from frugal_opt.reports.estimate.workload import Workload
 from pretrain_llama import main
 from pretraining.settings import Settings
 

@@ -7,11 +7,11 @@ import torch
 
 import frugal_opt
 from frugal_opt.cli import main
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.reports import budget
-from frugal_opt.reports.costs import optimizer_names
-from frugal_opt.reports.estimate import Estimator, load_skeleton
-from frugal_opt.reports.workload import Workload
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate import budget
+from frugal_opt.reports.estimate.costs import optimizer_names
+from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
+from frugal_opt.reports.estimate.workload import Workload
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 import transformers
 
 from frugal_opt.cli import main
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.reports import config_checks
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate import config_checks
 
 TINY = PRESETS["llama-tiny"]
 
@@ -62,7 +62,7 @@ def test_a_file_too_large_or_too_deep_is_refused(refusal):
 
 
 def test_a_model_with_too_many_parts_is_refused_while_it_is_built(refusal, monkeypatch):
-    monkeypatch.setattr("frugal_opt.reports.traced.MOST_MODULES", 50)
+    monkeypatch.setattr("frugal_opt.reports.estimate.traced.MOST_MODULES", 50)
     assert "more than 50 modules" in refusal({"model_type": "gpt2", "n_layer": 1000})
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import frugal_opt
-from frugal_opt.model_presets import PRESETS
-from frugal_opt.reports.costs import optimizer_names
-from frugal_opt.reports.estimate import Estimator, load_skeleton
-from frugal_opt.reports.llama import Llama, from_fields
-from frugal_opt.reports.traced import Traced
-from frugal_opt.reports.workload import Workload
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate.costs import optimizer_names
+from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
+from frugal_opt.reports.estimate.llama import Llama, from_fields
+from frugal_opt.reports.estimate.traced import Traced
+from frugal_opt.reports.estimate.workload import Workload
 
 
 def build(name, model, **options):
@@ -172,7 +172,9 @@ def test_another_architecture_is_built_by_transformers(tmp_path):
 
 
 def test_a_model_that_cannot_be_traced_says_so(tiny_fields, tmp_path, monkeypatch):
-    monkeypatch.setattr("frugal_opt.reports.traced._kept_bytes", lambda *_: torch.ones(1, device="meta").item())
+    monkeypatch.setattr(
+        "frugal_opt.reports.estimate.traced._kept_bytes", lambda *_: torch.ones(1, device="meta").item()
+    )
     report = Estimator(Traced(config_file(tmp_path, **tiny_fields))).estimate("AdamW", Workload())
     assert report.largest.activations > 0
     assert "those of a LLaMA of its size" in report.notes[0]

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from frugal_opt.reports import page
-from frugal_opt.reports.advice import advice
+from frugal_opt.reports.render import page
+from frugal_opt.reports.render.advice import advice
 from frugal_opt.reports.report import PASSES, Moment, Report, Setup, Step, TensorUsage, Usage, largest_tensors
 
 STORED = Path(__file__).with_name("profile-v1.json")

@@ -1,0 +1,1 @@
+"""Steps during the backward pass."""

@@ -1,0 +1,1 @@
+"""Recognises and patches other libraries."""

@@ -1,0 +1,177 @@
+"""Turns AdamW's moments into the state of any of our optimizers."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frugal_opt import sharding
+from frugal_opt.backends import reference
+from frugal_opt.backends.job import Job
+from frugal_opt.foreign import wrappers
+from frugal_opt.interop import adamw_checkpoint
+from frugal_opt.interop.adamw_checkpoint import Saved
+from frugal_opt.numerics import lockstep
+from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer.option_checks import SCHEDULER_KEYS
+from frugal_opt.specs import Group
+from frugal_opt.specs.rule import TensorSpec
+from frugal_opt.stepping import counters, preparation, refresh
+from frugal_opt.stepping.coefficients import scalars_for
+from frugal_opt.stepping.record import ParameterRecord
+
+
+def convert(state_dict: Any, optimizer: Any) -> None:
+    """Lets `optimizer` go on from a `torch.optim.AdamW`, given as its state dict or as the live optimizer.
+
+    Momentum is projected onto a subspace chosen from itself, and second moments are pooled over each subset. The step
+    counts, `lr`, `betas`, `eps`, `weight_decay`, `maximize` and the scheduler's keys are taken over too. The source is
+    only read, one parameter at a time. If it does not fit, this raises and changes nothing.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 64)
+        >>> adamw = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        >>> model(torch.ones(64)).sum().backward()
+        >>> adamw.step()
+        >>> optimizer = frugal_opt.LeanAdamW(model)
+        >>> frugal_opt.convert(adamw.state_dict(), optimizer)
+        >>> optimizer.param_groups[0]["lr"]
+        0.0003
+    """
+    roster = roster_of(optimizer, "convert")
+    records = roster.records
+    matched = adamw_checkpoint.match(state_dict, records)
+
+    groups = []
+    for number, group in enumerate(roster.groups):
+        sources = [
+            saved.group for record, saved in zip(records, matched, strict=True) if saved and record.group is group
+        ]
+        groups.append(group | _agreed_options(sources, wrappers.unwrap(optimizer).defaults, number))
+        roster.check_options(groups[-1])
+
+    stateful = {place: saved for place, saved in enumerate(matched) if saved and saved.state}
+    states = {records[place].param: dict(saved.state) for place, saved in stateful.items()}
+    records = roster.preview(groups, states).records
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        for place, saved in stateful.items():
+            states[records[place].param] = records[place].new_state()
+            _fill_state(records[place], saved)
+    roster.replace(groups, states)
+
+
+def _agreed_options(sources: list[Group], known: Group, number: int) -> Group:
+    """The options on which all the AdamW groups that one of ours draws from agree."""
+    offers = [_options_of(source, known) for source in {id(source): source for source in sources}.values()]
+    names = dict.fromkeys(name for offer in offers for name in offer)
+    if disputed := [name for name in names if any(offer.get(name) != offers[0].get(name) for offer in offers)]:
+        warnings.warn(
+            f"The parameters of group {number} had different {' and '.join(disputed)} under AdamW, so the group keeps "
+            "its own. Build this optimizer with AdamW's groups to take them over.",
+            stacklevel=3,
+        )
+    return {name: offers[0][name] for name in names if name not in disputed}
+
+
+def _options_of(source: Group, known: Group) -> Group:
+    if source.get("amsgrad") or (source.get("decoupled_weight_decay") is False and source.get("weight_decay")):
+        raise ValueError(
+            "The checkpoint was trained with amsgrad=True or with Adam's coupled weight decay, and frugal_opt has "
+            "neither. To go on without, set 'amsgrad' to False or 'weight_decay' to 0 in its param_groups."
+        )
+    beta1, beta2 = map(float, source["betas"])
+    taken: Group = {name: float(source[name]) for name in ("lr", "eps", "weight_decay") if name in source}
+    taken |= {"betas": (beta1, beta2), "momentum": beta1, "alpha": beta2, "maximize": bool(source.get("maximize"))}
+    scheduled = {name: float(source[name]) for name in SCHEDULER_KEYS if name in source}
+    return {name: value for name, value in taken.items() if name in known} | scheduled
+
+
+def _fill_state(record: ParameterRecord, saved: Saved) -> None:
+    if record.plan.quantized and sharding.is_sharded(record.param):
+        raise NotImplementedError(f"Cannot convert {record.label}: 8-bit state cannot be sharded. Use 'bfloat16'.")
+    preparation.check_shards(record)
+    step = int(saved.state["step"])
+    counters.write(record.state, "step", step)
+    if not step:
+        return
+
+    # Each moment is stored so that our bias correction, if there is one, gives what AdamW's gave.
+    scalars, rule = scalars_for(record.options, 0.0, step, step), record.plan.rule
+    theirs1, theirs2 = (1 - float(beta) ** step for beta in saved.group["betas"])
+    low_first = None
+    if rule.stateful:
+        sign = -1 if saved.group.get("maximize") else 1  # torch keeps the negated gradient's
+        first = _local_copy(record, saved, "exp_avg").mul_(sign * scalars.correction1 / theirs1)
+        if rule.rank:
+            refresh.refresh([(record, first)], budget=0)
+            first = low_first = _projected(record, first, power=1)
+        record.write("exp_avg", first)
+        del first
+
+    if rule.stateful == "adam":
+        second = _local_copy(record, saved, "exp_avg_sq").mul_(scalars.correction2 / theirs2)
+        if low_first is not None:
+            second = _projected(record, second, power=2)
+        if low_first is not None and "basis" in record.state:
+            # Squaring the basis treats coordinates as independent. Along the momentum's own directions they are not.
+            second = second.maximum((low_first / scalars.correction1).square_().mul_(scalars.correction2))
+        record.write("exp_avg_sq", second)
+        del second
+    if rule.subsets:
+        second = _local_copy(record, saved, "exp_avg_sq").mul_(
+            scalars.subset_correction / theirs2 * _damping(record, saved)
+        )
+        record.write("subset_sq", second if rule.subsets == "elements" else _pooled(record, second))
+    counters.write(record.state, "moment_step", step)  # choosing a subspace has reset it
+
+
+def _damping(record: ParameterRecord, saved: Saved) -> float:
+    """A factor on the second moment that keeps the first steps as long as AdamW's. It fades as the moment does.
+
+    Momentum shortens a noisy step, so without it the same rate can throw the loss far up. A role's step may also be
+    scaled up.
+    """
+    beta1, rule, tuning = float(saved.group["betas"][0]), record.plan.rule, record.options.step
+    for_momentum = 1.0 if rule.stateful else (1 + beta1) / (1 - beta1)
+    return for_momentum * max(1.0, tuning.state_free_lr_scale if rule.state_free else tuning.scale) ** 2
+
+
+def _local_copy(record: ParameterRecord, saved: Saved, name: str) -> Tensor:
+    """This shard's part of a saved moment, in the dtype of the arithmetic."""
+    spec = TensorSpec(tuple(record.param.shape), reference.arithmetic_dtype(record.param.dtype))
+    copy = sharding.allocate(record.param, spec, record.plan.view)
+    sharding.copy_into(copy, saved.state[name].detach())
+    part = sharding.local(copy)
+    if lockstep.run([refresh.peak_of(record, part)])[0] == math.inf:
+        raise ValueError(f"The checkpoint's {name!r} for {record.label} is not finite. Use an earlier checkpoint.")
+    return part
+
+
+def _as_gradient(record: ParameterRecord, values: Tensor) -> Job:
+    """The first pass of a step already projects and pools, so it is given a moment in a gradient's place."""
+    scalars = scalars_for(record.options, 0.0, 1, 1)
+    return Job(
+        values, values, record.working_state(), record.plan.rule, record.shard.view, scalars, 0, record.moment_box()[1]
+    )
+
+
+def _projected(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
+    job = _as_gradient(record, moment)
+    bases = {name: basis.to(moment.dtype) ** power for name, basis in job.state.items() if name.endswith("basis")}
+    low = reference.project(replace(job, state=job.state | bases)).low
+    assert low is not None
+    (low,) = lockstep.run([record.shard.sum(low, *record.low_axes)])
+    return low[:, :, record.rank_span()] if record.has_sharded_rank else low
+
+
+def _pooled(record: ParameterRecord, second: Tensor) -> Tensor:
+    rule = record.plan.rule
+    sums = reference.project(_as_gradient(record, second.sqrt_())).subset_squares
+    assert sums is not None
+    (sums,) = lockstep.run([record.shard.sum(sums, *record.subset_axes)])
+    if rule.subsets == "runs" and rule.subset_mean:  # the last run may be shorter
+        sums[-1] *= rule.subset_size / ((record.param.numel() - 1) % rule.subset_size + 1)
+    return sums * rule.subset_weight

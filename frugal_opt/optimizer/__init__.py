@@ -1,0 +1,222 @@
+"""The torch.optim class that every named optimizer is a preset of. Pickles name it by this path."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar, Unpack, cast, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from frugal_opt.foreign import wrappers
+from frugal_opt.optimizer import checkpoint, intake, option_checks
+from frugal_opt.optimizer.roster import Choices, Roster
+from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, CommonOptions, RoleOptions
+from frugal_opt.projections import PROJECTIONS
+from frugal_opt.specs import Group
+from frugal_opt.specs.allowed import OPTIONAL_RANK, Allowed, one_of
+from frugal_opt.stepping import turns
+
+Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+Loss = TypeVar("Loss")
+Signature = TypeVar("Signature", bound=Callable[..., None])
+
+# Inferring roles and blocks reads all groups. Beyond this many, it waits until they are needed.
+_MOST_GROUPS_LAID_OUT_AT_ONCE = 16
+
+
+def offers_options(signature: Signature) -> Signature:
+    """Turns an `__init__` with no body into one that sets the optimizer up with the options that it names."""
+    declared = inspect.signature(signature)
+
+    @functools.wraps(signature)
+    def set_up(self: "PartitionedOptimizer", *args: Any, **kwargs: Any) -> None:
+        signature(self, *args, **kwargs)  # for Python's own errors
+        bound = declared.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        own = {name: value for name, value in bound.arguments.items() if name in ALLOWED}
+        self._set_up(bound.arguments["params"], own, bound.arguments["common"])
+
+    return cast(Signature, set_up)
+
+
+def roster_of(optimizer: Any, caller: str) -> Roster:
+    """Looks through accelerate's and Lightning's wrappers."""
+    core = wrappers.unwrap(optimizer)
+    if not isinstance(core, PartitionedOptimizer):
+        raise TypeError(f"{caller} needs one of frugal_opt's optimizers, but got {type(core).__name__}.")
+    return core._roster
+
+
+class PartitionedOptimizer(Optimizer):
+    """Splits each gradient into a part that gets optimizer state and a remainder that gets none.
+
+        L = down(G)
+        R = G - up(L)
+        U = scale * up(stateful(L)) + state_free_lr_scale * state_free(R)
+        U = U / (sqrt(v) + eps)                  only with a `step_size`, where each subset shares one v
+        W = W * (1 - lr * weight_decay) - lr * U
+
+    Any combination is allowed, and each parameter group may have its own. With the defaults this is AdamW. A role
+    outside `compress` gets the same rules with nothing saved: the whole space, and one subset per coordinate.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 64)
+        >>> optimizer = frugal_opt.PartitionedOptimizer(model, projection="power", rank=8, state_free="sign")
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+    """
+
+    # Where a class allows other values than `options.ALLOWED` does.
+    _allowed: ClassVar[dict[str, Allowed]] = {
+        "projection": one_of(*PROJECTIONS),
+        "rank": OPTIONAL_RANK,
+        "state_free": one_of(None, "sgd", "sign"),
+    }
+
+    @offers_options
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        compress: Iterable[str] = ("matrix",),
+        projection: str = "whole",
+        rank: int | float | None = None,
+        density: float = 0.25,
+        side: str = "short",
+        update_gap: int = 200,
+        on_refresh: str = "reset",
+        block_order: str = "descending",
+        blocks: Iterable[str | Iterable[str]] | None = None,
+        stateful: str = "adam",
+        scale: float = 1.0,
+        state_free: str | None = "sgd",
+        state_free_lr_scale: float = 1.0,
+        step_size: str | None = None,
+        subset: str | int = "auto",
+        subset_reduction: str = "mean",
+        bias_correction: bool = True,
+        **common: Unpack[CommonOptions],
+    ) -> None: ...
+
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
+        """The one thing that a preset decides: what a role gets, given the group's options."""
+        if role in group["compress"]:
+            return RoleOptions.of(group)
+        if PROJECTIONS[group["projection"]].subspace == "empty":
+            return RoleOptions.of(group, subset=1)
+        return RoleOptions.of(group, projection="whole", subset=1, scale=1.0)
+
+    def _role(self, group: Group, position: int) -> str:
+        return group["role"] or group["param_roles"][position]
+
+    def _group_of(self, module: nn.Module) -> Group:
+        return intake.group_of(module)
+
+    @functools.cached_property
+    def _roster(self) -> Roster:
+        weak, cls = weakref.proxy(self), type(self)
+        role, options = functools.partial(cls._role, weak), functools.partial(cls._options_for, weak)
+        return Roster(weak, Choices(role, options, self._allowed))
+
+    def _set_up(self, params: Params, own: dict[str, Any], common: CommonOptions) -> None:
+        wrappers.refuse_zero_redundancy()
+        option_checks.reject_unknown_keywords(type(self).__name__, common, [*own, *COMMON_DEFAULTS])
+        defaults = {**own, **COMMON_DEFAULTS, **common}
+        option_checks.check_options(defaults, list(defaults), self._allowed)
+        self._constructing = True
+        super().__init__([self._group_of(params)] if isinstance(params, nn.Module) else params, defaults)
+        self._constructing = False
+        turns.take_over(self.param_groups)
+        self._roster.lay_out()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
+            param_group = param_group | self._group_of(param_group["params"])
+        earlier, self.param_groups = self.param_groups, []
+        try:
+            # Shown no other group, torch accepts a nameless one beside those that a module gave names to.
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = earlier
+        self._adopt(param_group)
+        self.param_groups.append(param_group)
+        if getattr(self, "_constructing", False):
+            return
+        try:
+            turns.take_over([param_group])
+            if len(self.param_groups) <= _MOST_GROUPS_LAID_OUT_AT_ONCE:
+                self._roster.lay_out()
+            elif not intake.awaits_layout(self.param_groups[-2]):
+                turns.thaw(self.param_groups)  # whose turn it is stays open until then
+            if self._roster.on_new_parameters:
+                self._roster.on_new_parameters()
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _adopt(self, group: Group) -> None:
+        option_checks.reject_unknown_group_keys(type(self).__name__, group, self.defaults)
+        self._roster.check_options(group)
+        self._roster.check_parameters(group)
+        # Subclasses and wrappers share checkpoints with the class that defines the mathematics.
+        preset = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("frugal_opt."))
+        group.update(optimizer=preset.__name__, format_version=checkpoint.FORMAT_VERSION)
+        turns.start_cursor(group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. A closure is called first, and its result returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        roster = self._roster
+        roster.step([record for record in roster.records if record.param.grad is not None], may_be_dry_run=True)
+        roster.finish_step()
+        return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._roster.confirm_refreshes()
+        return super().__getstate__()
+
+    @torch._disable_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        self._roster.confirm_refreshes()
+        with contextlib.suppress(ValueError):  # a bad option stops the next step, but never a save
+            self._roster.prepare_to_save()
+        return super().state_dict()
+
+    @torch._disable_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes over a checkpoint's state and options. If it does not fit, this raises and changes nothing."""
+        # torch's own method would cast every tensor to the parameter's dtype and alias the caller's tensors.
+        state_dict = state_dict.copy()
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            replaced = pre_hook(self, state_dict)
+            state_dict = state_dict if replaced is None else replaced
+
+        self._roster.notice_replaced_parameters()
+        groups = checkpoint.merge_groups(self.param_groups, state_dict)
+        for group in groups:
+            self._roster.check_options(group)
+        records = self._roster.preview(groups, checkpoint.saved_states(state_dict, groups)).records
+        if any(map(checkpoint.is_by_name, state_dict["param_groups"])):
+            turns.refuse_dropped_state(records)
+        self._roster.replace(groups, checkpoint.restore_states(records))
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)

@@ -1,0 +1,107 @@
+"""Checks options, and turns them into the plain values that a checkpoint can hold."""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from frugal_opt.layout import LAYOUT_KEYS
+from frugal_opt.numerics import quantization
+from frugal_opt.options import ALLOWED, dtype_name
+from frugal_opt.projections import LOW_RANK, PROJECTIONS
+from frugal_opt.specs import Group
+from frugal_opt.specs.allowed import Allowed
+from frugal_opt.stepping.turns import GROUP_KEYS
+
+# What the optimizer itself keeps in a group.
+_BOOKKEEPING_KEYS = ("params", "param_names", *LAYOUT_KEYS, *GROUP_KEYS, "has_head", "format_version", "optimizer")
+SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
+# Switched on, each of these would change the mathematics of some other optimizer.
+_OTHER_OPTIMIZERS_KEYS = (
+    "nesterov",
+    "dampening",
+    "centered",
+    "lr_decay",
+    "initial_accumulator_value",
+    "learning_rate",
+    "eps_before_correction",
+)
+
+
+def plain(value: Any) -> Any:
+    """NumPy numbers, lists and dtypes as Python numbers, tuples and names."""
+    if type(value).__module__ == "numpy":
+        value = value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | torch.Tensor):
+        return tuple(plain(item) for item in (sorted(value, key=str) if isinstance(value, set | frozenset) else value))
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value
+
+
+def _unknown(owner: str, name: str, value: Any, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"{owner} has no option {name}={value!r}.{hint} Its options are {', '.join(sorted(known))}."
+
+
+def reject_unknown_keywords(owner: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, value in given.items():
+        if name not in known:
+            raise TypeError(_unknown(owner, name, value, known))
+
+
+def reject_unknown_group_keys(owner: str, group: Group, known: Collection[str]) -> None:
+    """A group may carry the user's own keys, but none that looks like an option and would be ignored."""
+    for name, value in group.items():
+        if not isinstance(name, str) or name in (*known, *_BOOKKEEPING_KEYS, *SCHEDULER_KEYS, "lr_scale", "name"):
+            continue
+        if (
+            name in ALLOWED
+            or (name in _OTHER_OPTIMIZERS_KEYS and value)
+            or any(_is_typo(name, option) for option in known)
+        ):
+            raise ValueError(_unknown(owner, name, value, known))
+
+
+def _is_typo(name: str, option: str) -> bool:
+    # "lr_mult" or "weight_decay_scale" is a key of the user's own.
+    return abs(len(name) - len(option)) <= 2 and difflib.SequenceMatcher(None, name.lower(), option).ratio() >= 0.75
+
+
+def check_options(options: Group, known: Collection[str], overrides: Mapping[str, Allowed]) -> None:
+    """Checks the known options, and replaces them by plain values."""
+    for name in known:
+        given, allowed = options[name], overrides.get(name, ALLOWED[name])
+        value = plain(given)
+        if name in ("exclude", "compress") and isinstance(value, str):
+            value = (value,)
+        if not allowed.accepts(value):
+            raise ValueError(f"{name}={given!r} is not allowed. It must be {allowed.description}.")
+        options[name] = float(value) if isinstance(value, torch.Tensor) and name != "lr" else value
+    _check_combination({name: options[name] for name in known})
+
+
+def _check_combination(options: Group) -> None:
+    if options["state_dtype"] == "8bit":
+        quantization.bitsandbytes()
+    if "projection" not in options:
+        return
+    name, projection = options["projection"], PROJECTIONS[options["projection"]]
+    if options.get("rank") is not None and name not in LOW_RANK:
+        raise ValueError(
+            f"rank={options['rank']!r} has no meaning with projection={name!r}. "
+            f"{'Set density' if projection.turns_by else 'Leave it out'}, "
+            f"or choose a projection among {', '.join(map(repr, LOW_RANK))}."
+        )
+    if (side := options.get("side", "short")) not in projection.sides:
+        fitting = [repr(other) for other in LOW_RANK if side in PROJECTIONS[other].sides]
+        raise ValueError(
+            f"side={side!r} is not allowed with projection={name!r}. It needs a projection among {', '.join(fitting)}."
+        )
+    if projection.subspace == "empty" and options["state_free"] is None:
+        raise ValueError(f"state_free=None with projection={name!r} would train nothing. Use 'sgd' or 'sign'.")

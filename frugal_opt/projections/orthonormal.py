@@ -1,0 +1,72 @@
+"""Orthonormal bases: a batched Cholesky QR with a safe fallback, and one sign convention."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from frugal_opt.numerics.lockstep import Request, Task
+
+# A column that is this close to the span of those before it, in units of its dtype's epsilon, is rounding noise.
+_DEPENDENT = 16
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so their small factorisations run on the CPU."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def orthonormalize(vectors: Tensor, spare: Tensor) -> Task[Tensor]:
+    """The Q of `vectors` (batch, size, rank). Where a column adds no direction, that of `spare` takes its place."""
+    return (yield Request(_orthonormalize_all, (vectors.shape[1:], vectors.dtype, vectors.device), (vectors, spare)))
+
+
+def try_to_orthonormalize(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The Q of each matrix, and whether it is sound. With no second try, nothing waits for the device."""
+    basis, sound = _cholesky_qr(_unit_columns(to_float64(vectors)), vectors.dtype)
+    return fix_signs(basis.to(vectors)), sound.to(vectors.device)
+
+
+def fix_signs(basis: Tensor) -> Tensor:
+    """Makes each vector's largest entry positive, so that every way of computing a basis agrees."""
+    sizes = basis.abs()
+    # Of entries that are equal up to rounding, as in the gradient of a two-way softmax, the first one decides.
+    largest = basis.gather(1, sizes.clamp_(max=sizes.amax(1, keepdim=True) * (1 - 1e-5)).argmax(1, keepdim=True))
+    return basis * torch.where(largest < 0, -1, 1)
+
+
+def _orthonormalize_all(key: Hashable, payloads: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    like = payloads[0][0]
+    vectors = _unit_columns(to_float64(torch.cat([given for given, _ in payloads])))
+    basis, sound = _cholesky_qr(vectors, like.dtype)
+    if unsound := (~sound).nonzero().flatten().tolist():
+        spares = [matrix for _, spare in payloads for matrix in spare]
+        for index in unsound:
+            basis[index] = _householder_qr(vectors[index], to_float64(spares[index]), like.dtype)
+    return list(fix_signs(basis.to(like)).split([len(given) for given, _ in payloads]))
+
+
+def _unit_columns(vectors: Tensor) -> Tensor:
+    return vectors.div_(torch.linalg.vector_norm(vectors, dim=-2, keepdim=True).clamp_(min=1e-300))
+
+
+def _cholesky_qr(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Q for each matrix, and whether it can be trusted to the precision of `dtype`."""
+    threshold, tolerance = _DEPENDENT * torch.finfo(dtype).eps, max(torch.finfo(dtype).eps, 1e-13)
+    factor, failed = torch.linalg.cholesky_ex(vectors.mT @ vectors, upper=True)
+    basis = torch.linalg.solve_triangular(factor, vectors, upper=True, left=False)
+    error = basis.mT @ basis
+    error.diagonal(dim1=1, dim2=2).sub_(1)
+    independent = factor.diagonal(dim1=1, dim2=2).amin(1) > threshold
+    return basis, (failed == 0) & independent & (error.abs_().amax((1, 2)) < tolerance)
+
+
+def _householder_qr(vectors: Tensor, spare: Tensor, dtype: torch.dtype) -> Tensor:
+    basis, triangle = torch.linalg.qr(vectors)
+    dependent = triangle.diagonal().abs() <= _DEPENDENT * torch.finfo(dtype).eps
+    if not dependent.any():
+        return basis
+    # The sound columns go first, so that their span is kept whole.
+    order = dependent.int().argsort(stable=True)
+    basis[:, order] = torch.linalg.qr(torch.where(dependent, spare, vectors)[:, order]).Q
+    return basis

@@ -1,0 +1,154 @@
+"""Refuses a model config whose sizes are wrong, before anything is built from it.
+
+transformers takes a misspelt size for an extra field and uses its default, and builds any number of layers.
+"""
+
+import dataclasses
+import difflib
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from frugal_opt.interop.model_shapes import PRESETS, resolve_config
+
+LARGEST_FILE_BYTES = 10_000_000
+DEEPEST_NESTING = 20
+
+# The names of each kind of size, with the least and the most that it may be.
+_RANGES = (
+    (re.compile(r"num_(hidden_)?layers|n_layers?"), 1, 1_000),
+    (re.compile(r"(.*_)?(n|num)_(\w+_)?(layers|blocks)|(en|de)coder_layers|depths?"), 0, 1_000),
+    (re.compile(r"num_(attention_|key_value_)?heads|n_heads?|(en|de)coder_attention_heads"), 1, 10_000),
+    (re.compile(r"(hidden|intermediate)_size|(head_|ffn_|hidden_)?dim|n_(embd|inner)|d_(model|ff|kv)"), 1, 1_000_000),
+    (re.compile(r"num_labels|(n|num)_(\w+_)?experts|num_experts_per_tok"), 0, 1_000_000),
+    (re.compile(r"vocab_size|n_positions|max_position_embeddings"), 1, 100_000_000),
+)
+_LIKE_A_SIZE = re.compile(r"size|dim|layer|head|hidden|width|depth|embd|^d_", re.IGNORECASE)
+
+LLAMA_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+LLAMA_OPTIONAL_SIZES = ("vocab_size", "num_key_value_heads", "head_dim")
+LLAMA_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias")
+
+
+def checked_config(model: str) -> Any:
+    """`resolve_config`, with the checks."""
+    is_local = checked_fields(model) is not None
+    config = resolve_config(model)
+    if not is_local:
+        _check(config.to_diff_dict(), model)
+    return config
+
+
+def checked_fields(model: str) -> dict[str, Any] | None:
+    """The content of a preset or a config file, or None if `model` is neither. A LLaMA needs no transformers."""
+    if model.lower() in PRESETS:
+        return PRESETS[model.lower()]
+    path = Path(model).expanduser()
+    if not path.exists():
+        return None
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE_BYTES + 1)
+        if len(content) > LARGEST_FILE_BYTES:
+            raise ValueError(f"it is larger than {LARGEST_FILE_BYTES:,} bytes")
+        fields = json.loads(content)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"Cannot read the model config {path} as JSON: {error}. Name a config.json.") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"The model config {path} must hold one JSON object, not a {type(fields).__name__}.")
+    _check(fields, str(path))
+    return fields
+
+
+def _check(fields: dict[str, Any], name: str) -> None:
+    if _depth(fields) > DEEPEST_NESTING:
+        raise ValueError(f"The model config {name} is nested over {DEEPEST_NESTING} levels deep. Name a config.json.")
+    if problem := next(_problems(fields, None, ""), None):
+        raise ValueError(f"The model config {name} is not valid: {problem}")
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
+
+
+def _problems(fields: dict[str, Any], declared: Any, prefix: str) -> Iterator[str]:
+    """`declared` is the class that the enclosing config expects here, and `prefix` the way to it."""
+    kind = _config_class(fields, declared)
+    for key, value in fields.items():
+        # A few models have a default, such as a head_dim of 0, that would be wrong in another.
+        if (
+            (bounds := _range_of(key))
+            and value not in (None, getattr(kind, key, None))
+            and not _is_within(value, *bounds)
+        ):
+            shown = json.dumps(value)[:40]
+            yield f"{prefix}{key} is {shown}. It must be a whole number from {bounds[0]} to {bounds[1]:,}."
+
+    if kind is not None:
+        names = [field.name for field in dataclasses.fields(kind)]
+        yield from _misspellings(fields, names, kind.attribute_map, prefix)
+    elif fields.get("model_type", "llama") == "llama":
+        yield from _misspellings(fields, (*LLAMA_SIZES, *LLAMA_OPTIONAL_SIZES, *LLAMA_FLAGS), {}, prefix)
+        filled = PRESETS["llama-7b"] | fields  # as LlamaConfig would
+        heads, shared = filled["num_attention_heads"], filled.get("num_key_value_heads")
+        if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+            yield f"{prefix}num_key_value_heads must divide num_attention_heads."
+
+    parts = getattr(kind, "sub_configs", {})
+    for key, value in fields.items():
+        if key in parts and isinstance(value, dict):
+            yield from _problems(value, parts[key], f"{prefix}{key}.")
+
+
+def _range_of(key: str) -> tuple[int, int] | None:
+    return next(((least, most) for names, least, most in _RANGES if names.fullmatch(key)), None)
+
+
+def _is_within(value: Any, least: int, most: int) -> bool:
+    if isinstance(value, list | dict):  # some models have a size for each stage, and 0 for a stage without that part
+        items = value.values() if isinstance(value, dict) else value
+        return all(item is None or _is_within(item, 0, most) for item in items)
+    return type(value) is int and least <= value <= most
+
+
+def _config_class(fields: dict[str, Any], declared: Any) -> Any:
+    """None for a LLaMA, and for a type that transformers will itself refuse."""
+    model_type = fields.get("model_type")
+    if model_type is None and getattr(declared, "model_type", None) is not None:
+        return declared
+    if model_type == "llama" or not isinstance(model_type, str):
+        return None
+    try:
+        from transformers import CONFIG_MAPPING
+    except ImportError as error:
+        raise ImportError("Model configs need transformers: pip install 'frugal-opt[recipes]'") from error
+    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401  (`get` finds nothing)
+
+
+def _misspellings(
+    fields: dict[str, Any], names: Collection[str], aliases: dict[str, str], prefix: str
+) -> Iterator[str]:
+    """Real configs have extra fields, so one counts only beside a size that is absent."""
+    given = {aliases.get(key, key) for key in fields}
+    absent = [
+        name
+        for name in (*names, *aliases)
+        if aliases.get(name, name) not in given and (_range_of(name) or name in LLAMA_FLAGS)
+    ]
+    # The config of a part often leaves out what is at its default.
+    essential = [] if prefix else [name for name in absent if name in LLAMA_SIZES]
+    for key, value in fields.items():
+        if key in (*names, *aliases, *LLAMA_SIZES) or not isinstance(value, int | float | str):
+            continue
+        meant = difflib.get_close_matches(key.lower(), absent, 1, 0.75)
+        if not meant and type(value) is int and _LIKE_A_SIZE.search(key):
+            meant = difflib.get_close_matches(key.lower(), essential, 1, 0)
+        if meant:
+            yield f"{prefix}{key} is unknown, and {meant[0]} is not given. Correct the name, or give {meant[0]} too."

@@ -1,0 +1,68 @@
+"""The bytes that a step or a refresh holds for a moment. The tests compare these formulas with the allocator."""
+
+import math
+
+import torch
+
+from frugal_opt import backends
+from frugal_opt.backends.job import Signature
+from frugal_opt.plan import Plan, make_plan
+from frugal_opt.projections import LOW_RANK
+from frugal_opt.reports.estimate.workload import Workload
+from frugal_opt.stepping import batched_refresh, refresh
+from frugal_opt.stepping.record import ParameterRecord
+
+_FLOAT = 4
+_PIECE = {"cpu": 2**19, "cuda": 2**24}  # as in `view.pieces`
+_COMPILED_TILES = 2**18
+_NORM_PIECE = 2**18  # the gradient's norm is taken in float32, as in `clipping.norm_of`
+
+
+def _piece(record: ParameterRecord, workload: Workload) -> int:
+    return _FLOAT * min(record.param.numel(), _PIECE[workload.device])
+
+
+def _is_compiled(plan: Plan, dtype: torch.dtype, workload: Workload) -> bool:
+    """A GPU is charged for the torch backend, which holds more than the kernels do and may have to stand in."""
+    signature = Signature(plan.rule, torch.device("cpu"), dtype, dtype, plan.working_dtypes)
+    return workload.device == "cpu" and backends.choose("auto", signature).name == "cpu"
+
+
+def of_step(record: ParameterRecord, workload: Workload) -> int:
+    """For a block method, in the parameter's turn."""
+    plan = make_plan(record.options.state, tuple(record.param.shape), record.param.dtype)
+    batch, rows, columns = plan.view.whole
+    basis = _FLOAT * batch * columns * plan.rule.rank
+    if _is_compiled(plan, record.param.dtype, workload):
+        working = 2 * basis + _COMPILED_TILES
+    else:
+        pieces = 7 if record.param.dtype.itemsize == 2 else 3
+        working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(record, workload)
+    if workload.step_in_backward and workload.device == "cpu" and record.param.dtype.itemsize == 2:
+        working = max(working, _FLOAT * min(record.param.numel(), _NORM_PIECE))
+    # 8-bit state is stepped as float32 copies. Quantising one takes two more, its codes, and pieces for the noise.
+    quantized = [math.prod(plan.tensors[name].shape) for name in plan.quantized]
+    largest = max(quantized, default=0)
+    return _FLOAT * sum(quantized) + max(working, 9 * largest + 8 * _FLOAT * min(largest, _PIECE[workload.device]))
+
+
+def of_refresh(record: ParameterRecord, workload: Workload) -> int:
+    """The larger of a refresh alone, as the first one is, and of one in a batch."""
+    if not record.plan.rule.rank:
+        return 0
+    copies = LOW_RANK[record.options.state.projection].gradient_copies
+    alone = _FLOAT * refresh.scratch_values(record) + copies * _piece(record, workload)
+    return max(alone, _FLOAT * _in_batch(record, workload))
+
+
+def _in_batch(record: ParameterRecord, workload: Workload) -> int:
+    return batched_refresh.scratch_values(record, workload.device) if batched_refresh.can_take(record) else 0
+
+
+def of_whole_refresh(records: list[ParameterRecord], workload: Workload) -> int:
+    """Matrices are refreshed side by side, within a budget."""
+    low_rank, budget = [record for record in records if record.plan.rule.rank], refresh.budget_for(records)
+    sharing = [record for record in low_rank if LOW_RANK[record.options.state.projection].shares_scratch]
+    wave = min(budget, sum(map(refresh.scratch_values, sharing)))
+    batches = min(max(budget, batched_refresh.LEAST_BUDGET), sum(_in_batch(record, workload) for record in low_rank))
+    return max(_FLOAT * wave, _FLOAT * batches, *(of_refresh(record, workload) for record in records))

@@ -1,0 +1,131 @@
+"""What an optimizer gives each parameter, and what that costs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from frugal_opt import sharding
+from frugal_opt.foreign import wrappers
+from frugal_opt.layout.blocks import NO_BLOCK
+from frugal_opt.optimizer import PartitionedOptimizer, roster_of
+from frugal_opt.reports.render.text import format_bytes, table
+from frugal_opt.stepping import counters
+from frugal_opt.stepping.record import ParameterRecord
+
+
+def state_bytes(optimizer: Any) -> int:
+    """The bytes of every state tensor that this process holds now, bases included. Any torch optimizer will do."""
+    return _bytes_in(list(counted_state(wrappers.unwrap(optimizer)).values()), set())
+
+
+def counted_state(optimizer: Optimizer) -> dict[Tensor, Any]:
+    """Each parameter's state without our step counts, which are bookkeeping on the host."""
+    if not isinstance(optimizer, PartitionedOptimizer):
+        return dict(optimizer.state)
+    return {
+        param: {name: value for name, value in state.items() if name not in counters.NAMES}
+        for param, state in optimizer.state.items()
+    }
+
+
+def _bytes_in(value: Any, seen: set[int]) -> int:
+    if id(value) in seen:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        part = sharding.local(value)
+        return part.numel() * part.element_size()
+    if isinstance(value, dict):
+        return sum(_bytes_in(item, seen) for item in value.values())
+    if isinstance(value, list | tuple):
+        return sum(_bytes_in(item, seen) for item in value)
+    # Other packages keep their bases in helper objects.
+    return _bytes_in(vars(value), seen) if hasattr(value, "__dict__") and not callable(value) else 0
+
+
+@dataclass(frozen=True)
+class ParameterDescription:
+    name: str
+    shape: tuple[int, ...]
+    role: str
+    block: int | None  # for methods that train layer by layer
+    method: str
+    backend: str
+    state_bytes: int  # once the parameter has stepped, over all shards
+
+
+class Description(str):
+    """A table to print. `parameters` holds its rows, and `state_bytes` their total."""
+
+    parameters: tuple[ParameterDescription, ...]
+    state_bytes: int
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(optimizer: Any) -> Description:
+    """Each parameter's role, rule, backend and state. It allocates nothing, so it works before the first step."""
+    records = roster_of(optimizer, "describe").records
+    parameters = tuple(_describe(record) for record in records)
+    total, count = sum(row.state_bytes for row in parameters), sum(record.param.numel() for record in records)
+
+    rows = [
+        (
+            row.name,
+            " x ".join(map(str, row.shape)) or "scalar",
+            row.role,
+            row.method,
+            row.backend,
+            format_bytes(row.state_bytes),
+        )
+        for row in parameters
+    ]
+    summary = (
+        f"{type(wrappers.unwrap(optimizer)).__name__}: {format_bytes(total)} of state ({total:,} bytes) "
+        f"for {count:,} parameters, {total / max(count, 1):.2f} bytes each"
+    )
+    text = table(("parameter", "shape", "role", "method", "backend", "state"), rows, right_from=5)
+    description = Description(f"{text}\n{summary}")
+    description.parameters, description.state_bytes = parameters, total
+    return description
+
+
+def _describe(record: ParameterRecord) -> ParameterDescription:
+    names = record.group.get("param_names", ())
+    block = record.group["param_blocks"][record.index_in_group] if record.projection.turns_by == "layer" else NO_BLOCK
+    trained = record.param.requires_grad or record.param.grad is not None or bool(record.state)
+    backend = "-"
+    if trained and record.plan.moves:
+        choice = record.backend()
+        backend = f"{choice.name} ({choice.note})" if choice.note else choice.name
+    method = ", ".join(_phrases(record)) if trained else "frozen"
+    return ParameterDescription(
+        name=names[record.index_in_group] if record.index_in_group < len(names) else str(record.index_in_optimizer),
+        shape=tuple(record.param.shape),
+        role=record.role,
+        block=None if block == NO_BLOCK else block,
+        method=method if block == NO_BLOCK else f"block {block}: {method}",
+        backend=backend,
+        state_bytes=record.plan.bytes if trained else 0,
+    )
+
+
+def _phrases(record: ParameterRecord) -> Iterator[str]:
+    rule, structure = record.plan.rule, record.options.state
+    if not record.plan.moves:
+        yield "inactive"
+    if rule.stateful:
+        name = {"adam": "Adam", "sgdm": "momentum", "lion": "Lion"}[rule.stateful]
+        yield f"{name} in rank {rule.rank} ({structure.projection})" if rule.rank else name
+    if rule.state_free:
+        yield {"sgd": "SGD", "sign": "sign"}[rule.state_free] + (" on the rest" if rule.stateful else "")
+    if rule.subsets:
+        yield "step size per " + ("coordinate" if rule.subsets == "elements" else f"{rule.subset_size} values")
+    if record.plan.quantized:
+        yield "8-bit"
+    if rule.compensated:
+        yield "float32 copy" if structure.master_weights else "Kahan"

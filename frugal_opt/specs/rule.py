@@ -1,0 +1,65 @@
+"""The form of a parameter's update, and of its state."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided"]
+Subsets = Literal["rows", "columns", "tensor", "runs", "elements"]
+
+
+class UpdateRule(NamedTuple):
+    """The form of one parameter's update. Rows and columns are those of the job's view.
+
+    State tensors are contiguous, and their batch dimension may be absent. By subspace they are:
+        whole        `exp_avg`, and `exp_avg_sq` for Adam, shaped like the stored weight
+        empty        none
+        basis        moments (batch, rows, rank) and `basis` (batch, columns, rank)
+        columns      the same moments and int32 `slots` (batch, columns): where each column lies in the moments, in
+                     rising order, or `rank` if it is not in the subspace
+        coordinates  the same moments, int32 `slots` and int32 `shifts` (batch, rows): element (i, j) lies at
+                     (slots[j] + shifts[i]) % whole columns, if that is below `rank`
+        two_sided    moments (batch, rank, rank), `basis`, and `row_basis` (batch, rows, rank)
+    With subsets there is `subset_sq`, which is float32 (batch, rows) for "rows". With compensation there is
+    `compensation`, shaped like the stored weight.
+    """
+
+    subspace: Subspace
+    rank: int = 0
+    stateful: str | None = None  # "adam", "sgdm" or "lion"
+    state_free: str | None = None  # "sgd" or "sign"
+    subsets: Subsets | None = None
+    subset_size: int = 0
+    subset_mean: bool = True
+    sign_tolerance: float = 0.0  # a remainder below this share of the gradient's root mean square takes no step
+    stochastic_weight: bool = False
+    stochastic_state: bool = False  # applies to every bfloat16 state tensor that a step writes
+    compensated: bool = False
+
+    @property
+    def subset_weight(self) -> float:
+        return 1 / self.subset_size if self.subset_mean else 1.0
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # The axis of the view whose sharding each dimension follows. None: sharded exactly like the parameter.
+    axes: tuple[int | None, ...] | None = None
+    fill: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Stands for the state of an inactive block. It is a plain tensor even beside a sharded parameter."""
+        return self.shape == (0,) and self.axes is not None
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32

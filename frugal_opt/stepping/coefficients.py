@@ -1,0 +1,38 @@
+"""Turns options and step counts into the scalars that a backend reads."""
+
+import math
+
+from frugal_opt.options import RoleOptions
+from frugal_opt.specs.scalars import StepScalars
+
+# Keeps 0 / 0 out of a step with eps=0.
+_SMALLEST_EPS = 1e-30
+
+
+def scalars_for(options: RoleOptions, lr: float, step: int, moment_step: int) -> StepScalars:
+    """The counts include this step. `moment_step` restarts with the moments; the subsets never restart."""
+    tuning = options.step
+    beta1, beta2 = tuning.betas
+    averaged = options.state.step_size != "sum"
+
+    def correction(beta: float, count: int) -> float:
+        return 1 - beta**count if tuning.bias_correction else 1.0
+
+    correction2 = correction(beta2, moment_step)
+    eps = tuning.eps / math.sqrt(correction2) if tuning.eps_before_correction else tuning.eps
+    return StepScalars(
+        lr=-lr if tuning.maximize else lr,  # every rule is odd in the gradient
+        decay=1 - lr * tuning.weight_decay,
+        beta1=beta1,
+        gain1=1 - beta1,
+        beta2=beta2,
+        gain2=1 - beta2,
+        eps=max(eps, _SMALLEST_EPS),
+        correction1=correction(beta1, moment_step),
+        correction2=correction2,
+        scale=tuning.scale,
+        state_free_lr_scale=tuning.state_free_lr_scale,
+        subset_keep=beta2 if averaged else 1.0,
+        subset_gain=1 - beta2 if averaged else 1.0,
+        subset_correction=correction(beta2, step) if averaged else 1.0,
+    )

@@ -1,0 +1,242 @@
+"""One parameter with all that a step needs to know about it, and access to its state."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from frugal_opt import backends, sharding
+from frugal_opt.backends.job import Signature
+from frugal_opt.layout import label
+from frugal_opt.numerics import quantization
+from frugal_opt.numerics.quantization import SCALE_SUFFIX
+from frugal_opt.options import RoleOptions
+from frugal_opt.plan import Plan
+from frugal_opt.projections import PROJECTIONS
+from frugal_opt.projections.traits import Projection
+from frugal_opt.sharding import Shard, local
+from frugal_opt.specs import Group
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
+from frugal_opt.stepping import counters
+
+# The tensors that describe a subspace are whole on every shard. Each runs along this axis of the view.
+SUBSPACE_AXES = {"basis": COLUMNS, "slots": COLUMNS, "row_basis": ROWS, "shifts": ROWS}
+
+# The axes of the view that each kind of subset adds up.
+_SUBSET_AXES: dict[str | None, tuple[int, ...]] = {
+    "rows": (COLUMNS,),
+    "columns": (ROWS,),
+    "tensor": (BATCH, ROWS, COLUMNS),
+    "runs": (BATCH, ROWS, COLUMNS),
+}
+
+_address, _size = Tensor.data_ptr, attrgetter("nbytes")
+
+
+class Preparation(NamedTuple):
+    """What stays true from step to step, while the tensors lie as they do. It keeps no large tensor alive."""
+
+    fingerprint: object
+    batch: tuple[str, str, torch.device]  # the backend, the one that was asked for, and the device
+    counts: tuple[Any, ...]  # the cells of the plan's counters
+    is_plain: bool  # whether a backend takes weight, gradient and state as they lie
+    needs_reduction: bool
+    moment_start: Triple
+    memo: dict[Any, Any] | None  # as in `Job`
+
+
+@dataclass(slots=True, eq=False)
+class ParameterRecord:
+    param: Tensor
+    group: Group
+    index_in_group: int
+    index_in_optimizer: int
+    role: str
+    options: RoleOptions
+    plan: Plan
+    shard: Shard
+    # The optimizer's whole state. Holding on to one parameter's would keep alive what a user has deleted or offloaded.
+    states: dict[Tensor, dict[str, Any]]
+    preparation: Any = None  # a `Preparation`, from the first step on
+    skip: Tensor | None = None  # as in `Job`, for the next step. A skipped step is still counted
+    unconfirmed: Any = None  # its last refresh in a batch, until the host has read how that went
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Empty until the first step."""
+        return self.states.get(self.param, {})
+
+    @property
+    def label(self) -> str:
+        return label(self.group, self.index_in_group, self.index_in_optimizer)
+
+    @property
+    def projection(self) -> Projection:
+        return PROJECTIONS[self.options.state.projection]
+
+    @property
+    def subset_axes(self) -> tuple[int, ...]:
+        return _SUBSET_AXES.get(self.plan.rule.subsets, ())
+
+    @property
+    def low_axes(self) -> tuple[int, ...]:
+        """The axes of the view that the subspace contracts."""
+        rule = self.plan.rule
+        return () if not rule.rank else (ROWS, COLUMNS) if rule.subspace == "two_sided" else (COLUMNS,)
+
+    @property
+    def has_sharded_rank(self) -> bool:
+        return self.low_axes == (COLUMNS,) and bool(self.shard.groups[COLUMNS])
+
+    def take_over_from(self, earlier: "ParameterRecord") -> None:
+        """From this parameter's last record, what a change of options has left true."""
+        self.unconfirmed = earlier.unconfirmed
+        if (self.plan, self.shard, self.options.step.backend) == (
+            earlier.plan,
+            earlier.shard,
+            earlier.options.step.backend,
+        ):
+            self.preparation = earlier.preparation
+
+    def needs_preparation(self) -> bool:
+        """False in an ordinary step. This runs for every parameter that has a gradient, at every step."""
+        known = self.preparation
+        return known is None or known.fingerprint != self._fingerprint(known.is_plain)
+
+    def _fingerprint(self, is_plain: bool) -> object:
+        """Differs whenever a tensor that a kernel is pointed at has been moved, replaced or laid out anew."""
+        weight = self.param
+        grad: Any = weight.grad
+        try:
+            values: Any = self.states.get(weight).values()  # type: ignore[union-attr]
+            identities = [*map(id, values)]
+            if not is_plain:
+                weight, grad, values = local(weight), local(grad), [*map(local, values)]
+            layout = weight.data_ptr(), weight.stride(), grad.layout, grad.stride(), grad.dtype, grad.shape
+            return layout, identities, [*map(_address, values)], [*map(_size, values)]
+        except (AttributeError, TypeError, RuntimeError):  # no state, a number in it, or a tensor with no memory
+            return object()
+
+    def prepare(self) -> None:
+        """Follows the checks and the allocation of the state."""
+        plan, state, groups = self.plan, self.state, self.shard.groups
+        summed = (*self.low_axes, *self.subset_axes, *([ROWS] if plan.rule.sign_tolerance else []))
+        is_plain = not sharding.is_sharded(self.param) and not plan.quantized
+        # Only a copy of the state, or of a gradient that is placed unlike its weight, has a new address each step.
+        is_copied = plan.quantized or any(groups[axis] for name, axis in SUBSPACE_AXES.items() if name in state)
+        is_copied = is_copied or getattr(self.param.grad, "placements", ()) != getattr(self.param, "placements", ())
+        self.preparation = Preparation(
+            fingerprint=self._fingerprint(is_plain),
+            batch=(self.backend().name if plan.moves else "torch", self.options.step.backend, local(self.param).device),
+            counts=tuple(counters.cell_of(state[name]) for name in plan.counters),
+            is_plain=is_plain and len(plan.working_dtypes) == len(plan.tensors),
+            needs_reduction=any(groups[axis] for axis in summed),
+            moment_start=self.moment_box()[1],
+            memo=None if is_copied else {},
+        )
+
+    def backend(self) -> backends.Choice:
+        param = self.param
+        grad_dtype = param.dtype if param.grad is None else param.grad.dtype
+        signature = Signature(self.plan.rule, local(param).device, param.dtype, grad_dtype, self.plan.working_dtypes)
+        try:
+            return backends.choose(self.options.step.backend, signature)
+        except ValueError as error:
+            raise ValueError(f"Cannot step {self.label}: {error}") from None
+
+    def new_state(self) -> dict[str, Any]:
+        tensors = {
+            name: sharding.allocate(self.param, spec, self.plan.view) for name, spec in self.plan.tensors.items()
+        }
+        return {name: counters.new() for name in self.plan.counters} | tensors
+
+    def state_mismatch(self) -> str | None:
+        """How the state differs from the plan in its keys or shapes, if it does."""
+        plan, state = self.plan, self.state
+        if len(state) != len(plan.tensors) + len(plan.counters) or not all(name in state for name in plan.counters):
+            return f"its state holds {sorted(state)}, but {sorted([*plan.tensors, *plan.counters])} is needed"
+        for name, spec in plan.tensors.items():
+            tensor = state.get(name)
+            if not isinstance(tensor, Tensor):
+                return f"its state has no tensor {name!r}"
+            if tensor.shape != spec.shape:
+                return f"its {name!r} has shape {tuple(tensor.shape)}, but {spec.shape} is needed"
+            if tensor.dtype != spec.dtype and not (tensor.is_floating_point() and spec.dtype.is_floating_point):
+                return f"its {name!r} is {tensor.dtype}, but {spec.dtype} is needed"
+        return None
+
+    def restored(self) -> dict[str, Any]:
+        """A private copy of the state, if it fits, on the parameter's device and sharded like it."""
+        return {name: self.copy_of(name, self.state[name]) for name in (*self.plan.counters, *self.plan.tensors)}
+
+    def copy_of(self, name: str, value: Any) -> Tensor:
+        if name in self.plan.counters:
+            return counters.new(value)
+        tensor = sharding.allocate(self.param, self.plan.tensors[name], self.plan.view)
+        sharding.copy_into(tensor, value.detach())
+        return tensor
+
+    def stale_names(self) -> list[str]:
+        """The entries of the state that are missing, or lie in another form than the plan's."""
+        state, weight = self.state, local(self.param)
+        stale = [name for name in self.plan.counters if not counters.is_in_place(state.get(name))]
+        device, is_sharded = weight.device, weight is not self.param
+        for name, spec in self.plan.tensors.items():
+            tensor: Any = state.get(name)
+            sharded = is_sharded and not spec.is_placeholder
+            if not (sharding.is_sharded(tensor) if sharded else type(tensor) is Tensor) or tensor.shape != spec.shape:
+                stale.append(name)
+                continue
+            part = local(tensor) if sharded else tensor
+            if part.dtype is not spec.dtype or part.device != device or not part.is_contiguous():
+                stale.append(name)
+        return stale
+
+    def read(self, name: str) -> Tensor:
+        """The local tensor itself, or a float32 copy of 8-bit state."""
+        if name in self.plan.quantized:
+            return quantization.dequantize(name, self.state[name], self.state[name + SCALE_SUFFIX])
+        return local(self.state[name])
+
+    def write(self, name: str, value: Tensor, noise_key: int | None = None, skip: Tensor | None = None) -> None:
+        if name in self.plan.quantized:
+            quantization.quantize(name, value, self.state[name], self.state[name + SCALE_SUFFIX], noise_key, skip)
+        else:
+            stored = local(self.state[name])
+            stored.copy_(value.reshape(stored.shape))
+
+    def restart(self, name: str) -> None:
+        local(self.state[name + SCALE_SUFFIX if name in self.plan.quantized else name]).zero_()
+
+    def working_state(self) -> dict[str, Tensor]:
+        """The state as a backend sees it: local, never 8-bit, and with only this shard's part of the subspace."""
+        state = {name: self.read(name) for name, _ in self.plan.working_dtypes}
+        if any(self.shard.groups):
+            for name in SUBSPACE_AXES.keys() & state.keys():
+                span = self.shard.span(SUBSPACE_AXES[name])
+                state[name] = (
+                    state[name][..., span, :] if name.endswith("basis") else state[name][..., span]
+                ).contiguous()
+        return state
+
+    def moment_box(self) -> tuple[Triple, Triple]:
+        """The shape of this shard's low-rank moments, and where they begin."""
+        view, rank = self.shard.view, self.plan.rule.rank
+        if self.plan.rule.subspace == "two_sided":
+            return (view.shape[0], rank, rank), (view.start[0], 0, 0)
+        if not rank or not self.shard.groups[COLUMNS]:
+            return (view.shape[0], view.shape[1], rank), (view.start[0], view.start[1], 0)
+        sizes, offsets = sharding.local_box(self.state["exp_avg"])
+        return (view.shape[0], view.shape[1], sizes[-1]), (view.start[0], view.start[1], offsets[-1])
+
+    def rank_span(self) -> slice:
+        shape, start = self.moment_box()
+        return slice(start[2], start[2] + shape[2])
+
+    def with_whole_rank(self, part: Tensor) -> Tensor:
+        """This shard's part of a low-rank tensor among zeros, so that a sum over the shards gathers it."""
+        whole = torch.zeros(*part.shape[:2], self.plan.rule.rank, dtype=part.dtype, device=part.device)
+        whole[:, :, self.rank_span()] = part
+        return whole
