@@ -284,8 +284,8 @@ def test_each_gradient_is_freed_before_the_next_layers_is_made():
 
 def test_only_large_gradients_are_handed_back_to_the_system(monkeypatch):
     model, calls = nn.Linear(512, 512), []
-    trim = frugal_opt.backward._malloc_trim() or int
-    monkeypatch.setattr(frugal_opt.backward, "_malloc_trim", lambda: lambda pad: calls.append(trim(pad)))
+    trim = frugal_opt.backward.handle._malloc_trim() or int
+    monkeypatch.setattr(frugal_opt.backward.handle, "_malloc_trim", lambda: lambda pad: calls.append(trim(pad)))
     optimizer = frugal_opt.RMSPropSN(model)
     frugal_opt.step_in_backward(optimizer)
     model(torch.ones(512)).sum().backward()

@@ -210,7 +210,7 @@ def test_torch_is_as_it_was_once_the_last_handle_is_removed():
         return [torch.amp.GradScaler.scale, DistributedDataParallel.__init__, CheckpointFunction.forward, *bodies]
 
     def wrapped():
-        return ["frugal_opt" in function.__code__.co_filename.split("/")[-2] for function in functions()]
+        return ["frugal_opt" in function.__code__.co_filename.split("/")[-3:] for function in functions()]
 
     gc.collect()
     originals = functions()

@@ -131,7 +131,8 @@ def test_a_list_of_tensors_is_clipped_as_each_would_be_alone():
         model = new_model()
         model.head.double(), model.embed.bfloat16()
         params, clipper = list(model.parameters()), Clipper(1.0, "global")
-        records = build("AdamSN", model)._roster.records
+        optimizer = build("AdamSN", model)
+        records = optimizer._roster.records
         for step, factors in enumerate([[1] * 8, [1000, 1, math.inf, 0, 1, 1000, 1, 1000]]):
             model.zero_grad()
             backward(params, step, factors)

@@ -35,7 +35,8 @@ def test_the_default_shapes_are_fifty_million_parameters_of_layers():
         named = [(name, torch.nn.Parameter(torch.empty(shape))) for name, shape in shapes.named_shapes("50m").items()]
     assert sum(param.numel() for _, param in named) == 50_405_376
     assert shapes.quarter_rank(named) == 256
-    records = frugal_opt.AdamSNSM(named)._roster.records
+    optimizer = frugal_opt.AdamSNSM(named)
+    records = optimizer._roster.records
     assert [(record.role, record.plan.rule.rank) for record in records if record.param.ndim == 2] == [
         ("matrix", 256)
     ] * 28
