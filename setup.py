@@ -39,7 +39,7 @@ setup(
     packages=[*find_packages(include=["frugal_opt*"]), KERNELS, f"{KERNELS}.cpu"],
     package_dir={KERNELS: "kernels"},
     # The sources are installed too: they tell whether the library is current, and can be built later.
-    package_data={f"{KERNELS}.cpu": ["*.h", "*.cpp"]},
+    package_data={f"{KERNELS}.cpu": ["*.h", "*.cpp"], "frugal_opt.reports.render": ["templates/*"]},
     ext_modules=[Extension(f"{KERNELS}.{cpu_build['LIBRARY'].stem}", sources=[], optional=True)],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
 )

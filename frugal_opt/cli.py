@@ -96,11 +96,12 @@ def _memory(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps([_row(report, options.budget) for report in reports], indent=2))
     else:
-        print(f"{options.model}: {reports[0].parameters:,} parameters, {reports[0].source}. {workload.summary()}\n")
+        print(f"{options.model}: {terminal.heading(reports[0])}. {workload.summary()}\n")
         print(table(*terminal.comparison(reports, options.budget)), end="\n\n")
         print(terminal.LARGEST_NOTE, *caveats, *reports[0].notes, f"AdamW: {advice(reports[0])}", sep="\n")
         if verdict:
-            print(f"\n{budget.peaks_table(found, verdict.budget)}\n\n{verdict.sentence}\n{verdict.code}".rstrip())
+            peaks = terminal.peaks_table(budget.peaks_by_setting(found, verdict.budget), budget.LADDER, verdict.budget)
+            print(f"\n{peaks}\n\n{verdict.sentence}\n{verdict.code}".rstrip())
     if options.html is not None:
         subtitle = " ".join([workload.summary(), *caveats])
         page.write_page(options.html, reports, f"Training memory of {options.model}", subtitle, verdict)

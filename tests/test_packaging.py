@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SOURCE = ["frugal_opt", "kernels", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"]
 LIBRARY = "frugal_opt/kernels/libfrugal_cpu.so"
+TEMPLATES = ROOT / "frugal_opt/reports/render/templates"
 
 TRAIN = """
 import importlib.util, json, warnings
@@ -94,11 +95,11 @@ def sdist(tmp_path_factory):
     return next((source / "dist").iterdir())
 
 
-def test_the_sdist_has_every_kernel_source_and_no_binary(sdist):
+def test_the_sdist_has_every_kernel_source_and_template_and_no_binary(sdist):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     sources = [path for pattern in ("*.py", "*.h", "*.cpp") for path in (ROOT / "kernels").rglob(pattern)]
-    assert {path.relative_to(ROOT).as_posix() for path in sources} <= names
+    assert {path.relative_to(ROOT).as_posix() for path in (*sources, *TEMPLATES.iterdir())} <= names
     assert not any(name.endswith(".so") for name in names) and "kernels/__init__.py" not in names
 
 
@@ -109,6 +110,7 @@ def test_a_wheel_from_the_sdist_trains_with_its_kernels(sdist, environment, tmp_
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name} == {"frugal_opt"}
         assert {f"frugal_opt/kernels/{path.name}" for path in (ROOT / "kernels").glob("*.py")} < set(archive.namelist())
+        assert {path.relative_to(ROOT).as_posix() for path in TEMPLATES.iterdir()} < set(archive.namelist())
         binary = archive.read(LIBRARY)
     if sys.platform == "linux":  # nothing ties it to one torch, Python or OpenMP, or to a recent C library
         assert not re.search(rb"libtorch|libc10|libpython|PyInit|libgomp|libstdc\+\+", binary)

@@ -36,6 +36,10 @@ class Step(NamedTuple):
     label: str  # "refresh", "unfinished" or nothing
     moments: tuple[Moment, ...]
 
+    @property
+    def name(self) -> str:
+        return f"step {self.number} ({self.label})" if self.label else f"step {self.number}"
+
 
 class TensorUsage(NamedTuple):
     """One parameter, with its gradient and its state."""
@@ -120,6 +124,15 @@ class Report:
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"This memory profile is damaged ({error!r}). Measure it again.") from error
         return report
+
+
+class Verdict(NamedTuple):
+    """What fits a budget."""
+
+    budget: int
+    sentence: str
+    code: str = ""
+    chosen: Report | None = None
 
 
 def _usage(fields: dict[str, Any]) -> Usage:

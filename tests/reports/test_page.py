@@ -6,10 +6,10 @@ import pytest
 
 from frugal_opt.reports.render import page
 from frugal_opt.reports.render.advice import advice
-from frugal_opt.reports.report import PASSES, Moment, Report, Setup, Step, TensorUsage, Usage, largest_tensors
+from frugal_opt.reports.report import PASSES, Moment, Report, Setup, Step, TensorUsage, Usage, Verdict, largest_tensors
 
 STORED = Path(__file__).with_name("profile-v1.json")
-HOSTILE = '"></svg></title><script>alert(1)</script><img src=x>&amp;'
+HOSTILE = '"></svg></title><script>alert(1)</script><img src=x>&amp;{{ 7 * 7 }}'
 
 
 class Parsed(HTMLParser):
@@ -23,6 +23,15 @@ class Parsed(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+@pytest.fixture
+def render(tmp_path):
+    def render(*arguments):
+        page.write_page(tmp_path / "page.html", *arguments)
+        return (tmp_path / "page.html").read_text(encoding="utf-8")
+
+    return render
 
 
 def report_of(usage, setup=None, label=""):
@@ -49,25 +58,42 @@ def test_another_version_or_damage_is_refused(change, words):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_every_text_stays_text_and_nothing_is_fetched(count):
+def test_every_text_stays_text_and_nothing_is_fetched(count, render):
     report = report_of(Usage(1, 2, 3), label=HOSTILE)
     report.name, report.source, report.notes = HOSTILE, HOSTILE, [HOSTILE]
     report.tensors = [TensorUsage(f"layer.{HOSTILE}", (1,), Usage(1))]
-    html = page.render([report] * count, HOSTILE, HOSTILE, page.Verdict(5, HOSTILE, HOSTILE))
+    html = render([report] * count, HOSTILE, HOSTILE, Verdict(5, HOSTILE, HOSTILE))
     parsed = Parsed(html)
     assert f"layer.{HOSTILE}" in parsed.text
     assert not {"script", "img", "link"} & {tag for tag, _ in parsed.elements}
     assert not any(word in html for word in ("http:", "https:", "url(", "@import"))
 
 
-def test_bars_share_one_scale():
-    parsed = Parsed(page.render([report_of(Usage(weights=100, state=300)), report_of(Usage(weights=100))], "title"))
+def test_bars_share_one_scale(render):
+    parsed = Parsed(render([report_of(Usage(weights=100, state=300)), report_of(Usage(weights=100))], "title"))
     boxes = [(box["class"], float(box["x"]), float(box["width"])) for tag, box in parsed.elements if tag == "rect"]
     assert boxes == [("weights", 0, 250), ("state", 250, 750), ("weights", 0, 250)]
 
 
-def test_a_report_of_nothing_can_be_drawn():
-    assert "peak 0 B" in page.render([report_of(Usage())], "title")
+def test_the_timeline_stacks_what_stays_below_what_passes(render):
+    report = report_of(Usage(weights=20, state=10))
+    report.steps.append(Step(2, "refresh", (Moment(0.5, PASSES, Usage(weights=20, state=10, scratch=20)),)))
+    report.largest = report.at_peak
+    parsed = Parsed(render([report], "title"))
+    outlines = [(path["class"], path["d"]) for tag, path in parsed.elements if tag == "path"]
+    # The axis ends at 60 B, which is 300 high.
+    assert [outline for outline in outlines if outline[0] != "grid"] == [
+        ("scratch", "M0 300H0.0V150.0H750.0V50.0H1000V300Z"),
+        ("state", "M0 300H0.0V150.0H750.0V150.0H1000V300Z"),
+        ("weights", "M0 300H0.0V200.0H750.0V200.0H1000V300Z"),
+        ("divider", "M500.0 0V300"),
+    ]
+    assert ("b", {"class": "peak flipped", "style": "left:75.0%;top:16.7%"}) in parsed.elements
+    assert "60 B50 B40 B30 B20 B10 B0" in parsed.text and "step 1step 2 (refresh)" in parsed.text
+
+
+def test_a_report_of_nothing_can_be_drawn(render):
+    assert "peak 0 B" in render([report_of(Usage())], "title")
 
 
 def test_layers_that_are_alike_are_listed_once():

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from frugal_opt.reports.estimate.costs import optimizer_names
 from frugal_opt.reports.estimate.estimator import Estimator
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.reports.render.page import Verdict
-from frugal_opt.reports.render.text import format_bytes, table
+from frugal_opt.reports.render.text import format_bytes
+from frugal_opt.reports.report import Verdict
 
 # From AdamW to the one that keeps the least of its state. At its defaults the second is AdamW too, with our savings.
 LADDER = ("AdamW", "PartitionedOptimizer", "AdamSN", "AdamSNSM", "LeanAdamW")
@@ -60,15 +60,12 @@ def options(estimator: Estimator, given: Workload) -> list[Option]:
     return found
 
 
-def last_resorts(estimator: Estimator, workload: Workload) -> list[Option]:
-    others = (name for name in optimizer_names() if name not in LADDER)
-    found = [Option(name, workload, estimator.estimate(name, workload).peak_bytes) for name in others]
-    return sorted(found, key=lambda option: -option.peak)
-
-
 def verdict(estimator: Estimator, found: list[Option], budget: int) -> Verdict:
     if all(option.peak > budget for option in found):
-        found = found + last_resorts(estimator, min(found, key=lambda option: option.peak).workload)
+        leanest = min(found, key=lambda option: option.peak).workload
+        others = (name for name in optimizer_names() if name not in LADDER)
+        last_resorts = [Option(name, leanest, estimator.estimate(name, leanest).peak_bytes) for name in others]
+        found = found + sorted(last_resorts, key=lambda option: -option.peak)
     if chosen := next((option for option in found if option.peak <= budget), None):
         sentence = f"The least aggressive setting that fits {format_bytes(budget)} is {chosen.summary()}:"
         return Verdict(budget, sentence, code_for(chosen), estimator.estimate(chosen.optimizer, chosen.workload))
@@ -91,12 +88,9 @@ def code_for(option: Option) -> str:
     return "; ".join(statement for statement, is_needed in statements.items() if is_needed)
 
 
-def peaks_table(found: list[Option], budget: int) -> str:
+def peaks_by_setting(found: list[Option], budget: int) -> dict[str, dict[str, int]]:
     """8-bit state is listed only where it was asked for, or where nothing fits without it."""
     unchanged = [option for option in found if option.workload.state_dtype == found[0].workload.state_dtype]
     shown = unchanged if any(option.peak <= budget for option in unchanged) else found
-    rows = []
-    for workload, same in itertools.groupby(shown, lambda option: option.workload):
-        cells = {name: format_bytes(peak) + (" *" if peak <= budget else "  ") for name, _, peak in same}
-        rows.append([", ".join(workload.savings()), *(cells.get(name, "-  ") for name in LADDER)])
-    return table([f"peak by setting (* fits {format_bytes(budget)})", *LADDER], rows)
+    settings = itertools.groupby(shown, lambda option: ", ".join(option.workload.savings()))
+    return {setting: {option.optimizer: option.peak for option in same} for setting, same in settings}

@@ -1,28 +1,15 @@
 """One self-contained HTML page for one report or several: no script, and nothing fetched."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from html import escape
 from pathlib import Path
-from typing import NamedTuple
 
-from frugal_opt.reports.render import charts, terminal
+from frugal_opt.reports.render import terminal
 from frugal_opt.reports.render.advice import advice
-from frugal_opt.reports.render.style import STYLE
 from frugal_opt.reports.render.text import format_bytes
-from frugal_opt.reports.report import Report
-
-_ALL_OPEN_UP_TO = 3
-
-
-class Verdict(NamedTuple):
-    """What fits a budget."""
-
-    budget: int
-    sentence: str
-    code: str = ""
-    chosen: Report | None = None
+from frugal_opt.reports.report import Report, Usage, Verdict
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -41,77 +28,43 @@ def write_page(
     subtitle: str = "",
     verdict: Verdict | None = None,
 ) -> None:
-    # Names from a file system may hold bytes that are not text.
-    Path(path).write_text(render(reports, title, subtitle, verdict), encoding="utf-8", errors="replace")
+    import jinja2
 
-
-def render(reports: Sequence[Report], title: str, subtitle: str = "", verdict: Verdict | None = None) -> str:
     if not reports:
         raise ValueError("A memory page needs at least one report.")
-    budget = verdict.budget if verdict else None
+    budget = verdict.budget if verdict else 0
     if verdict and verdict.chosen:
         reports = [replace(verdict.chosen, name=f"{verdict.chosen.name}, set as above"), *reports]
-    legend = charts.legend(terminal.parts_in(reports))
-    sources = " ".join(dict.fromkeys(f"{report.parameters:,} parameters, {report.source}." for report in reports))
-    body = [f"<h1>{escape(title)}</h1>", _soft(f"{sources} {subtitle}")]
-    if verdict:
-        statements = verdict.code.replace("; ", "\n")
-        code = f'<pre tabindex="0">{escape(statements)}</pre>' if statements else ""
-        body.append(f'<div class="finding">{escape(verdict.sentence)}{code}</div>')
-    else:
-        body.append(_finding(reports[0], named=len(reports) > 1))
-
-    body += [
-        "<h2>At the peak</h2>",
-        _soft(f"The upright line is the budget of {format_bytes(budget)}.") if budget else "",
-        legend,
-        charts.bars([(report.name, "", report.at_peak) for report in reports], budget),
-    ]
-    if len(reports) == 1:
-        body.append(_details(reports[0], legend, "h2"))
-    else:
-        body.append("<h2>One by one</h2>")
-        for place, report in enumerate(reports):
-            is_open = place == 0 or len(reports) <= _ALL_OPEN_UP_TO
-            body.append(
-                f"<details{' open' if is_open else ''}><summary>{escape(report.name)}</summary>"
-                f"{_finding(report)}{_details(report, legend, 'h3')}</details>"
-            )
-    body += ["<h2>Figures</h2>", _table(*terminal.comparison(reports, budget)), _soft(terminal.LARGEST_NOTE)]
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>{escape(title)}</title><style>{STYLE}</style></head>\n<body>\n"
-        + "\n".join(body)
-        + "\n</body></html>\n"
+    loader, strict = jinja2.PackageLoader(__package__), jinja2.StrictUndefined
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=strict, trim_blocks=True)
+    environment.filters.update(bytes=format_bytes, heading=terminal.heading)
+    environment.globals.update(advice=advice, axis_ticks=_axis_ticks, spread_over_width=_spread_over_width)
+    html = environment.get_template("page.html").render(
+        title=title,
+        subtitle=subtitle,
+        verdict=verdict,
+        budget=budget,
+        reports=reports,
+        peaks=[(report.name, (), report.at_peak) for report in reports],
+        parts=terminal.parts_in(reports),
+        figures=terminal.comparison(reports, budget),
+        largest_note=terminal.LARGEST_NOTE,
     )
+    # Names from a file system may hold bytes that are not text.
+    Path(path).write_text(html, encoding="utf-8", errors="replace")
 
 
-def _soft(text: str) -> str:
-    return f'<p class="soft">{escape(text.strip())}</p>'
+def _spread_over_width(report: Report) -> list[tuple[float, Usage]]:
+    """Each moment's place from 0 to 1."""
+    steps = list(enumerate(report.steps))
+    return [((index + at) / len(steps), usage) for index, step in steps for at, _, usage in step.moments]
 
 
-def _finding(report: Report, named: bool = False) -> str:
-    name = f"<b>{escape(report.name)}.</b> " if named else ""
-    return f'<p class="finding">{name}{escape(advice(report))}</p>'
-
-
-def _details(report: Report, legend: str, heading: str) -> str:
-    tensors = [
-        (name, " \N{MULTIPLICATION SIGN} ".join(map(str, shape)), usage) for name, shape, usage in report.tensors
-    ]
-    return (
-        f"<{heading}>Timeline, in the order of events</{heading}>{legend}"
-        f"{charts.timeline(report)}{''.join(map(_soft, report.notes))}"
-        f"<{heading}>Largest tensors, with their gradients and state</{heading}>{charts.bars(tensors)}"
-    )
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    head = "".join(f'<th scope="col">{escape(cell)}</th>' for cell in header)
-    lines = "".join(
-        f'<tr><th scope="row">{escape(name)}</th>{"".join(f"<td>{escape(cell)}</td>" for cell in cells)}</tr>'
-        for name, *cells in rows
-    )
-    return f'<div class="scroll" tabindex="0"><table><thead><tr>{head}</tr></thead><tbody>{lines}</tbody></table></div>'
+def _axis_ticks(peak: int) -> dict[float, str]:
+    """Round numbers from zero and their labels, with room above the peak for its own."""
+    least = max(peak, 10) * 1.1
+    power = 10 ** math.floor(math.log10(least / 5))
+    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= least)
+    ticks = [spacing * index for index in range(math.ceil(least / spacing) + 1)]
+    number, unit = format_bytes(ticks[-1]).split()
+    return {tick: f"{tick * float(number) / ticks[-1]:g} {unit}" if tick else "0" for tick in ticks}

@@ -1,6 +1,6 @@
 """Reports as tables of text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from frugal_opt.reports.render.advice import advice
 from frugal_opt.reports.render.text import format_bytes, table
@@ -30,8 +30,18 @@ def comparison(reports: Sequence[Report], budget: int | None = None) -> tuple[li
     return header, rows
 
 
-def step_name(number: int, label: str) -> str:
-    return f"step {number} ({label})" if label else f"step {number}"
+def peaks_table(peaks: Mapping[str, Mapping[str, int]], optimizers: Sequence[str], budget: int) -> str:
+    """`peaks` holds a row for each setting, with the optimizers that can have it."""
+
+    def cell(peak: int | None) -> str:
+        return "-  " if peak is None else format_bytes(peak) + (" *" if peak <= budget else "  ")
+
+    rows = [[setting, *(cell(row.get(name)) for name in optimizers)] for setting, row in peaks.items()]
+    return table([f"peak by setting (* fits {format_bytes(budget)})", *optimizers], rows)
+
+
+def heading(report: Report) -> str:
+    return f"{report.parameters:,} parameters, {report.source}"
 
 
 def profile_text(report: Report) -> str:
@@ -40,10 +50,7 @@ def profile_text(report: Report) -> str:
     def row(name: str, usage: Usage, total: str) -> list[str]:
         return [name, *(format_bytes(getattr(usage, part)) for part in parts), total]
 
-    rows = []
-    for number, label, moments in report.steps:
-        peak = max((moment.usage for moment in moments), key=sum)
-        rows.append(row(f"peak of {step_name(number, label)}", peak, format_bytes(peak.total)))
-    rows.append(row("largest of each part", report.largest, ""))
-    heading = f"{report.name}, {report.parameters:,} parameters, {report.source}"
-    return "\n".join([heading, table(["", *parts, "total"], rows), advice(report), *report.notes])
+    peaks = [(step.name, max((moment.usage for moment in step.moments), key=sum)) for step in report.steps]
+    rows = [row(f"peak of {name}", peak, format_bytes(peak.total)) for name, peak in peaks]
+    figures = table(["", *parts, "total"], [*rows, row("largest of each part", report.largest, "")])
+    return "\n".join([f"{report.name}, {heading(report)}", figures, advice(report), *report.notes])
