@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from frugal_opt.layout.blocks import NO_BLOCK, blocks_from_prefixes, infer_blocks
-from frugal_opt.layout.ends import find_ends
 from frugal_opt.layout.entries import Entry
-from frugal_opt.layout.roles import role_of, stacked_vectors
+from frugal_opt.layout.evidence import Claims, Evidence, Finding, decide
+from frugal_opt.layout.roles import claims_of, guessed_ends
 from frugal_opt.specs import Group
 
 # One entry a parameter, beside torch's own `params` and `param_names`.
@@ -37,12 +37,13 @@ def lay_out(groups: list[Group]) -> None:
     """Infers roles for the parameters that lack them, and blocks for all. If it raises, it has changed nothing."""
     by_group = entries_by_group(groups)
     entries = [entry for own in by_group for entry in own]
-    ends = find_ends(entries)
-    known = ends | dict.fromkeys(stacked_vectors(entries), "dense")
-    roles = [role for group, own in zip(groups, by_group, strict=True) for role in _roles(group, own, known)]
+    claims = claims_of(entries)
+    stored = (pair for group, own in zip(groups, by_group, strict=True) for pair in _stored_roles(group, own, claims))
+    claims[Evidence.STORED] = dict(stored)
+    roles = [decide(claims, entry.place).role for entry in entries]
 
     # A table that is too small to compress is "dense", but it still opens the model.
-    ends = {place: end for place, end in ends.items() if roles[place] == "dense"}
+    ends = {place: end for place, end in guessed_ends(claims).items() if roles[place] == "dense"}
     ends |= {place: role for place, role in enumerate(roles) if role in ("embedding", "head")}
     blocks = _blocks(groups, entries, ends)
 
@@ -50,6 +51,15 @@ def lay_out(groups: list[Group]) -> None:
         group["param_shapes"] = [entry.shape for entry in own]
         group["param_roles"] = [roles[entry.place] for entry in own]
         group["param_blocks"] = [blocks[entry.place] for entry in own]
+
+
+def evidence_for(groups: list[Group], from_modules: dict[int, Finding]) -> Iterator[Evidence]:
+    """What led to each stored role. Checkpoints have no room for that, so it is sought again, or taken by `id`."""
+    claims = claims_of([entry for own in entries_by_group(groups) for entry in own])
+    for place, (group, position) in enumerate(members(groups)):
+        findings = (from_modules.get(id(group["params"][position])), decide(claims, place))
+        agreeing = (each.evidence for each in findings if each and each.role == group["param_roles"][position])
+        yield next(agreeing, Evidence.STORED)
 
 
 def entries_by_group(groups: list[Group]) -> list[list[Entry]]:
@@ -60,22 +70,18 @@ def entries_by_group(groups: list[Group]) -> list[list[Entry]]:
     return by_group
 
 
-def _roles(group: Group, entries: list[Entry], ends: dict[int, str]) -> list[str]:
-    """Roles that a module gave, or that training has begun with, stay."""
-    guesses = [role_of(entry.shape, ends.get(entry.place)) for entry in entries]
-    known = list(group.get("param_roles", ()))
+def _stored_roles(group: Group, entries: list[Entry], claims: Claims) -> Iterator[tuple[int, str]]:
+    """The places and roles that still hold."""
+    guesses = [decide(claims, entry.place).role for entry in entries]
+    known, shapes = group.get("param_roles", ()), dict(enumerate(group.get("param_shapes", ())))
     # A head that is handed over as a module of its own could not be told from any other linear layer.
     is_lone_head = "param_shapes" not in group and [role for role in guesses if role != "dense"] == ["head"]
     if len(known) > len(guesses) or (is_lone_head and "embedding" not in known):
-        return guesses
-    # A resized parameter may have become large enough to compress, or too small.
-    before = group.get("param_shapes", ())
-    resized = {place for place, (shape, entry) in enumerate(zip(before, entries, strict=False)) if shape != entry.shape}
-    kept = [
-        guess if place in resized and "dense" in (role, guess) else role
-        for place, (role, guess) in enumerate(zip(known, guesses, strict=False))
-    ]
-    return kept + guesses[len(known) :]
+        return
+    for position, (entry, role, guess) in enumerate(zip(entries, known, guesses, strict=False)):
+        # A resized parameter may have become large enough to compress, or too small.
+        if shapes.get(position, entry.shape) == entry.shape or "dense" not in (role, guess):
+            yield entry.place, role
 
 
 def _blocks(groups: list[Group], entries: list[Entry], ends: dict[int, str]) -> dict[int, int]:

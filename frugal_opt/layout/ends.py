@@ -32,7 +32,7 @@ _HEAD_NAME = _names(r"lm_head|embed_out|lm_head\.decoder|predictions\.decoder")
 _LINEAR_NAME = _names(r"\w*proj|fc\d*|linear\d*|dense|lora_[AB]\.\w+")
 
 
-def find_ends(entries: Sequence[Entry]) -> dict[int, str]:
+def ends_by_shape(entries: Sequence[Entry]) -> dict[int, str]:
     """The places of the tables ("embedding") and of the "head", however small they are."""
     ends = _from_shapes(weights_in(entries))
     groups = groups_of(entries)
@@ -40,19 +40,23 @@ def find_ends(entries: Sequence[Entry]) -> dict[int, str]:
         # Users gather the two ends in a group of their own, before or after the layers.
         own = _from_shapes(weights_in(group))
         if "head" in own.values():
-            ends |= own
-            break
+            return ends | own
+    return ends
 
-    for entry in entries:
-        if entry.name is None or len(entry.shape) != 2:
+
+def ends_by_name(entries: Sequence[Entry], by_shape: dict[int, str]) -> dict[int, str]:
+    """With "matrix" for a linear layer that its shape made a table."""
+    ends = {}
+    for place, shape, name, _ in entries:
+        if name is None or len(shape) != 2:
             continue
-        if _TABLE_NAME.search(entry.name):
-            ends[entry.place] = "embedding"
-        elif _HEAD_NAME.search(entry.name):
-            ends[entry.place] = "head"
-        elif _LINEAR_NAME.search(entry.name) and ends.get(entry.place) == "embedding":
-            del ends[entry.place]
-    if "head" not in ends.values() and (head := head_of_last_stage(entries)) is not None:
+        if _TABLE_NAME.search(name):
+            ends[place] = "embedding"
+        elif _HEAD_NAME.search(name):
+            ends[place] = "head"
+        elif _LINEAR_NAME.search(name) and by_shape.get(place) == "embedding":
+            ends[place] = "matrix"
+    if "head" not in (by_shape | ends).values() and (head := head_of_last_stage(entries)) is not None:
         ends[head] = "head"
     return ends
 

@@ -1,4 +1,4 @@
-"""Each parameter's role: from its size, from the ends of the model, and from the modules where there are any."""
+"""Gathers the evidence for each parameter's role: from shapes and names, and from the modules where there are any."""
 
 import re
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from torch import nn
 
-from frugal_opt.layout.ends import find_ends
-from frugal_opt.layout.entries import Entry, Shape
+from frugal_opt.layout.ends import ends_by_name, ends_by_shape
+from frugal_opt.layout.entries import Entry
+from frugal_opt.layout.evidence import Claims, Evidence, Finding, decide
 from frugal_opt.layout.stages import ends_in_a_layer
 from frugal_opt.specs.view import MIN_MATRIX_SIDE, is_stack, matrix_shape
 
@@ -17,17 +18,30 @@ ROLES = ("matrix", "embedding", "head", "dense")
 _VECTOR_NAME = re.compile(
     r"(^|\.)((\w+_)?bias(es)?(_\w+|\d+)?|b\d|(\w+_)?(scales?|gain|gamma|beta)|A_log|\w*norm\d*(\.weight)?)$"
 )
-_NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
-def role_of(shape: Shape, end: str | None) -> str:
-    batch, rows, columns = matrix_shape(shape)
-    if not (Entry(0, shape).is_weight and batch > 0 and min(rows, columns) >= MIN_MATRIX_SIDE):
-        return "dense"
-    return end or "matrix"
+def claims_of(entries: Sequence[Entry]) -> Claims:
+    """What shapes and names say."""
+    by_shape = ends_by_shape(entries)
+    return {
+        Evidence.SIZE: {entry.place: "dense" for entry in entries if _is_too_small(entry)},
+        Evidence.STACKED_VECTORS: dict.fromkeys(_stacked_vectors(entries), "dense"),
+        Evidence.NAME: ends_by_name(entries, by_shape),
+        Evidence.SHAPES: by_shape,
+    }
 
 
-def stacked_vectors(entries: Sequence[Entry]) -> set[int]:
+def guessed_ends(claims: Claims) -> dict[int, str]:
+    """The tables and the head, however small they are."""
+    return {place: end for place, end in (claims[Evidence.SHAPES] | claims[Evidence.NAME]).items() if end != "matrix"}
+
+
+def _is_too_small(entry: Entry) -> bool:
+    batch, rows, columns = matrix_shape(entry.shape)
+    return not (entry.is_weight and batch > 0 and min(rows, columns) >= MIN_MATRIX_SIDE)
+
+
+def _stacked_vectors(entries: Sequence[Entry]) -> set[int]:
     """The places of the parameters that may have a matrix's shape, but whose rows have nothing in common."""
     found = {entry.place for entry in entries if entry.name and _VECTOR_NAME.search(entry.name)}
     found |= {entry.place for entry in entries if len(entry.shape) == 3 and entry.shape[1] == 1}
@@ -40,26 +54,36 @@ def stacked_vectors(entries: Sequence[Entry]) -> set[int]:
     return found | {place for place in following if following & {place - 2, place + 2}}
 
 
-def roles_from_module(module: nn.Module) -> dict[nn.Parameter, str]:
-    """A table that is tied to the head is an embedding."""
-    params = list(module.parameters())
+def findings_in(module: nn.Module) -> list[Finding]:
+    """In the order of its parameters. Guesses stand for modules of the user's own, whose class says nothing."""
+    places = {param: place for place, param in enumerate(module.parameters())}
     entries = _entries_of(module)
-    guessed = find_ends(entries)
-    tables = _weights_of(module, nn.Embedding, nn.EmbeddingBag)
-    linear = _weights_of(module, nn.Linear, nn.RNNBase, nn.MultiheadAttention)
-    head = _declared_head(module)
 
-    # Guesses stand for modules of the user's own, whose class says nothing.
-    ends = {params[place]: end for place, end in guessed.items() if end == "head" or params[place] not in linear}
-    ends |= dict.fromkeys(tables, "embedding")
-    if head is None and "head" not in ends.values():
-        head = _undeclared_head(params, tables)
-    if head is not None:
-        ends = {param: end for param, end in ends.items() if end != "head"}
-        ends.setdefault(head, "head")
-    vectors = {params[place] for place in stacked_vectors(entries)} - linear - tables
-    vectors |= {param for part in module.modules() if isinstance(part, _NORMS) for param in part.parameters(False)}
-    return {param: "dense" if param in vectors else role_of(tuple(param.shape), ends.get(param)) for param in params}
+    def owned_by(*kinds: type[nn.Module]) -> set[int]:
+        owners = (part for part in module.modules() if isinstance(part, kinds))
+        return {places[param] for owner in owners for param in owner.parameters(recurse=False)}
+
+    matrices = {entry.place for entry in entries if len(entry.shape) == 2}
+    tables = matrices & owned_by(nn.Embedding, nn.EmbeddingBag)
+    linear = matrices & owned_by(nn.Linear, nn.RNNBase, nn.MultiheadAttention)
+    claims = claims_of(entries)
+    guesses = {place: end for place, end in guessed_ends(claims).items() if place not in tables}
+    seeming_tables = {place for place, end in guesses.items() if end == "embedding"}
+    claims |= {
+        Evidence.NORM_CLASS: dict.fromkeys(owned_by(nn.LayerNorm, nn.RMSNorm), "dense"),
+        Evidence.STACKED_VECTORS: dict.fromkeys(claims[Evidence.STACKED_VECTORS].keys() - linear - tables, "dense"),
+        Evidence.EMBEDDING_CLASS: dict.fromkeys(tables, "embedding"),
+        Evidence.LINEAR_CLASS: dict.fromkeys(seeming_tables & linear, "matrix"),
+    }
+    seeming_heads = guesses.keys() - seeming_tables
+    if (declared := _declared_head(module)) is not None:
+        kind, head = Evidence.DECLARED_HEAD, places.get(declared)
+        claims[kind] = dict.fromkeys(seeming_heads, "matrix")
+    else:
+        kind, head = Evidence.VOCABULARY, None if seeming_heads else _undeclared_head(entries, tables)
+    if head is not None and head not in seeming_tables - linear:  # it may be tied to a table of the user's own class
+        claims.setdefault(kind, {})[head] = "head"
+    return [decide(claims, entry.place) for entry in entries]
 
 
 def opens_pipeline(module: nn.Module, roles: list[str]) -> bool:
@@ -70,11 +94,6 @@ def opens_pipeline(module: nn.Module, roles: list[str]) -> bool:
 
 def _entries_of(module: nn.Module) -> list[Entry]:
     return [Entry(place, tuple(param.shape), name) for place, (name, param) in enumerate(module.named_parameters())]
-
-
-def _weights_of(module: nn.Module, *kinds: type[nn.Module]) -> set[nn.Parameter]:
-    owners = (part for part in module.modules() if isinstance(part, kinds))
-    return {param for owner in owners for param in owner.parameters(recurse=False) if param.ndim == 2}
 
 
 def _declared_head(module: nn.Module) -> nn.Parameter | None:
@@ -90,12 +109,10 @@ def _declared_head(module: nn.Module) -> nn.Parameter | None:
     return None
 
 
-def _undeclared_head(params: list[nn.Parameter], tables: set[nn.Parameter]) -> nn.Parameter | None:
+def _undeclared_head(entries: list[Entry], tables: set[int]) -> int | None:
     """The last matrix, if it gives one value for each entry of the first table and no other matrix is like it."""
-    first = next((param for param in params if param in tables), None)
-    others = [param for param in params if param.ndim == 2 and param not in tables]
-    if first is None or not others or len(others[-1]) != len(first):
+    others = [entry for entry in entries if len(entry.shape) == 2 and entry.place not in tables]
+    if not tables or not others or others[-1].shape[0] != entries[min(tables)].shape[0]:
         return None
-    last = others[-1]
-    is_unique = all(other.shape not in (last.shape, last.shape[::-1]) for other in others[:-1])
-    return last if is_unique else None
+    last = others.pop()
+    return None if any(other.shape in (last.shape, last.shape[::-1]) for other in others) else last.place

@@ -119,7 +119,7 @@ class PartitionedOptimizer(Optimizer):
         return group["role"] or group["param_roles"][position]
 
     def _group_of(self, module: nn.Module) -> Group:
-        return intake.group_of(module)
+        return intake.group_of(module, self._roster.module_findings)
 
     @functools.cached_property
     def _roster(self) -> Roster:
@@ -132,7 +132,7 @@ class PartitionedOptimizer(Optimizer):
         option_checks.reject_unknown_keywords(type(self).__name__, common, [*own, *COMMON_DEFAULTS])
         defaults = {**own, **COMMON_DEFAULTS, **common}
         option_checks.check_options(defaults, list(defaults), self._allowed)
-        self._constructing = True
+        self.defaults, self._constructing = defaults, True
         super().__init__([self._group_of(params)] if isinstance(params, nn.Module) else params, defaults)
         self._constructing = False
         turns.take_over(self.param_groups)

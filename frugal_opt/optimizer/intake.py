@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from frugal_opt import layout
 from frugal_opt.foreign import wrappers
-from frugal_opt.layout.roles import roles_from_module
+from frugal_opt.layout.evidence import Finding
+from frugal_opt.layout.roles import findings_in
 from frugal_opt.optimizer import overlap
 from frugal_opt.specs import Group
 from frugal_opt.stepping import turns
@@ -78,13 +79,15 @@ def _check_parameters(group: Group, first: int) -> None:
         _check_float16(group["rounding"])
 
 
-def group_of(module: nn.Module) -> Group:
+def group_of(module: nn.Module, keep_findings_in: dict[int, Finding] | None = None) -> Group:
     named = list(module.named_parameters())
     if not named:
         raise ValueError(f"optimizer got an empty parameter list: this {type(module).__name__} has no parameters")
     _refuse_lazy(param for _, param in named)
-    roles = roles_from_module(module)
-    return {"params": named, "param_roles": [roles[param] for _, param in named]}
+    findings = findings_in(module)
+    if keep_findings_in is not None:
+        keep_findings_in.update(zip(map(id, module.parameters()), findings, strict=True))
+    return {"params": named, "param_roles": [finding.role for finding in findings]}
 
 
 def _refuse_lazy(params: Iterable[Tensor]) -> None:

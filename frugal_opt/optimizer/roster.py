@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from frugal_opt import layout
+from frugal_opt.layout.evidence import Finding
 from frugal_opt.optimizer import checkpoint, intake, option_checks
 from frugal_opt.options import RoleOptions
 from frugal_opt.plan import make_plan
@@ -56,6 +57,7 @@ class Roster:
         self._checked_options: dict[int, tuple[Any, ...]] = {}
         self._known: intake.KnownParameters | None = None
         self._has_stepped = self._was_dry_run = self._is_thawed = self._memory_is_checked = False
+        self.module_findings: dict[int, Finding] = {}  # by a parameter's id, for `describe`
         self.on_new_parameters: Callable[[], None] | None = None
 
     @property

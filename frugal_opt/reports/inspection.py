@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from frugal_opt import sharding
+from frugal_opt import layout, sharding
 from frugal_opt.foreign import wrappers
 from frugal_opt.layout.blocks import NO_BLOCK
+from frugal_opt.layout.evidence import Evidence
 from frugal_opt.optimizer import PartitionedOptimizer, roster_of
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import counters
@@ -55,6 +56,7 @@ class ParameterDescription:
     method: str
     backend: str
     state_bytes: int  # once the parameter has stepped, over all shards
+    evidence: str = ""  # what decided the role
 
 
 class Description(str):
@@ -68,33 +70,27 @@ class Description(str):
 
 
 def describe(optimizer: Any) -> Description:
-    """Each parameter's role, rule, backend and state. It allocates nothing, so it works before the first step."""
-    records = roster_of(optimizer, "describe").records
-    parameters = tuple(_describe(record) for record in records)
+    """Each parameter's role, evidence, rule, backend and state. It allocates nothing, and needs no step first."""
+    roster = roster_of(optimizer, "describe")
+    records = roster.records
+    parameters = tuple(map(_describe, records, layout.evidence_for(roster.groups, roster.module_findings)))
     total, count = sum(row.state_bytes for row in parameters), sum(record.param.numel() for record in records)
 
-    rows = [
-        (
-            row.name,
-            " x ".join(map(str, row.shape)) or "scalar",
-            row.role,
-            row.method,
-            row.backend,
-            format_bytes(row.state_bytes),
-        )
-        for row in parameters
-    ]
+    def cells(row: ParameterDescription) -> tuple[str, ...]:
+        shape = " x ".join(map(str, row.shape)) or "scalar"
+        return row.name, shape, row.role, row.evidence, row.method, row.backend, format_bytes(row.state_bytes)
+
     summary = (
         f"{type(wrappers.unwrap(optimizer)).__name__}: {format_bytes(total)} of state ({total:,} bytes) "
         f"for {count:,} parameters, {total / max(count, 1):.2f} bytes each"
     )
-    text = table(("parameter", "shape", "role", "method", "backend", "state"), rows, right_from=5)
-    description = Description(f"{text}\n{summary}")
+    header = ("parameter", "shape", "role", "evidence", "method", "backend", "state")
+    description = Description(f"{table(header, list(map(cells, parameters)), right_from=6)}\n{summary}")
     description.parameters, description.state_bytes = parameters, total
     return description
 
 
-def _describe(record: ParameterRecord) -> ParameterDescription:
+def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescription:
     names = record.group.get("param_names", ())
     block = record.group["param_blocks"][record.index_in_group] if record.projection.turns_by == "layer" else NO_BLOCK
     trained = record.param.requires_grad or record.param.grad is not None or bool(record.state)
@@ -103,6 +99,7 @@ def _describe(record: ParameterRecord) -> ParameterDescription:
         choice = record.backend()
         backend = f"{choice.name} ({choice.note})" if choice.note else choice.name
     method = ", ".join(_phrases(record)) if trained else "frozen"
+    is_set = record.group["role"] or record.role != record.group["param_roles"][record.index_in_group]
     return ParameterDescription(
         name=names[record.index_in_group] if record.index_in_group < len(names) else str(record.index_in_optimizer),
         shape=tuple(record.param.shape),
@@ -111,6 +108,7 @@ def _describe(record: ParameterRecord) -> ParameterDescription:
         method=method if block == NO_BLOCK else f"block {block}: {method}",
         backend=backend,
         state_bytes=record.plan.bytes if trained else 0,
+        evidence=(Evidence.OPTION if is_set else evidence).value,
     )
 
 
