@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,11 +30,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _size(text: str) -> int:
-    try:
-        return budget.parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def parse_size(text: str) -> int:
+    if found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib?|b)?|b)", text.strip().lower()):
+        base = 1024 if (found[3] or "").startswith("i") else 1000
+        if size := round(float(found[1]) * base ** " kmgt".index(found[2] or " ")):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size above zero with a unit, such as 24GB, 24GiB or 500MB.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,10 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_count, metavar="N", help="sequences on each device (default: %(default)s)")
     add("--seq-len", type=_count, metavar="N", help="tokens in a sequence (default: %(default)s)")
     add("--shards", type=_count, metavar="N", help="FSDP2 shards; figures are for one device (default: %(default)s)")
-    add(
-        "--device", choices=("cuda", "cpu"), help="where training runs, which sets scratch space (default: %(default)s)"
-    )
-    add("--budget", type=_size, metavar="SIZE", help="say what fits in this, such as 24GB or 24GiB")
+    add("--device", choices=("cuda", "cpu"), help="of the training, which sets scratch space (default: %(default)s)")
+    add("--budget", type=parse_size, metavar="SIZE", help="say what fits in this, such as 24GB or 24GiB")
     add("--json", action="store_true", help="print only a JSON list, with one object for each optimizer")
     add("--html", metavar="FILE", help="also write a page with charts")
     memory.set_defaults(**Workload()._asdict())

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from frugal_opt import layout, sharding
+from frugal_opt import layout
 from frugal_opt.foreign import wrappers
 from frugal_opt.layout.blocks import NO_BLOCK
 from frugal_opt.layout.evidence import Evidence
@@ -19,7 +20,7 @@ from frugal_opt.stepping.record import ParameterRecord
 
 def state_bytes(optimizer: Any) -> int:
     """The bytes of every state tensor that this process holds now, bases included. Any torch optimizer will do."""
-    return _bytes_in(list(counted_state(wrappers.unwrap(optimizer)).values()), set())
+    return bytes_in(counted_state(wrappers.unwrap(optimizer)))
 
 
 def counted_state(optimizer: Optimizer) -> dict[Tensor, Any]:
@@ -32,19 +33,28 @@ def counted_state(optimizer: Optimizer) -> dict[Tensor, Any]:
     }
 
 
-def _bytes_in(value: Any, seen: set[int]) -> int:
-    if id(value) in seen:
-        return 0
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """The plain tensors inside containers, helper objects, sparse tensors and wrappers such as DTensor, each once."""
+    seen = set() if seen is None else seen
+    if id(value) in seen or callable(value):
+        return
     seen.add(id(value))
-    if isinstance(value, Tensor):
-        part = sharding.local(value)
-        return part.numel() * part.element_size()
-    if isinstance(value, dict):
-        return sum(_bytes_in(item, seen) for item in value.values())
-    if isinstance(value, list | tuple):
-        return sum(_bytes_in(item, seen) for item in value)
-    # Other packages keep their bases in helper objects.
-    return _bytes_in(vars(value), seen) if hasattr(value, "__dict__") and not callable(value) else 0
+    if not isinstance(value, Tensor):  # other packages keep their bases in helper objects
+        fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        for item in value if isinstance(value, list | tuple) else fields.values():
+            yield from tensors_in(item, seen)
+    elif hasattr(value, "__tensor_flatten__"):
+        for name in value.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(value, name), Tensor):
+                yield from tensors_in(inner, seen)
+    elif value.is_sparse:
+        yield from (value._indices(), value._values())
+    elif value.layout == torch.strided:
+        yield value
+
+
+def bytes_in(value: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(value))
 
 
 @dataclass(frozen=True)

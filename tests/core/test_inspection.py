@@ -1,5 +1,7 @@
 """`describe` foretells the state, and `state_bytes` counts it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from core.support import assert_same, build, every_variant, new_model, snapshot, train
@@ -31,6 +33,13 @@ def test_other_optimizers_are_counted_but_not_described():
         frugal_opt.describe(adamw)
     with pytest.raises(TypeError, match="LanguageModel"):
         frugal_opt.state_bytes(model)
+
+
+def test_foreign_state_counts_as_what_it_holds():
+    optimizer = torch.optim.SGD([param := torch.zeros(1000)])
+    shared, sparse = torch.zeros(10), torch.eye(1000)[0].to_sparse()
+    optimizer.state[param] = {"twice": [shared, shared], "helper": SimpleNamespace(basis=torch.zeros(5)), "few": sparse}
+    assert frugal_opt.state_bytes(optimizer) == 4 * 10 + 4 * 5 + (8 + 4)
 
 
 def llama_1b():

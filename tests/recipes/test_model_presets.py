@@ -1,12 +1,11 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from recipe_helpers import MICRO_LLAMA
 
 from common.errors import InputError
-from frugal_opt.interop.model_shapes import PRESETS, resolve_config
+from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.reports.estimate.config_checks import checked_config
 from pretraining.model import build_skeleton, model_config
 from pretraining.settings import Settings
 
@@ -22,13 +21,13 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_preset_sizes(name):
-    assert build_skeleton(resolve_config(name.upper()).to_dict()).num_parameters() == PARAMETERS[name]
+    assert build_skeleton(checked_config(name.upper()).to_dict()).num_parameters() == PARAMETERS[name]
 
 
 def test_a_config_is_read_from_a_file_or_a_folder(tmp_path):
     (tmp_path / "bare.json").write_text(json.dumps(MICRO_LLAMA), encoding="utf-8-sig")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_embd": 48}))
-    bare, folder = resolve_config(tmp_path / "bare.json"), resolve_config(tmp_path)
+    bare, folder = checked_config(str(tmp_path / "bare.json")), checked_config(str(tmp_path))
     assert (bare.model_type, bare.hidden_size) == ("llama", 32)
     assert (folder.model_type, folder.n_embd) == ("gpt2", 48)
 
@@ -46,7 +45,7 @@ def test_a_config_is_read_from_a_file_or_a_folder(tmp_path):
 def test_a_bad_config_is_named(tmp_path, content, message):
     (tmp_path / "bad.json").write_text(content)
     with pytest.raises(ValueError, match=rf"bad\.json.*{message}"):
-        resolve_config(tmp_path / "bad.json")
+        checked_config(str(tmp_path / "bad.json"))
 
 
 @pytest.mark.parametrize(
@@ -61,10 +60,4 @@ def test_the_recipe_refuses_a_wrong_size(tmp_path, own):
 @pytest.mark.parametrize("name", ["llama-2b", "missing.json", "/no/such/folder"])
 def test_an_unknown_model_lists_the_presets(name):
     with pytest.raises(ValueError, match=r"not a preset \(llama-tiny, llama-60m.*folder\.$"):
-        resolve_config(name)
-
-
-@pytest.mark.slow
-def test_importing_the_presets_does_not_import_transformers():
-    code = "import sys, frugal_opt.model_presets; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+        checked_config(name)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import frugal_opt
-from frugal_opt.cli import main
+from frugal_opt.cli import main, parse_size
 from frugal_opt.interop.model_shapes import PRESETS
 from frugal_opt.reports.estimate import budget
 from frugal_opt.reports.estimate.costs import optimizer_names
@@ -132,7 +132,7 @@ def test_each_budget_gets_the_first_setting_that_fits_and_its_code_runs(make_lla
     ("text", "size"), [("24GB", 24e9), ("24 gib", 24 * 2**30), ("1.5T", 1.5e12), ("500MB", 5e8), ("100B", 100)]
 )
 def test_sizes(text, size):
-    assert budget.parse_size(text) == size
+    assert parse_size(text) == size
 
 
 @pytest.mark.parametrize(

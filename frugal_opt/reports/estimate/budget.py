@@ -1,7 +1,6 @@
 """Which settings fit a budget, and the code for the least aggressive of them."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,15 +12,6 @@ from frugal_opt.reports.report import Verdict
 
 # From AdamW to the one that keeps the least of its state. At its defaults the second is AdamW too, with our savings.
 LADDER = ("AdamW", "PartitionedOptimizer", "AdamSN", "AdamSNSM", "LeanAdamW")
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib?|b)?|b)", text.strip().lower())
-    if found:
-        base = 1024 if (found[3] or "").startswith("i") else 1000
-        if size := round(float(found[1]) * base ** " kmgt".index(found[2] or " ")):
-            return size
-    raise ValueError(f"{text!r} is not a size above zero with a unit, such as 24GB, 24GiB or 500MB.")
 
 
 class Option(NamedTuple):

@@ -1,4 +1,4 @@
-"""Refuses a model config whose sizes are wrong, before anything is built from it.
+"""Reads a model config, and refuses one whose sizes are wrong before anything is built from it.
 
 transformers takes a misspelt size for an extra field and uses its default, and builds any number of layers.
 """
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from frugal_opt.interop.model_shapes import PRESETS, resolve_config
+from frugal_opt.interop.model_shapes import LLAMA_SIZES, PRESETS
 
 LARGEST_FILE_BYTES = 10_000_000
 DEEPEST_NESTING = 20
@@ -27,24 +27,49 @@ _RANGES = (
 )
 _LIKE_A_SIZE = re.compile(r"size|dim|layer|head|hidden|width|depth|embd|^d_", re.IGNORECASE)
 
-LLAMA_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
 LLAMA_OPTIONAL_SIZES = ("vocab_size", "num_key_value_heads", "head_dim")
 LLAMA_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias")
 
 
 def checked_config(model: str) -> Any:
-    """`resolve_config`, with the checks."""
-    is_local = checked_fields(model) is not None
-    config = resolve_config(model)
-    if not is_local:
-        _check(config.to_diff_dict(), model)
+    """transformers' config of a preset, a JSON file, a folder that holds `config.json`, or a model on the hub.
+
+    A file with no `model_type` is taken for a LLaMA. No weights are read. Raises ValueError if there is no such model.
+    """
+    fields, configs = checked_fields(model), _transformers().AutoConfig
+    if fields is not None:
+        # Whatever is left out would silently take its value from the 7B model.
+        if "model_type" not in fields and (missing := [key for key in LLAMA_SIZES if key not in fields]):
+            raise ValueError(f"The model config {model} has no 'model_type' and lacks {', '.join(missing)}.")
+        try:
+            return configs.for_model(**{"model_type": "llama"} | fields)
+        except Exception as error:  # transformers' validators raise classes of their own
+            raise ValueError(f"The model config {model} is not valid: {error}") from error
+
+    unknown = f"Model {model!r} is not a preset ({', '.join(PRESETS)}), a file or a folder"
+    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.lower().endswith(".json")
+    if not is_hub_name or model.lower().startswith("llama-"):
+        raise ValueError(f"{unknown}.")
+    try:
+        config = configs.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{unknown}, and loading it from the hub failed: {error}") from error
+    _check(config.to_diff_dict(), model)
     return config
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError("Model configs need transformers: pip install 'frugal-opt[recipes]'") from error
+    return transformers
 
 
 def checked_fields(model: str) -> dict[str, Any] | None:
     """The content of a preset or a config file, or None if `model` is neither. A LLaMA needs no transformers."""
     if model.lower() in PRESETS:
-        return PRESETS[model.lower()]
+        return PRESETS[model.lower()] | {"tie_word_embeddings": False}
     path = Path(model).expanduser()
     if not path.exists():
         return None
@@ -125,11 +150,8 @@ def _config_class(fields: dict[str, Any], declared: Any) -> Any:
         return declared
     if model_type == "llama" or not isinstance(model_type, str):
         return None
-    try:
-        from transformers import CONFIG_MAPPING
-    except ImportError as error:
-        raise ImportError("Model configs need transformers: pip install 'frugal-opt[recipes]'") from error
-    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401  (`get` finds nothing)
+    classes = _transformers().CONFIG_MAPPING
+    return classes[model_type] if model_type in classes else None  # noqa: SIM401  (`get` finds nothing)
 
 
 def _misspellings(

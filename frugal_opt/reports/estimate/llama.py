@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from frugal_opt.reports.estimate.config_checks import LLAMA_FLAGS, LLAMA_OPTIONAL_SIZES, LLAMA_SIZES, checked_fields
+from frugal_opt.interop.model_shapes import LLAMA_SIZES
+from frugal_opt.reports.estimate.config_checks import LLAMA_FLAGS, LLAMA_OPTIONAL_SIZES, checked_fields
 from frugal_opt.reports.estimate.skeleton import TokenBytes
 from frugal_opt.reports.estimate.workload import Workload
 

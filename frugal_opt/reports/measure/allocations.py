@@ -5,38 +5,21 @@ block is for, so the caller leaves marks. A mark is itself a one-byte block, whi
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._profiler import ProfilerActivity, RecordScope, _EventType
+from torch.profiler._utils import traverse_dfs
 
+from frugal_opt.reports.inspection import tensors_in
 from frugal_opt.reports.report import PASSES, UPDATE, Usage
 
 
 def profiler_is_busy() -> bool:
     return torch.autograd._profiler_enabled()
-
-
-def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
-    """The plain tensors inside containers, helper objects, sparse tensors and wrappers such as DTensor."""
-    seen = set() if seen is None else seen
-    if isinstance(value, Tensor):
-        if hasattr(value, "__tensor_flatten__"):
-            for name in value.__tensor_flatten__()[0]:
-                if isinstance(inner := getattr(value, name), Tensor):
-                    yield from tensors_in(inner, seen)
-        elif value.is_sparse:
-            yield from (value._indices(), value._values())
-        elif value.layout == torch.strided:
-            yield value
-    elif id(value) not in seen and not callable(value):
-        seen.add(id(value))
-        fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        for item in value if isinstance(value, list | tuple) else fields.values():
-            yield from tensors_in(item, seen)
 
 
 class _Mark(NamedTuple):
@@ -112,7 +95,7 @@ class Recording:
             raise RuntimeError("Another profiler was started during frugal_opt.profile, and torch runs one at a time.")
         events = [
             (event.start_time_ns, event.extra_fields)
-            for event in _flattened(torch.autograd._disable_profiler().experimental_event_tree())
+            for event in traverse_dfs(torch.autograd._disable_profiler().experimental_event_tree())
             if event.tag == _EventType.Allocation
         ]
         events.sort(key=lambda event: event[0])
@@ -166,9 +149,3 @@ class Recording:
                 held[change.block.part] = max(0, held[change.block.part] + change.sign * change.block.size)
                 steps[-1].append((change.phase, Usage(**held)))
         return steps
-
-
-def _flattened(events: Iterable[Any]) -> Iterator[Any]:
-    for event in events:
-        yield event
-        yield from _flattened(event.children)

@@ -15,9 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
 from frugal_opt.foreign import wrappers
-from frugal_opt.reports.inspection import counted_state
+from frugal_opt.reports.inspection import bytes_in, counted_state, tensors_in
 from frugal_opt.reports.measure import refreshes
-from frugal_opt.reports.measure.allocations import Recording, profiler_is_busy, tensors_in
+from frugal_opt.reports.measure.allocations import Recording, profiler_is_busy
 from frugal_opt.reports.render import page, terminal
 from frugal_opt.reports.report import (
     PASSES,
@@ -154,7 +154,7 @@ class _Watcher:
     @torch._disable_dynamo
     def _before_gradient(self, param: Tensor, grad: Tensor | None) -> None:
         if self.recording and grad is not None:
-            self.gradient_bytes[param] = _bytes(grad)
+            self.gradient_bytes[param] = bytes_in(grad)
             self.recording.label("gradients", grad)
             # An update in the backward pass runs between this hook and the next.
             self.recording.enter(PASSES, scratch=True)
@@ -188,7 +188,7 @@ class _Watcher:
         if self.recording:
             self._label_all(self.recording)
             self.recording.enter(UPDATE, scratch=True)
-            self.gradient_bytes |= {param: _bytes(param.grad) for param in self._parameters() if param.grad is not None}
+            self.gradient_bytes |= {each: bytes_in(each.grad) for each in self._parameters() if each.grad is not None}
 
     def _label_all(self, recording: Recording) -> None:
         for part, tensors in self._tensors().items():
@@ -216,27 +216,21 @@ class _Watcher:
         except RuntimeError as error:  # training must go on
             self._warn(f"{error} The steps that were being measured are lost.")
             return
-        for (number, label), trace in zip(labels, traces, strict=False):
-            report.steps.append(Step(number, label, _thinned(trace)))
-            report.largest = largest_parts([report.largest, *(usage for _, usage in trace)])
-        # What follows the last whole step matters only if it set the peak, as in running out of memory.
-        rest = [usage for _, usage in traces[-1]]
-        if not report.steps or max(map(sum, rest)) > report.peak_bytes:
-            report.steps.append(Step(self.done + 1, "unfinished", _thinned(traces[-1])))
-            report.largest = largest_parts([report.largest, *rest])
+        for (number, label), trace in zip([*labels, (self.done + 1, "unfinished")], traces, strict=False):
+            usages = [usage for _, usage in trace]
+            # What follows the last whole step matters only if it set the peak, as in running out of memory.
+            if label != "unfinished" or not report.steps or max(map(sum, usages)) > report.peak_bytes:
+                report.steps.append(Step(number, label, _thinned(trace)))
+                report.largest = largest_parts([report.largest, *usages])
         self._describe()
 
     def _describe(self) -> None:
         params, report, state = self._parameters(), self.report, counted_state(self.optimizer)
         report.parameters = sum(param.numel() for param in self.model.parameters())
-        tensors = [
-            TensorUsage(
-                name,
-                tuple(param.shape),
-                Usage(_bytes(param), self.gradient_bytes.get(param, 0), _bytes(state.get(param))),
-            )
-            for param, name in params.items()
-        ]
+        tensors = []
+        for param, name in params.items():
+            usage = Usage(bytes_in(param), self.gradient_bytes.get(param, 0), bytes_in(state.get(param)))
+            tensors.append(TensorUsage(name, tuple(param.shape), usage))
         report.tensors = largest_tensors(tensors)
         report.setup = Setup(
             optimizer=type(self.optimizer).__name__,
@@ -276,10 +270,6 @@ def _main_device(params: dict[Tensor, str]) -> torch.device:
         remedy = " Use `frugal-opt memory` for a model that is not allocated." if device.type == "meta" else ""
         raise ValueError(f"profile measures models on 'cpu' or 'cuda', but this one is on {device.type!r}.{remedy}")
     return device
-
-
-def _bytes(value: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(value))
 
 
 def _thinned(trace: list[tuple[str, Usage]]) -> tuple[Moment, ...]:
