@@ -1,7 +1,12 @@
+import gc
 import sys
 
 import pytest
 import torch
+from distributed.ranks import Ranks
+
+# The longest groups start first, so that both workers end on short ones.
+LONGEST = ("ranks", "test_triton_steps", "test_ranks", "test_packaging", "test_triton_builds", "test_docs")
 
 
 def pytest_addoption(parser):
@@ -17,9 +22,51 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-    # Under pytest-xdist, a file's tests share their fixtures, and the distributed tests share their ranks.
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ranks" if "ranks" in item.fixturenames else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: LONGEST.index(group_of(item)) if group_of(item) in LONGEST else len(LONGEST))
+
+
+def group_of(item):
+    """Under pytest-xdist, a file's tests share their fixtures, and the distributed tests share their ranks."""
+    return "ranks" if "ranks" in item.fixturenames else item.path.stem
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """`ranks(3).run(function, ...)`. A pool in which a test failed is replaced."""
+    pools = {}
+
+    def pool(size, backend="gloo"):
+        if (size, backend) not in pools or not pools[size, backend].processes:
+            pools[size, backend] = Ranks(size, tmp_path_factory.mktemp("ranks") / "store", backend)
+        return pools[size, backend]
+
+    yield pool
+    for started in pools.values():
+        started.close()
+
+
+@pytest.fixture
+def three_shards():
+    """A mesh in which this process is the first of three ranks, and nothing is exchanged."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=3, store=FakeStore())
+    yield init_device_mesh("cpu", (3,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Much of the tested code collects garbage, and walking the libraries' objects takes longer than a test does."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaks
 
 
 @pytest.fixture(autouse=True)

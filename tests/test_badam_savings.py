@@ -132,7 +132,6 @@ def test_frozen_blocks_under_activation_checkpointing(reentrant):
     torch.testing.assert_close(toy.weights(model), toy.weights(trained(9)[0]), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_a_block_that_reentrant_checkpointing_starves_is_trained_with_a_warning():
     model = checkpointed(reentrant=True)
     # The head belongs to no optimizer here, so the backward pass succeeds with no gradient for the active block.

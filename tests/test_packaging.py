@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from frugal_opt.kernels import cpu_build
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ["frugal_opt", "kernels", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"]
@@ -40,6 +43,16 @@ print(json.dumps({
     "warnings": [str(each.message) for each in caught if each.category is RuntimeWarning],
     "files": [frugal_opt.__file__, importlib.util.find_spec("frugal_opt.kernels.triton_backend").origin],
 }))
+"""
+
+# The checkout's library comes from the same sources, as loading it checks, and compiling them again takes half a
+# minute. So this compiler only reads each unit with its headers, and hands over that library when asked to link.
+REUSING_COMPILER = """
+for output; do :; done
+case " $* " in
+    *" -shared "*) cp "$BUILT_LIBRARY" "$output" ;;
+    *) exec $REAL_COMPILER "$@" -E ;;
+esac
 """
 
 
@@ -103,8 +116,15 @@ def test_the_sdist_has_every_kernel_source_and_template_and_no_binary(sdist):
     assert not any(name.endswith(".so") for name in names) and "kernels/__init__.py" not in names
 
 
-def test_a_wheel_from_the_sdist_trains_with_its_kernels(sdist, environment, tmp_path):
-    environment.pip("wheel", sdist, "--wheel-dir", tmp_path)
+@pytest.mark.parametrize("build", ["reused", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_wheel_from_the_sdist_trains_with_its_kernels(sdist, environment, tmp_path, build):
+    (tmp_path / "compiler.sh").write_text(REUSING_COMPILER)
+    reuse = {
+        "CXX": shlex.join(["sh", str(tmp_path / "compiler.sh")]),
+        "REAL_COMPILER": " ".join(cpu_build._compiler()),
+        "BUILT_LIBRARY": str(cpu_build.LIBRARY),
+    }
+    environment.pip("wheel", sdist, "--wheel-dir", tmp_path, **reuse if build == "reused" else {})
     (wheel,) = tmp_path.glob("*.whl")
     assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
     with zipfile.ZipFile(wheel) as archive:

@@ -1,5 +1,6 @@
 """16-bit weights and small state: stochastic rounding, Kahan compensation and 8-bit moments."""
 
+import functools
 import io
 import sys
 
@@ -17,6 +18,7 @@ def ones(dtype, shape=(96, 96)):
     return torch.nn.Parameter(torch.ones(shape, dtype=dtype))
 
 
+@functools.cache
 def mean_move(name, dtype, gradient=1.0, **options):
     """How far 100 steps, each far below the spacing of 16-bit numbers near 1, move the mean weight."""
     weight = ones(dtype)

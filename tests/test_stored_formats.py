@@ -59,7 +59,6 @@ def test_stored_state_opens_and_goes_on(version, case):
     torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("case", ["LeanAdamW", "Frugal"])
 def test_a_sharded_checkpoint_with_integer_counts_goes_on(tmp_path, case):
     stored = torch.load(DATA / "optimizer-state-v1.pt", weights_only=True)[case]

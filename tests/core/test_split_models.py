@@ -13,8 +13,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import frugal_opt
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
 FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
 PARTS = ["embed", "layer0", "layer1", "layer2", "layer3", "output"]
 

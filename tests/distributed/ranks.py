@@ -1,6 +1,7 @@
 """A pool of gloo processes on loopback that stands in for several GPUs, and stays up between tests."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import traceback
@@ -9,6 +10,11 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT_SECONDS = 90
+# Imported once, and not by every rank.
+PRELOADED = [
+    *("pytest", "frugal_opt", "torch._dynamo"),
+    *(f"torch.distributed.{name}" for name in ("fsdp", "optim", "checkpoint.state_dict", "tensor.parallel")),
+]
 
 
 def _serve(rank, size, store, pipe, backend):
@@ -20,6 +26,8 @@ def _serve(rank, size, store, pipe, backend):
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     while True:
         function, args, kwargs = pipe.recv()
+        gc.collect()
+        gc.freeze()  # step_in_backward searches the heap for DDP
         try:
             function(*args, **kwargs)
             pipe.send(None)
@@ -30,7 +38,7 @@ def _serve(rank, size, store, pipe, backend):
 class Ranks:
     def __init__(self, size, store, backend="gloo"):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"])
+        context.set_forkserver_preload(PRELOADED)
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

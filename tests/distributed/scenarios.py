@@ -1,6 +1,7 @@
-"""What each rank runs. Every rank also trains an unsharded model, and compares with that."""
+"""What each rank runs. Every rank compares its result with an unsharded model's."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -60,10 +61,17 @@ def shard(model, layout="fsdp", device="cpu", **options):
     return model, share
 
 
+@functools.cache
 def alone(name, steps=STEPS, dtype=torch.float64, run=toy.train, **options):
-    model = toy.Model(dtype)
-    run(model, toy.build(name, model, **options), steps)
-    return toy.weights(model)
+    """The weights after unsharded training. All ranks must call it: one trains, and tells the others."""
+    weights = [None]
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        model = toy.Model(dtype)
+        run(model, toy.build(name, model, **options), steps)
+        weights = [toy.weights(model)]
+    if dist.is_initialized():
+        dist.broadcast_object_list(weights)
+    return weights[0]
 
 
 def sharded_training_matches(name, layout="fsdp", in_backward=False):
@@ -284,12 +292,6 @@ def stepping_in_backward_is_refused_under_ddp():
         toy.train(DistributedDataParallel(inner), optimizer, range(1))
     handle.remove()
     torch.testing.assert_close(toy.weights(inner), toy.weights(toy.Model()), rtol=0, atol=0)
-
-
-def eight_bit_state_is_refused_when_sharded():
-    model, share = shard(toy.Model(torch.float32))
-    with pytest.raises(NotImplementedError, match="state_dtype='bfloat16'"):
-        toy.train(model, frugal_opt.AdamSN(model, state_dtype="8bit"), range(1), *share)
 
 
 def traffic_is_as_computed(name):

@@ -6,12 +6,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import frugal_opt
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
 BLOCK_METHODS = ("Frugal", "BAdam")
+# The other classes store the same kinds of tensor as one of these.
+ONE_OF_EACH_STATE = ("LeanAdamW", "AdamSN", "AdamSNSM", "GaLore", *BLOCK_METHODS)
 
 
-@pytest.mark.parametrize("name", [*toy.CLASSES, "Frugal-columns", "Frugal-coordinates"])
+@pytest.mark.parametrize("name", [*toy.some(toy.CLASSES, *ONE_OF_EACH_STATE), "Frugal-columns", "Frugal-coordinates"])
 def test_save_on_three_ranks_and_load_on_two_or_one(ranks, tmp_path, name):
     ranks(3).run(scenarios.save, name, tmp_path, steps=3)
     ranks(2).run(scenarios.load_and_go_on, name, tmp_path, steps=3, prepare=name in BLOCK_METHODS)

@@ -1,8 +1,12 @@
 import pytest
 import torch
 from distributed import scenarios, toy
+from distributed.toy import some
 
 slow = pytest.mark.slow
+
+# The other classes run the same kernels with other scalars.
+EACH_KERNEL = ("LeanAdamW", "AdamSN", "RMSPropSN", "Frugal", "GaLore", "PartitionedOptimizer")
 
 
 def on_sizes(names):
@@ -13,10 +17,6 @@ def on_sizes(names):
 @pytest.mark.parametrize(("size", "name"), on_sizes(toy.SETTINGS))
 def test_ends_where_one_process_ends(ranks, size, name):
     ranks(size).run(scenarios.sharded_training_matches, name)
-
-
-def some(names, *quick):
-    return [name if name in quick else pytest.param(name, marks=slow) for name in names]
 
 
 @pytest.mark.parametrize("name", some(toy.SETTINGS, "LeanAdamW", "Frugal", "Frugal-svd"))
@@ -41,7 +41,7 @@ def test_clipping_in_backward_sees_the_whole_gradient(ranks, clip):
     ranks(3).run(scenarios.clipping_in_backward_matches, clip)
 
 
-@pytest.mark.parametrize("name", [*toy.CLASSES, "Frugal-columns", "Frugal-rows", "Frugal-power"])
+@pytest.mark.parametrize("name", [*some(toy.CLASSES, *EACH_KERNEL), "Frugal-columns", "Frugal-rows", "Frugal-power"])
 def test_cpu_kernels_run_on_local_shards(ranks, name):
     ranks(3).run(scenarios.fused_backend_matches, name, "cpu")
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from distributed import scenarios, toy
+from torch.distributed.fsdp import fully_shard
 
 every_class = pytest.mark.parametrize("name", toy.CLASSES)
 
@@ -39,9 +40,11 @@ def test_step_in_backward_under_ddp(ranks):
     ranks(2).run(scenarios.stepping_in_backward_is_refused_under_ddp)
 
 
-def test_eight_bit_state_under_fsdp2(ranks):
+def test_eight_bit_state_under_fsdp2(three_shards):
     pytest.importorskip("bitsandbytes")
-    ranks(2).run(scenarios.eight_bit_state_is_refused_when_sharded)
+    model = fully_shard(toy.Model(torch.float32), mesh=three_shards)
+    with pytest.raises(NotImplementedError, match="state_dtype='bfloat16'"):
+        toy.train(model, toy.build("AdamSN", model, state_dtype="8bit"), range(1))
 
 
 def test_shards_that_cannot_be_addressed(ranks):

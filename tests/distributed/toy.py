@@ -1,5 +1,6 @@
 """A small language model with awkward shapes, and the optimizers to try on it."""
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -38,6 +39,12 @@ VARIANTS = {
 }
 
 SETTINGS = CLASSES | VARIANTS
+
+
+def some(names, *quick):
+    """Those that are not named run only with --slow."""
+    assert set(quick) <= set(names)
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def build(name, params, **options):

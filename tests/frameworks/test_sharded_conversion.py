@@ -1,16 +1,15 @@
 import pytest
-from core.support import every_variant
-from distributed.ranks import Ranks
+from core.support import VARIANTS
 from frameworks.sharded_conversion import convert_sharded
 
-
-@pytest.fixture(scope="module")
-def three_ranks(tmp_path_factory):
-    ranks = Ranks(3, tmp_path_factory.mktemp("ranks") / "store")
-    yield ranks
-    ranks.close()
+# Their state is converted as that of AdamSN, AdamSNSM or GaLore is.
+REPEATS = ("AdaGradSN", "AdaGradSNSM", "SGDSM", "GaLoreAdamW")
 
 
-@every_variant
-def test_sharded_state_converts_as_whole_state_does(three_ranks, name, options):
-    three_ranks.run(convert_sharded, name, options)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [pytest.param(*case, marks=pytest.mark.slow) if case[0] in REPEATS else case for case in VARIANTS],
+    ids=str,
+)
+def test_sharded_state_converts_as_whole_state_does(ranks, name, options):
+    ranks(3).run(convert_sharded, name, options)

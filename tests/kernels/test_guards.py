@@ -56,6 +56,7 @@ def step_in_turn(failing_ranks):
         assert weight.all()
 
 
+@pytest.mark.usefixtures("ranks")  # for the worker whose fork server is running
 @pytest.mark.parametrize("failing_ranks", [(0,), (1,), (0, 1)], ids=str)
 def test_ranks_fall_back_together_or_raise(failing_ranks, tmp_path):
     pool = Ranks(2, tmp_path / "store")  # a process keeps its choice for good

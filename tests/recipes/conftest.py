@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from frozen_heap import frozen_heap  # noqa: F401
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 

@@ -103,7 +103,6 @@ def test_the_budget_prints_code_and_marks_what_fits(run, rows):
     assert "optimizer =" not in text
 
 
-@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 def test_each_budget_gets_the_first_setting_that_fits_and_its_code_runs(make_llama):
     pytest.importorskip("bitsandbytes")
     estimator = Estimator(load_skeleton("llama-tiny"))

@@ -72,16 +72,6 @@ def test_the_llama_skeleton_is_transformers_llama(fields, tiny_fields, make_llam
     assert described(from_fields(tiny_fields | fields).module(Workload())) == described(make_llama(**fields))
 
 
-@pytest.fixture
-def three_shards():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", rank=0, world_size=3, store=FakeStore())
-    yield init_device_mesh("cpu", (3,))
-    torch.distributed.destroy_process_group()
-
-
 def test_sharded_state_is_what_the_first_rank_allocates(three_shards, tiny_fields, make_llama):
     from torch.distributed.fsdp import fully_shard
 
@@ -111,7 +101,6 @@ def test_sharded_state_is_what_the_first_rank_allocates(three_shards, tiny_field
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 def test_the_peak_is_within_a_tenth_of_the_allocators(name, settings, fields, tiny_fields, make_llama):
     if "state_dtype" in settings:
         pytest.importorskip("bitsandbytes")
