@@ -35,6 +35,10 @@ class Plan(NamedTuple):
     def bytes(self) -> int:
         return sum(spec.bytes for spec in self.tensors.values())
 
+    @property
+    def is_noisy(self) -> bool:
+        return self.rule.stochastic_weight or self.rule.stochastic_state or bool(self.quantized)
+
 
 @functools.lru_cache(maxsize=4096)
 def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype, active: bool = True) -> Plan:

@@ -1,13 +1,15 @@
 """The compiled CPU backend. `frugal_opt.backends.reference` defines what it computes, and cpu/ holds its sources."""
 
+import functools
+from collections.abc import Callable
+
 import frugal_opt.kernels.cpu_jobs as cpu_jobs
 import frugal_opt.kernels.cpu_library as cpu_library
 import torch
 from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP
-from frugal_opt.kernels.packed_scalars import packed
 from torch import Tensor
 
-from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs
+from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums, product_jobs
 from frugal_opt.specs.view import View
 
 # With fewer weights than this, waking other threads takes longer than the step.
@@ -33,25 +35,23 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    structs, size = [], 0
+    together = list(filter(can_repeat, jobs))
+    if together:
+        repeater(together)(Inputs.of(together))
     for job in jobs:
-        if job.skip:
-            continue
-        address, known = job.grad.data_ptr(), job.memo and job.memo.get("cpu")
-        if not known or not address or job.grad.is_neg():
-            if _needs_copy(job):  # alone, so that only one copy is alive at a time
-                _run_alone(job, STEP)
-                continue
-            struct = cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad))
-            known = struct, struct.grad.tensor, job.weight.numel()
-            if job.memo is not None:
-                job.memo["cpu"] = known
-        struct, grad, count = known
-        struct.scalars, struct.noise_key, grad.data = packed(job.scalars), job.noise_key, address
-        structs.append(struct)
-        size += count
-    if structs:
-        cpu_library.run(structs, STEP, _threads(size))
+        if not can_repeat(job):  # alone, so that only one copy is alive at a time
+            _run_alone(job, STEP)
+
+
+def can_repeat(job: Job) -> bool:
+    """False where a tensor is copied: three strides may not express it, as for a channels-last convolution."""
+    is_plain = job.weight.ndim <= 2 or (job.weight.is_contiguous() and job.grad.is_contiguous())
+    return is_plain and not job.grad.is_neg()
+
+
+def repeater(jobs: list[Job]) -> Callable[[Inputs], None]:
+    structs = [cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad)) for job in jobs]
+    return functools.partial(_run, cpu_jobs.Table(structs), STEP, sum(job.weight.numel() for job in jobs))
 
 
 def project(job: Job) -> Sums:
@@ -67,43 +67,40 @@ def project(job: Job) -> Sums:
 
 
 def apply(job: Job, direction: Direction) -> None:
-    if not job.skip:
-        _run_alone(job, APPLY, direction._asdict())
+    _run_alone(job, APPLY, direction._asdict())
 
 
 def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
-    products, structs = _empty(len(factors), view.shape[1], factors.shape[2]), []
-    for job, product in zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True):
-        if _needs_copy(job):
-            _run_alone(job, PROJECT, {"low": product})
-        else:
+    products = _empty(len(factors), view.shape[1], factors.shape[2])
+    jobs = zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True)
+    together, structs = [], []
+    for job, product in jobs:
+        if can_repeat(job):
+            together.append(job)
             matrices = _as_matrices(job, job.grad)
             structs.append(cpu_jobs.pack(job, matrices, matrices, {"low": product}))
-    cpu_library.run(structs, PROJECT, _threads(len(structs) * tensors[0].numel()))
+        else:
+            _run_alone(job, PROJECT, {"low": product})
+    if together:
+        _run(cpu_jobs.Table(structs), PROJECT, len(together) * tensors[0].numel(), Inputs.of(together))
     return products
 
 
 def _run_alone(job: Job, which_pass: int, between: dict[str, Tensor | None] | None = None) -> None:
     weight, grad = _as_matrices(job, job.weight), _as_matrices(job, job.grad.resolve_neg())
-    struct = cpu_jobs.pack(job, weight, grad, between)
-    struct.scalars, struct.noise_key = packed(job.scalars), job.noise_key
-    cpu_library.run([struct], which_pass, _threads(weight.numel()))
+    table = cpu_jobs.Table([cpu_jobs.pack(job, weight, grad, between)])
+    _run(table, which_pass, weight.numel(), Inputs.of([job])._replace(grads=[grad]))
     if which_pass != PROJECT and weight.data_ptr() != job.weight.data_ptr():
         job.weight.copy_(weight.view(job.weight.shape))
 
 
-def _needs_copy(job: Job) -> bool:
-    """True where three strides may not express a tensor, as for a channels-last convolution."""
-    is_plain = job.weight.ndim <= 2 or (job.weight.is_contiguous() and job.grad.is_contiguous())
-    return not is_plain or job.grad.is_neg()
+def _run(table: cpu_jobs.Table, which_pass: int, size: int, inputs: Inputs) -> None:
+    table.fill(inputs)
+    cpu_library.run(table.jobs, which_pass, torch.get_num_threads() if size >= _PARALLEL_SIZE else 1)
 
 
 def _as_matrices(job: Job, tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.reshape(job.view.stored)
-
-
-def _threads(size: int) -> int:
-    return torch.get_num_threads() if size >= _PARALLEL_SIZE else 1
 
 
 def _empty(*shape: int) -> Tensor:

@@ -1,13 +1,15 @@
 """Fills the `Job` struct of cpu/job.h. The kernels trust that struct, so every size is checked here."""
 
 import math
-from ctypes import Structure, c_double, c_int64, c_uint64, sizeof
+from array import array
+from collections.abc import Iterable
+from ctypes import Structure, addressof, c_double, c_int64, c_uint64, sizeof
 
 import torch
-from frugal_opt.kernels.packed_scalars import Scalars
+from frugal_opt.kernels.packed_scalars import packed
 from torch import Tensor
 
-from frugal_opt.backends.job import Job
+from frugal_opt.backends.job import Inputs, Job
 from frugal_opt.specs.view import View
 
 STEP, PROJECT, APPLY = range(3)
@@ -45,23 +47,45 @@ PackedJob = _struct(
     slots=c_uint64,
     rule=_Rule,
     view=_View,
-    scalars=Scalars,
-    noise_key=c_int64,
+    **_all(c_uint64, "scalars", "skip", "noise_key"),
     moment_start=c_int64 * 3,
     between=_Between,
 )
 JOB_BYTES = sizeof(PackedJob)
 
 
+class Table:
+    """Jobs side by side. What changes from step to step is written a whole column at a time."""
+
+    def __init__(self, structs: list[Structure]) -> None:
+        self.jobs = (PackedJob * len(structs))(*structs)
+        self._words = memoryview(self.jobs).cast("B").cast("Q")
+
+    def fill(self, inputs: Inputs) -> None:
+        """The table then points at the inputs' tensors, which the caller keeps alive."""
+        distinct = dict(zip(map(id, inputs.scalars), inputs.scalars, strict=True))
+        self._scalars = {key: packed(each) for key, each in distinct.items()}
+        grads = [*map(Tensor.data_ptr, inputs.grads)]
+        if 0 in grads:
+            address_of("gradient", inputs.grads[grads.index(0)])
+        self._write(PackedJob.grad.offset + _Strided.tensor.offset + _Tensor.data.offset, grads)
+        self._write(PackedJob.scalars.offset, map(addressof, map(self._scalars.get, map(id, inputs.scalars))))
+        self._write(PackedJob.skip.offset, [0 if skip is None else skip.data_ptr() for skip in inputs.skips])
+        self._write(PackedJob.noise_key.offset, inputs.noise_keys)
+
+    def _write(self, offset: int, words: Iterable[int]) -> None:
+        self._words[offset // 8 :: JOB_BYTES // 8] = array("Q", words)
+
+
 def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | None] | None = None) -> Structure:
-    """All but the scalars and the noise key. `weight` and `grad` are contiguous, or have the shape `job.view.stored`.
+    """All but the `Inputs`. `weight` and `grad` are contiguous, or have the shape `job.view.stored`.
 
     `between` is for a single pass: the float32 tensors that the first writes or the second reads.
     """
     rule, view = job.rule, job.view
     kinds = _STATEFUL.index(rule.stateful), _STATE_FREE.index(rule.state_free), SUBSETS.index(rule.subsets)
     numbers = rule.subset_weight if rule.subsets else 0.0, rule.sign_tolerance
-    packed = PackedJob(
+    struct = PackedJob(
         weight=_strided("weight", weight, view),
         grad=_strided("gradient", grad, view),
         rule=(
@@ -80,14 +104,14 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
         if size and not (between and rule.rank and name.startswith("exp_avg")):
             tensor = job.state[name]
             dtypes = DTYPES[:1] if name == "subset_sq" and rule.subsets == "rows" else DTYPES
-            setattr(packed, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
+            setattr(struct, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
     if rule.subspace == "columns":
-        packed.slots = _contiguous("slots", job.state["slots"], view.shape[0] * view.shape[2], (torch.int32,))
+        struct.slots = _contiguous("slots", job.state["slots"], view.shape[0] * view.shape[2], (torch.int32,))
     for name, small in (between or {}).items():
         if small is not None:
             size = view.shape[0] * view.shape[1] * (rule.rank if name in ("low", "delta") else 1)
-            setattr(packed.between, name, _contiguous(name, small, size, DTYPES[:1]))
-    return packed
+            setattr(struct.between, name, _contiguous(name, small, size, DTYPES[:1]))
+    return struct
 
 
 def _state_sizes(job: Job) -> dict[str, int]:
@@ -120,6 +144,10 @@ def _address(name: str, tensor: Tensor, size: int, dtypes: tuple[torch.dtype, ..
             f"The CPU kernels need a {name} of {size} elements of {' or '.join(map(str, dtypes))} on the CPU, but got "
             f"{tensor.numel()} of {tensor.dtype} on {tensor.device}."
         )
+    return address_of(name, tensor)
+
+
+def address_of(name: str, tensor: Tensor) -> int:
     address = tensor.data_ptr()
     if address == tensor.storage_offset() * tensor.itemsize:
         raise RuntimeError(

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from ctypes import c_char_p, c_int64, c_uint, c_uint64, c_void_p
+from ctypes import c_int64, c_uint, c_uint64, c_void_p
 
 import frugal_opt.kernels.cpu_build as cpu_build
 import torch
@@ -17,8 +17,8 @@ class Variant(ctypes.Structure):
     """The kernels for one instruction set. See cpu/steps.cpp."""
 
     _fields_ = (
-        ("scratch_bytes", ctypes.CFUNCTYPE(c_int64, c_char_p, c_int64, c_int64)),
-        ("begin", ctypes.CFUNCTYPE(None, c_char_p, c_int64, c_int64, c_int64, c_void_p)),
+        ("scratch_bytes", ctypes.CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64)),
+        ("begin", ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64, c_int64, c_void_p)),
         ("work", ctypes.CFUNCTYPE(None, c_void_p)),
     )
 
@@ -63,11 +63,11 @@ def openmp_parallel() -> Callable[..., None] | None:
     return parallel
 
 
-def run(jobs: list[ctypes.Structure], which_pass: int, threads: int) -> None:
-    variant, table = best_variant(), b"".join(jobs)
+def run(jobs: ctypes.Array, which_pass: int, threads: int) -> None:
+    variant = best_variant()
     # From torch's allocator, so that memory profiles count it, and a failure comes before anything is written.
-    scratch = torch.empty(variant.scratch_bytes(table, len(jobs), threads), dtype=torch.uint8, device="cpu")
-    variant.begin(table, len(jobs), threads, which_pass, scratch.data_ptr())
+    scratch = torch.empty(variant.scratch_bytes(jobs, len(jobs), threads), dtype=torch.uint8, device="cpu")
+    variant.begin(jobs, len(jobs), threads, which_pass, scratch.data_ptr())
     if threads == 1:
         variant.work(scratch.data_ptr())
     elif parallel := openmp_parallel():

@@ -1,14 +1,16 @@
 """The Triton backend: compiled on a GPU, and interpreted on CPU tensors. It computes what `backends.reference` does."""
 
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from frugal_opt.backends.job import BackendUnavailableError, Direction, Job, Signature, Sums, product_jobs
+from frugal_opt.backends.job import BackendUnavailableError, Direction, Inputs, Job, Signature, Sums, product_jobs
 from frugal_opt.specs.view import View
 
 from .packed_scalars import packed
@@ -23,6 +25,12 @@ SCRATCH_BYTES = 2**26
 _MAX_PROGRAMS = 2**22
 
 _OLDEST_NVIDIA = (8, 0)
+
+
+class _Layout(NamedTuple):
+    request: tuple[object, ...]  # the fields of a `Request` that describe the tensors
+    weight: int
+    others: dict[str, int]  # the addresses of state and buffers
 
 
 class _Entry(NamedTuple):
@@ -59,21 +67,29 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    if not jobs:
-        return
-    device, entries = jobs[0].weight.device, []
-    setting = _setting(device)
-    for job in jobs:
-        address = job.grad.data_ptr()
-        key = setting, address % 16 == 0
-        entry = job.memo.get(key) if job.memo and address else None
-        if entry is None:
-            entry = _entry("step", job, setting, {})
-            if job.memo is not None:
-                job.memo[key] = entry
-        entry.row.grad = address
-        entries.append(_for_this_step(entry, job))
-    _run(entries, device)
+    if jobs:
+        repeater(jobs)(Inputs.of(jobs))
+
+
+def can_repeat(job: Job) -> bool:
+    return True
+
+
+def repeater(jobs: list[Job]) -> Callable[[Inputs], None]:
+    device, layouts = jobs[0].weight.device, [_layout(job, {}) for job in jobs]
+
+    @functools.lru_cache(maxsize=1)
+    def planned(setting: tuple[str, bool], misaligned: tuple[int, ...]) -> tuple[list[_Entry], list[_Wave]]:
+        entries = [_entry("step", setting, *each) for each in zip(layouts, misaligned, strict=True)]
+        return entries, _waves(entries)
+
+    def repeat(inputs: Inputs) -> None:
+        addresses = [_address_of(grad) for grad in inputs.grads]
+        entries, waves = planned(_setting(device), tuple([address % 16 for address in addresses]))
+        _fill(entries, addresses, inputs)
+        _launch(waves, device)
+
+    return repeat
 
 
 def project(job: Job) -> Sums:
@@ -87,24 +103,29 @@ def project(job: Job) -> Sums:
         low = allocate(batch, rows, rule.rank, dtype=torch.float32, device=device)
     if rule.subsets == "rows" or rule.sign_tolerance:
         squares = torch.empty(batch, rows, dtype=torch.float32, device=device)
-    _run([_entry("project", job, _setting(device), {"low": low, "squares": squares})], device)
+    _run("project", [job], [{"low": low, "squares": squares}])
     if squares is None or rule.subsets != "rows":
         return Sums(low, None, squares)
     return Sums(low, squares.view(job.state["subset_sq"].shape), squares.clone() if rule.sign_tolerance else None)
 
 
 def apply(job: Job, direction: Direction) -> None:
-    device = job.weight.device
-    _run([_for_this_step(_entry("apply", job, _setting(device), direction._asdict()), job)], device)
+    _run("apply", [job], [direction._asdict()])
 
 
 def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
-    device, setting = factors.device, _setting(factors.device)
-    products = torch.empty(len(factors), view.shape[1], factors.shape[2], dtype=torch.float32, device=device)
+    products = factors.new_empty(len(factors), view.shape[1], factors.shape[2], dtype=torch.float32)
     factors = factors.to(tensors[0].dtype)  # the kernel would narrow them too, but again for each tile
-    pairs = zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True)
-    _run([_entry("project", job, setting, {"low": product}) for job, product in pairs], device)
+    _run("project", product_jobs(tensors, view, factors), [{"low": low} for low in products.split(view.shape[0])])
     return products
+
+
+def _run(phase: Phase, jobs: list[Job], buffers: list[dict[str, Tensor | None]]) -> None:
+    device, addresses = jobs[0].weight.device, [_address_of(job.grad) for job in jobs]
+    setting, layouts = _setting(device), map(_layout, jobs, buffers)
+    entries = [_entry(phase, setting, *each) for each in zip(layouts, addresses, strict=True)]
+    _fill(entries, addresses, Inputs.of(jobs))
+    _launch(_waves(entries), device)
 
 
 def _setting(device: torch.device) -> tuple[str, bool]:
@@ -113,47 +134,44 @@ def _setting(device: torch.device) -> tuple[str, bool]:
     return current_tiling(device.type), torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
 
 
-def _entry(phase: Phase, job: Job, setting: tuple[str, bool], buffers: dict[str, Tensor | None]) -> _Entry:
-    """`buffers` lie between the passes. A whole step takes them from the scratch space."""
-    weight, grad = job.weight, job.grad
-    matrices = {"weight": weight.data_ptr(), "grad": grad.data_ptr()}
-    if not all(matrices.values()):
-        raise BackendUnavailableError(
-            f"The triton backend needs tensors that own their memory, and got a {type(weight).__name__} with a "
-            f"{type(grad).__name__} gradient on {weight.device}. Use backend='torch'."
-        )
-    state = {name: job.state.get(name) for name in STATE_NAMES}
-    others = {name: tensor.data_ptr() for name, tensor in (state | buffers).items() if tensor is not None}
-    way = route(
-        phase,
-        *setting,
-        job.rule,
-        job.view,
-        job.moment_start,
-        weight.shape,
-        weight.stride(),
-        grad.stride(),
-        weight.dtype,
-        grad.dtype,
-        tuple([None if tensor is None else tensor.dtype for tensor in state.values()]),
-        math.gcd(*matrices.values()) % 16 == 0,
-        math.gcd(*others.values()) % 16 == 0,
+def _address_of(tensor: Tensor) -> int:
+    if address := tensor.data_ptr():
+        return address
+    raise BackendUnavailableError(
+        f"The triton backend needs tensors that own their memory, and got a {type(tensor).__name__} on "
+        f"{tensor.device}. Use backend='torch'."
     )
+
+
+def _layout(job: Job, buffers: dict[str, Tensor | None]) -> _Layout:
+    """`buffers` lie between the passes. A whole step takes them from the scratch space."""
+    weight, grad, state = job.weight, job.grad, {name: job.state.get(name) for name in STATE_NAMES}
+    dtypes = weight.dtype, grad.dtype, tuple([None if tensor is None else tensor.dtype for tensor in state.values()])
+    return _Layout(
+        (job.rule, job.view, job.moment_start, weight.shape, weight.stride(), grad.stride(), *dtypes),
+        _address_of(weight),
+        {name: tensor.data_ptr() for name, tensor in (state | buffers).items() if tensor is not None},
+    )
+
+
+def _entry(phase: Phase, setting: tuple[str, bool], layout: _Layout, grad_address: int) -> _Entry:
+    aligned = (layout.weight | grad_address) % 16 == 0, math.gcd(*layout.others.values()) % 16 == 0
+    way = route(phase, *setting, *layout.request, *aligned)
     row = Row.from_buffer_copy(way.row)
-    for name, address in (matrices | others).items():
+    row.weight = layout.weight
+    for name, address in layout.others.items():
         setattr(row, name, address)
     return _Entry(way, row)
 
 
-def _for_this_step(entry: _Entry, job: Job) -> _Entry:
-    row = entry.row
-    row.scalars, row.noise_key = packed(job.scalars), job.noise_key
-    row.skip = 0 if job.skip is None else job.skip.data_ptr()
-    return entry
+def _fill(entries: list[_Entry], addresses: list[int], inputs: Inputs) -> None:
+    for (_, row), address, _, scalars, noise_key, skip in zip(entries, addresses, *inputs, strict=True):
+        row.grad, row.scalars, row.noise_key = address, packed(scalars), noise_key
+        row.skip = 0 if skip is None else skip.data_ptr()
 
 
-def _run(entries: list[_Entry], device: torch.device) -> None:
-    waves, runtime = _waves(entries), runtime_for(device)
+def _launch(waves: list[_Wave], device: torch.device) -> None:
+    runtime = runtime_for(device)
     with runtime.active():
         launches = [runtime.load(wave.pipeline) for wave in waves]
         # Both tensors are freed on return. That is safe, since their memory is reused in the order of this stream.

@@ -78,10 +78,13 @@ def time_floor(named: NamedParameters, watch: Stopwatch) -> Record:
     return watch.sample(add)
 
 
-@torch.no_grad()
 def time_products(named: NamedParameters, watch: Stopwatch) -> Record:
-    """`L = G P` and `L P^T` for every layer matrix by `torch.mm`, into outputs that already exist."""
     rank = quarter_rank(named)
+    return watch.sample(two_products(named, rank)) | {"rank": rank}
+
+
+def two_products(named: NamedParameters, rank: int) -> Callable[[], None]:
+    """`L = G P` and `L P^T` for every layer matrix by `torch.mm`, into outputs that already exist."""
     grads = [param.grad for name, param in named if is_layer_matrix(name, param) and param.grad is not None]
     buffers = {
         grad.shape: (grad.new_ones(min(grad.shape), rank), grad.new_empty(max(grad.shape), rank), grad.clone())
@@ -97,7 +100,7 @@ def time_products(named: NamedParameters, watch: Stopwatch) -> Record:
                 torch.mm(basis, torch.mm(grad.T, basis, out=low).T, out=full)
 
     multiply()
-    return watch.sample(multiply) | {"rank": rank}
+    return multiply
 
 
 def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatch, svd: bool = True) -> Record:

@@ -26,7 +26,6 @@ TARGETS = {
         Target("Frugal", "AdamW-fused", 0.8),
         Target("AdamSN", "AdamW-fused", 1.0),
         Target("Frugal-columns", "AdamW-fused", 1.2),
-        Target("LeanAdamW", "AdamW", 1.0),
         Target("AdamSNSM", PRODUCTS, 1.3),
         Target("GaLore", PRODUCTS, 1.3),
     ),
@@ -38,6 +37,20 @@ TARGETS = {
         Target("GaLore", "AdamW-fused", 1.5, with_refreshes=False),
         Target("LeanAdamW", "AdamW-fused", 1.25),
     ),
+}
+
+
+# What benchmarks/host_cost.py measures of LeanAdamW, each with its limit if it has one.
+HOST_COSTS = {
+    "step": ("An ordinary step on 219 tiny tensors, over fused AdamW's", 1.25),
+    "backward": ("What stepping in backward adds there, with clipping, over an ordinary step", 2),
+    "further": ("torch calls in a refresh step, for each further matrix of a shape", 4),
+    "calls": ("torch calls in a refresh step at `{shapes}`", None),
+    "waits": ("Waits for the device in it", 0),
+    "backward_calls": ("torch calls in that refresh during backward, with clipping", None),
+    "backward_waits": ("Waits for the device in it", 0),
+    "whole": ("Ten steps with their refresh at `50m`, over default AdamW's", 0.8),
+    "products": ("The same, over their two products alone", 1.1),
 }
 
 
@@ -73,6 +86,16 @@ def render(results: Record) -> str:
     return "\n\n".join(parts + [_growth(results["runs"][0], run) for run in results["runs"][1:]])
 
 
+def render_host_cost(results: Record) -> str:
+    rows = []
+    for key, (label, limit) in HOST_COSTS.items():
+        value = results["host_cost"][key]
+        verdict = ["", ""] if limit is None else [str(limit), "yes" if value <= limit else "NO"]
+        rows.append([label.format(**results), f"{value:,}" if isinstance(value, int) else f"{value:.2f}", *verdict])
+    setting = _setting(results | {"device": "cpu", "dtype": "float32"})
+    return f"{setting}\n\n{table(['', 'Measured', 'At most', 'Met'], rows, markdown=True)}"
+
+
 def render_growth(results: Record) -> str:
     first, *larger = results["runs"]
     return "\n\n".join([_setting(results), *(_growth(first, run) for run in larger)])
@@ -90,6 +113,8 @@ def render_file(path: Path) -> str:
     if not path.exists():
         return "Not measured."
     results = read(path)
+    if "host_cost" in results:
+        return render_host_cost(results)
     return render_growth(results) if len(results["runs"]) > 1 else render(results)
 
 

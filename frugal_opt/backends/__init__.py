@@ -2,8 +2,11 @@
 
 import functools
 import importlib
+import operator
 import warnings
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.torch_version import TorchVersion
@@ -15,6 +18,8 @@ _MODULES = {"triton": "frugal_opt.kernels.triton_backend", "cpu": "frugal_opt.ke
 _FUSED_FOR_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 
 OLDEST_TRITON = "3.6"
+
+Result = TypeVar("Result")
 
 _given_up: set[str] = set()
 
@@ -65,23 +70,37 @@ def choose(requested: str, signature: Signature) -> Choice:
     return Choice("torch", f"{name} backend unavailable")
 
 
-def call(name: str, requested: str, function: str, *arguments: Any) -> Any:
-    """Calls one of a backend's functions. Under "auto", the torch backend stands in for one that turns out to fail."""
-    if requested != "auto" or name not in _given_up:
-        try:
-            return getattr(load(name), function)(*arguments)
-        except BackendUnavailableError as error:
-            if requested != "auto":
-                raise
-            give_up(name, error)
-    return getattr(reference, function)(*arguments)
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The way from the step loop to a backend. Equal routes are one object, and their jobs share a call."""
+
+    backend: str
+    requested: str
+    device: torch.device
+
+    def attempt(self, fused: Callable[[], Result], instead: Callable[[], Result]) -> Result:
+        """Under "auto", `instead` stands in for a backend that turns out to fail."""
+        if self.requested != "auto" or self.backend not in _given_up:
+            try:
+                return fused()
+            except BackendUnavailableError as error:
+                if self.requested != "auto":
+                    raise
+                give_up(self.backend, error)
+        return instead()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        call = operator.methodcaller(function, *arguments)
+        return self.attempt(lambda: call(load(self.backend)), lambda: call(reference))
+
+    def confirm(self) -> None:
+        """Follows a step. The process group may be younger than the choice, so ranks compare theirs only now."""
+        fused = _FUSED_FOR_DEVICE.get(self.device.type)
+        if fused and self.requested == "auto" and (self.backend == fused or fused in _given_up):
+            replicas.report(fused, works=fused not in _given_up)
 
 
-def confirm(backend: str, device: torch.device) -> None:
-    """Follows a step under "auto". The process group may be younger than the choice, so ranks compare only now."""
-    fused = _FUSED_FOR_DEVICE.get(device.type)
-    if fused and (backend == fused or fused in _given_up):
-        replicas.report(fused, works=fused not in _given_up)
+route = functools.cache(Route)
 
 
 def give_up(name: str, error: BackendUnavailableError) -> None:

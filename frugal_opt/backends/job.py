@@ -1,13 +1,14 @@
 """What the core hands to a backend: local tensors and numbers, and nothing about optimizers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from frugal_opt.specs.rule import UpdateRule
-from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import Triple, View
 
 
@@ -24,16 +25,29 @@ class Job:
     noise_key: int  # 32 bits
     moment_start: Triple  # where the local low-rank moments begin in the whole ones
     skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
-    # Where `step` may keep what it has worked out about this job. The core hands the same dict over for as long as
-    # nothing changes but the tensors' values, the gradient's address, the scalars, the noise key and `skip`.
-    memo: dict[Any, Any] | None = None
+
+
+class Inputs(NamedTuple):
+    """What changes from one step of some jobs to the next. Each list has an entry for each job."""
+
+    grads: list[Tensor]  # laid out as before, at any address
+    scalars: list[StepScalars]
+    noise_keys: list[int]
+    skips: list[Tensor | None]
+
+    def between(self, start: int, stop: int) -> "Inputs":
+        return Inputs._make(column[start:stop] for column in self)
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> "Inputs":
+        return cls(*([getattr(job, name) for job in jobs] for name in ("grad", "scalars", "noise_key", "skip")))
 
 
 def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job]:
     """Jobs whose first pass is what `multiply` computes."""
-    rule, scalars = UpdateRule("basis", rank=factors.shape[2]), StepScalars._make(0.0 for _ in StepScalars._fields)
+    rule = UpdateRule("basis", rank=factors.shape[2])
     pairs = zip(tensors, factors.split(view.shape[0]), strict=True)
-    return [Job(tensor, tensor, {"basis": factor}, rule, view, scalars, 0, (0, 0, 0)) for tensor, factor in pairs]
+    return [Job(tensor, tensor, {"basis": factor}, rule, view, NO_SCALARS, 0, (0, 0, 0)) for tensor, factor in pairs]
 
 
 class Sums(NamedTuple):
@@ -78,6 +92,12 @@ class Backend(Protocol):
 
     def step(self, jobs: list[Job]) -> None:
         """Project, update and apply, for jobs that need nothing from other shards."""
+
+    def can_repeat(self, job: Job) -> bool:
+        """Whether `repeater` takes this job."""
+
+    def repeater(self, jobs: list[Job]) -> Callable[[Inputs], None]:
+        """`step` for these weights and states, as long as they stay where they are. It keeps none of them alive."""
 
     def project(self, job: Job) -> Sums:
         """The first pass alone."""

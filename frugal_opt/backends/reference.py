@@ -39,6 +39,14 @@ def unsupported(signature: Signature) -> str | None:
     return None
 
 
+def can_repeat(job: Job) -> bool:
+    return False
+
+
+def repeater(jobs: list[Job]) -> None:
+    """Only stands in for a backend that was given up, whose repeaters are never called."""
+
+
 def step(jobs: list[Job]) -> None:
     for job in jobs:
         apply(job, update(job, project(job)))

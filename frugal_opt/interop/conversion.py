@@ -19,6 +19,7 @@ from frugal_opt.optimizer import roster_of
 from frugal_opt.optimizer.option_checks import SCHEDULER_KEYS
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import TensorSpec
+from frugal_opt.specs.scalars import NO_SCALARS
 from frugal_opt.stepping import counters, preparation, refresh
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.record import ParameterRecord
@@ -152,10 +153,8 @@ def _local_copy(record: ParameterRecord, saved: Saved, name: str) -> Tensor:
 
 def _as_gradient(record: ParameterRecord, values: Tensor) -> Job:
     """The first pass of a step already projects and pools, so it is given a moment in a gradient's place."""
-    scalars = scalars_for(record.options, 0.0, 1, 1)
-    return Job(
-        values, values, record.working_state(), record.plan.rule, record.shard.view, scalars, 0, record.moment_box()[1]
-    )
+    state, start = record.working_state(), record.moment_box()[1]
+    return Job(values, values, state, record.plan.rule, record.shard.view, NO_SCALARS, 0, start)
 
 
 def _projected(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:

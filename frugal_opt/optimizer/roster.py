@@ -18,12 +18,13 @@ from frugal_opt.plan import make_plan
 from frugal_opt.sharding import Shard
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import Allowed
-from frugal_opt.stepping import batched_refresh, preparation, step_loop, turns
+from frugal_opt.stepping import batched_refresh, preparation, turns
 from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.step_loop import Squad
 
 States = dict[Tensor, dict[str, Any]]
 
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_shape, _dtype, _preparation = map(operator.attrgetter, ("shape", "dtype", "preparation"))
 # What a record is made from, of the keys that the optimizer itself keeps in a group.
 _NOTES = (*layout.LAYOUT_KEYS, "has_head", *turns.WINDOW_NOTES)
 
@@ -56,8 +57,11 @@ class Roster:
         self._read_options = operator.itemgetter(*self._option_names)
         self._checked_options: dict[int, tuple[Any, ...]] = {}
         self._known: intake.KnownParameters | None = None
-        self._has_stepped = self._was_dry_run = self._is_thawed = self._memory_is_checked = False
         self.module_findings: dict[int, Finding] = {}  # by a parameter's id, for `describe`
+        # This step's and the last one's, each under its records' preparations.
+        self._squads: dict[tuple[Any, ...], Squad] = {}
+        self._last_squads: dict[tuple[Any, ...], Squad] = {}
+        self._was_dry_run = self._is_thawed = self._memory_is_checked = False
         self.on_new_parameters: Callable[[], None] | None = None
 
     @property
@@ -171,29 +175,39 @@ class Roster:
         if not records:
             return
         preparation.refuse_capture()
-        if unready := [record for record in records if record.needs_preparation()]:
-            turns.reshape_state(unready)
-            preparation.check(unready)
-            if not self._memory_is_checked:
-                intake.refuse_overlap(self._lineup.records)
-                self._memory_is_checked = True
+        squad = self._last_squads.get(key := tuple(map(_preparation, records)))
         # The step's arithmetic is float32 even inside a user's autocast block.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            if unready and may_be_dry_run and preparation.is_dry_run(records):
-                # With no block active, a checkpoint that torch broadcasts whole fits whichever block it has.
-                self.allocate([turns.in_turn(record, False) for record in unready])
-                self._was_dry_run = True
-                return
-            self.allocate(unready)
-            for record in unready:
-                record.prepare()
-            step_loop.step(records)
-        self._has_stepped = True
+            if not (squad and squad.fingerprint.holds(self._optimizer.state)):
+                if not self._prepare(records, may_be_dry_run):
+                    return
+                key, squad = tuple(map(_preparation, records)), Squad(records)
+            squad.step(records)
+        self._squads[key] = squad
+
+    def _prepare(self, records: list[ParameterRecord], may_be_dry_run: bool) -> bool:
+        """Returns whether there is a real step to take."""
+        unready = [record for record in records if record.needs_preparation()]
+        turns.reshape_state(unready)
+        preparation.check(unready)
+        if unready and not self._memory_is_checked:
+            intake.refuse_overlap(self._lineup.records)
+            self._memory_is_checked = True
+        if may_be_dry_run and preparation.is_dry_run(records):
+            # With no block active, a checkpoint that torch broadcasts whole fits whichever block it has.
+            self.allocate([turns.in_turn(record, False) for record in unready])
+            self._was_dry_run = True
+            return False
+        self.allocate(unready)
+        for record in unready:
+            record.prepare()
+        return True
 
     def finish_step(self) -> None:
         """Moves the windows that are due. That happens after a step, so that the next backward pass can be spared."""
-        has_stepped, was_dry_run = self._has_stepped, self._was_dry_run
-        self._has_stepped = self._was_dry_run = self._memory_is_checked = False
+        has_stepped, was_dry_run = bool(self._squads), self._was_dry_run
+        self._last_squads, self._squads = self._squads, {}
+        self._was_dry_run = self._memory_is_checked = False
         records, windows = self._lineup
         if turns.freezes_blocks(self.groups):
             self._tend_frozen_blocks(records, was_dry_run and not has_stepped)

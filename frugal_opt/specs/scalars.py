@@ -23,3 +23,7 @@ class StepScalars(NamedTuple):
     subset_keep: float  # subset_sq = keep * subset_sq + gain * subset_weight * sum of squares
     subset_gain: float
     subset_correction: float
+
+
+# For a job that is only packed, or only projected.
+NO_SCALARS = StepScalars._make(0.0 for _ in StepScalars._fields)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from frugal_opt import backends, sharding
+from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.orthonormal import try_to_orthonormalize
@@ -51,7 +51,7 @@ def refresh(due: list[tuple[ParameterRecord, Tensor]], budget: int) -> None:
         param: Any = record.param
         placed = (param.device_mesh, param.placements) if sharding.is_sharded(param) else None
         options = record.options.state, record.options.step.on_refresh
-        alike[options, param.shape, param.dtype, grad.dtype, placed, record.preparation.batch].append((record, grad))
+        alike[options, param.shape, param.dtype, grad.dtype, placed, record.preparation.backend].append((record, grad))
     budget, batches = max(budget, LEAST_BUDGET), []
     for members in alike.values():
         cost = scratch_values(members[0][0], members[0][1].device.type)
@@ -120,7 +120,7 @@ class _Batch:
 
         outcome = _Outcome(is_done)
         for place, record in enumerate(self.records):
-            record.preparation.counts[2].value, record.unconfirmed = 1, _Unconfirmed(outcome, place)
+            record.preparation.age.value, record.unconfirmed = 1, _Unconfirmed(outcome, place)
 
     def _pull(self, basis: Tensor) -> Task[Tensor]:
         """A multiple of G^T G P, whole on every shard. G P is scaled to 1 in between, so that no square overflows."""
@@ -157,8 +157,7 @@ class _Batch:
     def _multiply(self, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
         if not math.prod(view.shape):
             return factors.new_zeros(len(factors), view.shape[ROWS], self.rank)
-        name, requested, _ = self.first.preparation.batch
-        return backends.call(name, requested, "multiply", tensors, view, factors.contiguous())
+        return self.first.preparation.backend.call("multiply", tensors, view, factors.contiguous())
 
 
 def _piece_rows(stack: int, rank: int, device_type: str) -> int:

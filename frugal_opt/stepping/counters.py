@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 NAMES = ("step", "moment_step", "subspace_age")
+Cell = ctypes.c_float | ctypes.c_double
 
 # A count is float32, as in AdamW, until it outgrows the integers that float32 holds.
 LARGEST_IN_FLOAT32 = 2**24
@@ -34,7 +35,7 @@ def write(state: dict[str, Any], name: str, count: int) -> None:
         state[name] = new(count)
 
 
-def cell_of(count: Tensor) -> ctypes.c_float | ctypes.c_double:
+def cell_of(count: Tensor) -> Cell:
     """The count's own memory, which a step reads and writes ten times as fast as through torch."""
     cell = (ctypes.c_float if count.dtype is torch.float32 else ctypes.c_double).from_address(count.data_ptr())
     vars(cell)["storage"] = count.untyped_storage()  # which keeps that memory alive

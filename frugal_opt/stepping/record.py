@@ -1,14 +1,13 @@
 """One parameter with all that a step needs to know about it, and access to its state."""
 
 from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from frugal_opt import backends, sharding
-from frugal_opt.backends.job import Signature
+from frugal_opt.backends.job import Job, Signature
 from frugal_opt.layout import label
 from frugal_opt.numerics import quantization
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
@@ -18,8 +17,10 @@ from frugal_opt.projections import PROJECTIONS
 from frugal_opt.projections.traits import Projection
 from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
+from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
+from frugal_opt.stepping.fingerprint import Fingerprint
 
 # The tensors that describe a subspace are whole on every shard. Each runs along this axis of the view.
 SUBSPACE_AXES = {"basis": COLUMNS, "slots": COLUMNS, "row_basis": ROWS, "shifts": ROWS}
@@ -32,19 +33,16 @@ _SUBSET_AXES: dict[str | None, tuple[int, ...]] = {
     "runs": (BATCH, ROWS, COLUMNS),
 }
 
-_address, _size = Tensor.data_ptr, attrgetter("nbytes")
 
-
-class Preparation(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Preparation:
     """What stays true from step to step, while the tensors lie as they do. It keeps no large tensor alive."""
 
-    fingerprint: object
-    batch: tuple[str, str, torch.device]  # the backend, the one that was asked for, and the device
-    counts: tuple[Any, ...]  # the cells of the plan's counters
-    is_plain: bool  # whether a backend takes weight, gradient and state as they lie
-    needs_reduction: bool
-    moment_start: Triple
-    memo: dict[Any, Any] | None  # as in `Job`
+    fingerprint: Fingerprint
+    backend: backends.Route
+    step: counters.Cell
+    moment_step: counters.Cell
+    age: counters.Cell | None  # of the subspace
 
 
 @dataclass(slots=True, eq=False)
@@ -100,42 +98,36 @@ class ParameterRecord:
         ):
             self.preparation = earlier.preparation
 
-    def needs_preparation(self) -> bool:
-        """False in an ordinary step. This runs for every parameter that has a gradient, at every step."""
-        known = self.preparation
-        return known is None or known.fingerprint != self._fingerprint(known.is_plain)
+    @property
+    def needs_reduction(self) -> bool:
+        summed = (*self.low_axes, *self.subset_axes, *([ROWS] if self.plan.rule.sign_tolerance else []))
+        return any(self.shard.groups[axis] for axis in summed)
 
-    def _fingerprint(self, is_plain: bool) -> object:
-        """Differs whenever a tensor that a kernel is pointed at has been moved, replaced or laid out anew."""
-        weight = self.param
-        grad: Any = weight.grad
-        try:
-            values: Any = self.states.get(weight).values()  # type: ignore[union-attr]
-            identities = [*map(id, values)]
-            if not is_plain:
-                weight, grad, values = local(weight), local(grad), [*map(local, values)]
-            layout = weight.data_ptr(), weight.stride(), grad.layout, grad.stride(), grad.dtype, grad.shape
-            return layout, identities, [*map(_address, values)], [*map(_size, values)]
-        except (AttributeError, TypeError, RuntimeError):  # no state, a number in it, or a tensor with no memory
-            return object()
+    @property
+    def works_on_copies(self) -> bool:
+        """For 8-bit state, a share of the subspace, and a gradient that is negated or placed unlike its weight."""
+        cuts_subspace = any(self.shard.groups[SUBSPACE_AXES[name]] for name in SUBSPACE_AXES.keys() & self.plan.tensors)
+        grad: Any = self.param.grad
+        placements = {getattr(tensor, "placements", None) for tensor in (self.param, grad)}
+        return bool(self.plan.quantized) or cuts_subspace or len(placements) > 1 or grad.is_neg()
+
+    def needs_preparation(self) -> bool:
+        return self.preparation is None or not self.preparation.fingerprint.holds(self.states)
 
     def prepare(self) -> None:
         """Follows the checks and the allocation of the state."""
-        plan, state, groups = self.plan, self.state, self.shard.groups
-        summed = (*self.low_axes, *self.subset_axes, *([ROWS] if plan.rule.sign_tolerance else []))
-        is_plain = not sharding.is_sharded(self.param) and not plan.quantized
-        # Only a copy of the state, or of a gradient that is placed unlike its weight, has a new address each step.
-        is_copied = plan.quantized or any(groups[axis] for name, axis in SUBSPACE_AXES.items() if name in state)
-        is_copied = is_copied or getattr(self.param.grad, "placements", ()) != getattr(self.param, "placements", ())
+        backend, state = self.backend().name if self.plan.moves else "torch", self.state
         self.preparation = Preparation(
-            fingerprint=self._fingerprint(is_plain),
-            batch=(self.backend().name if plan.moves else "torch", self.options.step.backend, local(self.param).device),
-            counts=tuple(counters.cell_of(state[name]) for name in plan.counters),
-            is_plain=is_plain and len(plan.working_dtypes) == len(plan.tensors),
-            needs_reduction=any(groups[axis] for axis in summed),
-            moment_start=self.moment_box()[1],
-            memo=None if is_copied else {},
+            Fingerprint([self.param], self.states),
+            backends.route(backend, self.options.step.backend, local(self.param).device),
+            counters.cell_of(state["step"]),
+            counters.cell_of(state["moment_step"]),
+            counters.cell_of(state["subspace_age"]) if self.plan.rule.rank else None,
         )
+
+    def job(self, grad: Tensor, scalars: StepScalars, noise_key: int = 0, skip: Tensor | None = None) -> Job:
+        tensors = local(self.param), grad, self.working_state()
+        return Job(*tensors, self.plan.rule, self.shard.view, scalars, noise_key, self.moment_box()[1], skip)
 
     def backend(self) -> backends.Choice:
         param = self.param

@@ -1,69 +1,96 @@
 """The step loop: refresh the subspaces that are due, count the step, and hand jobs to the backends."""
 
-import math
+import functools
 from collections import defaultdict
-from typing import Any
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from frugal_opt import backends, sharding
 from frugal_opt.backends import reference
-from frugal_opt.backends.job import Job, Sums
+from frugal_opt.backends.job import Inputs, Job, Sums
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import COLUMNS, ROWS
 from frugal_opt.stepping import batched_refresh, counters, refresh, turns
 from frugal_opt.stepping.coefficients import scalars_for
+from frugal_opt.stepping.fingerprint import Fingerprint
 from frugal_opt.stepping.record import SUBSPACE_AXES, ParameterRecord
 
 _ROUNDING_KEY = 0
+_skip = attrgetter("skip")
 
 
-def step(records: list[ParameterRecord]) -> None:
-    """Steps records that have a gradient and need no preparation."""
-    moving = [record for record in records if record.plan.moves]
-    _refresh(moving)
+class Squad:
+    """Prepared records that step together. Their jobs are packed once, and serve while the fingerprint holds."""
 
-    scalars: dict[tuple[int, int, int], StepScalars] = {}
-    batches: dict[tuple[str, str, torch.device], list[Job]] = defaultdict(list)
-    reduced: list[tuple[Task[None], int]] = []
-    for record in moving:
-        job, known = _job(record, scalars), record.preparation
-        batch = batches[known.batch]
-        if known.needs_reduction:
-            stack, rows, _ = record.plan.view.whole
-            reduced.append((_step_with_reductions(record, job), 3 * stack * rows * (job.rule.rank + 1)))
-        elif record.plan.quantized:  # one at a time, so that only one is ever held in float32
-            backends.call(*known.batch[:2], "step", [job])
-            _requantize(record, job)
-        elif 0 not in job.view.shape:
-            batch.append(job)
-    for (backend, requested, _), jobs in batches.items():
-        backends.call(backend, requested, "step", jobs)
-    for wave in lockstep.waves(reduced, refresh.budget_for(moving) if reduced else 0):
-        lockstep.run(wave)
-    torch.autograd.graph.increment_version([record.param for record in moving])
-    for backend, requested, device in batches:
-        if requested == "auto":
-            backends.confirm(backend, device)
+    def __init__(self, records: list[ParameterRecord]) -> None:
+        params = [record.param for record in records]
+        self.fingerprint = Fingerprint(params, records[0].states)
+        # Places in `records`, by the way in which they are stepped.
+        repeated: dict[backends.Route, dict[int, Job]] = defaultdict(dict)
+        self._others: list[int] = []
+        for place, record in enumerate(records):
+            if not record.plan.moves:
+                continue
+            is_simple = not (record.works_on_copies or record.needs_reduction or 0 in record.shard.view.shape)
+            job = record.job(sharding.local_grad(record.param), NO_SCALARS) if is_simple else None
+            if job and record.preparation.backend.call("can_repeat", job):
+                repeated[record.preparation.backend][place] = job
+            else:
+                self._others.append(place)
+        self._order = [place for jobs in repeated.values() for place in jobs] + self._others
+        is_plain = not self._others and not any(map(sharding.is_sharded, params))
+        self._grad_of = attrgetter("grad") if is_plain else sharding.local_grad
+        self._params = [params[place] for place in self._order]
+        self._repeaters = [
+            (backend, len(jobs), backend.call("repeater", list(jobs.values()))) for backend, jobs in repeated.items()
+        ]
+        self._noisy = [at for at, place in enumerate(self._order) if records[place].plan.is_noisy]
+        self._backends = dict.fromkeys(records[place].preparation.backend for place in self._order)
+
+    def step(self, records: list[ParameterRecord]) -> None:
+        """Takes the same parameters' records, whose options may have changed."""
+        _refresh(records)
+        moving = [records[place] for place in self._order]
+        inputs = Inputs(
+            [*map(self._grad_of, self._params)], _count_step(moving), [0] * len(moving), [*map(_skip, moving)]
+        )
+        for at in self._noisy:
+            step = counters.read(moving[at].state, "step")
+            inputs.noise_keys[at] = turns.random_key(moving[at], _ROUNDING_KEY, step) >> 32
+        for record in records:
+            record.skip = None
+
+        start = 0
+        for backend, count, repeat in self._repeaters:
+            own = inputs.between(start, start + count)
+            one_by_one = functools.partial(_step_one_by_one, moving[start : start + count], own)
+            backend.attempt(functools.partial(repeat, own), instead=one_by_one)
+            start += count
+        if self._others:
+            _step_one_by_one(moving[start:], inputs.between(start, len(moving)))
+        torch.autograd.graph.increment_version(self._params)
+        for backend in self._backends:
+            backend.confirm()
 
 
 def _refresh(records: list[ParameterRecord]) -> None:
     together: list[tuple[ParameterRecord, Tensor]] = []
     alone: list[tuple[ParameterRecord, Tensor]] = []
     for record in records:
-        if not record.plan.rule.rank:
+        age = record.preparation.age
+        if age is None:
             continue
         if record.unconfirmed:
             batched_refresh.confirm(record)
-        _, moment_step, age = record.preparation.counts
         steps, gap = age.value, record.options.step.update_gap
         if 0 < steps < gap:
             age.value = steps + 1
             continue
-        if not steps and not moment_step.value:  # an age of 0 means that no subspace has been chosen yet
+        if not steps and not record.preparation.moment_step.value:  # at an age of 0, no subspace has been chosen
             _restart_step_count(record)
         is_routine = steps == gap and batched_refresh.can_take(record)
         (together if is_routine else alone).append((record, sharding.local_grad(record.param)))
@@ -72,42 +99,33 @@ def _refresh(records: list[ParameterRecord]) -> None:
             refresher.refresh(due, refresh.budget_for(records))
 
 
-def _job(record: ParameterRecord, scalars: dict[tuple[int, int, int], StepScalars]) -> Job:
-    """Counts the step. Parameters of one group and role share their `StepScalars`, if their counts agree."""
-    param: Any = record.param
-    known, rule, step, moment_step = record.preparation, record.plan.rule, *_count_step(record)
-    shared = scalars.get(key := (id(record.options), step, moment_step))
-    if shared is None:
-        shared = scalars[key] = scalars_for(record.options, float(record.group["lr"]), step, moment_step)
-    is_noisy = rule.stochastic_weight or rule.stochastic_state or record.plan.quantized
-    noise_key = turns.random_key(record, _ROUNDING_KEY, step) >> 32 if is_noisy else 0
-    if known.is_plain:
-        weight, grad, state = param, param.grad, record.states[param]
-    else:
-        weight, grad, state = sharding.local(param), sharding.local_grad(param), record.working_state()
-    skip, record.skip = record.skip, None
-    return Job(weight, grad, state, rule, record.shard.view, shared, noise_key, known.moment_start, skip, known.memo)
+def _count_step(records: list[ParameterRecord]) -> list[StepScalars]:
+    """Returns each one's scalars. Parameters of one group and role share theirs, if their counts agree."""
+    scalars: list[StepScalars] = []
+    shared: dict[tuple[int, float, float], StepScalars] = {}
+    for record in records:
+        known = record.preparation
+        step, moment_step = known.step.value + 1, known.moment_step.value + 1
+        if moment_step != step or step == 1:
+            step, moment_step = _follow_edits(record, step, moment_step)
+        if step <= counters.LARGEST_IN_FLOAT32:
+            known.step.value, known.moment_step.value = step, moment_step
+        else:
+            counters.write(record.state, "step", int(step))
+            counters.write(record.state, "moment_step", int(moment_step))
+        found = shared.get(key := (id(record.options), step, moment_step))
+        if found is None:
+            found = shared[key] = scalars_for(record.options, float(record.group["lr"]), int(step), int(moment_step))
+        scalars.append(found)
+    return scalars
 
 
-def _count_step(record: ParameterRecord) -> tuple[int, int]:
-    counts = record.preparation.counts
-    step, moment_step = int(counts[0].value), int(counts[1].value)
-    if moment_step != step or not step:
-        step, moment_step = _follow_edits(record, step, moment_step)
-    if step < counters.LARGEST_IN_FLOAT32:
-        counts[0].value, counts[1].value = step + 1, moment_step + 1
-    else:
-        counters.write(record.state, "step", step + 1)
-        counters.write(record.state, "moment_step", moment_step + 1)
-    return step + 1, moment_step + 1
-
-
-def _follow_edits(record: ParameterRecord, step: int, moment_step: int) -> tuple[int, int]:
+def _follow_edits(record: ParameterRecord, step: float, moment_step: float) -> tuple[float, float]:
     """Code written for AdamW sets `step` alone, and the state that it does not know of has to follow."""
     restarts = record.plan.rule.rank or record.projection.turns_by
-    if not restarts and not moment_step and _restart_step_count(record):
-        step = 0
-    if not step and "subset_sq" in record.plan.tensors:
+    if not restarts and moment_step == 1 and _restart_step_count(record):
+        step = 1
+    if step == 1 and "subset_sq" in record.plan.tensors:
         record.restart("subset_sq")
     return step, min(step, moment_step) if restarts else step
 
@@ -115,8 +133,28 @@ def _follow_edits(record: ParameterRecord, step: int, moment_step: int) -> tuple
 def _restart_step_count(record: ParameterRecord) -> bool:
     """If all but `step` was zeroed, an uncorrected second moment would make the next steps some 30 times too long."""
     if has_subsets := "subset_sq" in record.plan.tensors:
-        record.preparation.counts[0].value = 0
+        record.preparation.step.value = 0
     return has_subsets
+
+
+def _step_one_by_one(records: list[ParameterRecord], inputs: Inputs) -> None:
+    """Each job is made anew, and only one parameter's 8-bit state is ever held in float32."""
+    batches: dict[backends.Route, list[Job]] = defaultdict(list)
+    reduced: list[tuple[Task[None], int]] = []
+    for record, grad, scalars, noise_key, skip in zip(records, *inputs, strict=True):
+        job = record.job(grad, scalars, noise_key, skip)
+        if record.needs_reduction:
+            stack, rows, _ = record.plan.view.whole
+            reduced.append((_step_with_reductions(record, job), 3 * stack * rows * (job.rule.rank + 1)))
+        elif record.plan.quantized:
+            record.preparation.backend.call("step", [job])
+            _requantize(record, job)
+        elif grad.numel():
+            batches[record.preparation.backend].append(job)
+    for backend, jobs in batches.items():
+        backend.call("step", jobs)
+    for wave in lockstep.waves(reduced, refresh.budget_for(records)):
+        lockstep.run(wave)
 
 
 def _requantize(record: ParameterRecord, job: Job) -> None:
@@ -128,8 +166,10 @@ def _requantize(record: ParameterRecord, job: Job) -> None:
 
 def _step_with_reductions(record: ParameterRecord, job: Job) -> Task[None]:
     """The three phases apart, with sums over the shards between them."""
-    shard, backend = record.shard, record.preparation.batch[:2] if math.prod(job.view.shape) else ("torch", "torch")
-    low, subset_squares, row_squares = backends.call(*backend, "project", job)
+    shard, backend = record.shard, record.preparation.backend
+    if 0 in job.view.shape:
+        backend = backends.route("torch", "torch", backend.device)
+    low, subset_squares, row_squares = backend.call("project", job)
     matrix_squares = None
     if subset_squares is not None:
         subset_squares = yield from shard.sum(subset_squares, *record.subset_axes)
@@ -144,4 +184,4 @@ def _step_with_reductions(record: ParameterRecord, job: Job) -> Task[None]:
     if direction.delta is not None and record.has_sharded_rank:
         delta = yield from shard.sum(record.with_whole_rank(direction.delta), COLUMNS)
         direction = direction._replace(delta=delta, low=None if direction.low is None else reference.saturated(low))
-    backends.call(*backend, "apply", job, direction)
+    backend.call("apply", job, direction)

@@ -42,7 +42,7 @@ struct Block {
     // Only takes scratch space, for `held_rows` view rows at a time. `open` reads the job's tensors.
     Block(const Job& job, Index batch, const Box& box, Index held_rows, Arena& arena)
         : job(job),
-          rules(job.rule, job.scalars),
+          rules(job.rule, *job.scalars),
           batch(batch),
           box(box),
           transposed(runs_down(job)),

@@ -57,7 +57,8 @@ struct Job {
     const int32_t* slots;
     Rule rule;
     View view;
-    Scalars scalars;
+    const Scalars* scalars;
+    const bool* skip;  // where it is set, the job writes no weight and no state. It may be null
     int64_t noise_key;
     Index moment_start[3];
     Between between;

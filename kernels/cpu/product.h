@@ -57,7 +57,10 @@ struct Rows {
 template <Index vectors>
 NOINLINE void multiply_tile(Rows left, const float* panel, Index depth, float* out, Index out_stride, bool add,
                             Prefetchers& ahead) {
-    Floats sums[TILE_ROWS][vectors] = {};
+    Floats sums[TILE_ROWS][vectors];
+    UNROLLED for (auto& row : sums) {
+        UNROLLED for (Floats& sum : row) sum = Floats{};
+    }
     const float* column = left.data;
     for (; depth > 0; depth -= STEPS_BETWEEN_PREFETCHES) {
         ahead.grad.take_turn();

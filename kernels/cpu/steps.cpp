@@ -84,6 +84,7 @@ void begin(const Job* jobs, Index count, Index threads, Pass pass, char* scratch
     const Progress* oldest_owner = layout.progress;
     for (const Job* job = jobs; job != jobs + count; ++job) {
         const Tasks tasks(*job, threads, pass);
+        if (pass != Pass::project && job->skip && *job->skip) continue;
         for (Index batch = 0; batch < job->view.batch; ++batch, ++matrix) {
             *matrix = {job, batch, task_count, task_count + tasks.preparations + tasks.blocks, nullptr, nullptr, 0};
             task_count = matrix->end_task;

@@ -52,6 +52,7 @@ struct Line {
 
     // Lanes beyond `count` are 0.
     INLINE Floats read(Index at, Index count) const {
+        if (count < LANES && stride() == 4 && !is_bfloat16()) return load_first(address(at), count);
         if (count < LANES || stride() != item_bytes()) return gather(address(at), stride(), count, is_bfloat16());
         return is_bfloat16() ? from_bfloat16(load<Halves>(address(at))) : load(address(at));
     }
@@ -59,7 +60,11 @@ struct Line {
     // Returns the value as it was stored.
     INLINE Floats write(Index at, Index count, Floats value) const {
         const Bits bits = is_bfloat16() ? rounded(at, value) : (Bits)value;
-        if (count < LANES || stride() != item_bytes()) {
+        if (count < LANES && stride() == 4 && !is_bfloat16()) {
+            UNROLLED for (int lane = 0; lane < LANES; ++lane) {
+                if (lane < count) store(address(at + lane), value[lane]);
+            }
+        } else if (count < LANES || stride() != item_bytes()) {
             scatter(address(at), stride(), count, is_bfloat16(), bits);
         } else {
             is_bfloat16() ? store(address(at), upper_halves(bits)) : store(address(at), value);
@@ -136,7 +141,8 @@ INLINE void copy_line(const Line<storage> line, Index size, float* to) {
 template <Storage storage>
 INLINE float sum_squares(const Line<storage> line, Index size) {
     constexpr Index WIDTH = 32, VECTORS = WIDTH / LANES;
-    Floats sums[VECTORS] = {};
+    Floats sums[VECTORS];  // with `= {}` or a loop that it cannot unroll, GCC keeps them in memory
+    UNROLLED for (Floats& sum : sums) sum = Floats{};
     auto add = [&](Index vector, Floats value)
                    INLINE_LAMBDA { sums[vector] = multiply_add(value, value, sums[vector]); };
     Index at = 0;
@@ -146,8 +152,8 @@ INLINE float sum_squares(const Line<storage> line, Index size) {
     UNROLLED for (Index vector = 0; vector < VECTORS; ++vector, at += LANES) {
         if (at < size) add(vector, line.read(at, smaller(LANES, size - at)));
     }
-    UNROLLED for (Index half = VECTORS / 2; half; half /= 2) {
-        UNROLLED for (Index vector = 0; vector < half; ++vector) sums[vector] += sums[vector + half];
+    UNROLLED for (Index upper = VECTORS - 1; upper > 0; --upper) {  // the upper half onto the lower, until one is left
+        sums[upper - (upper >= 4 ? 4 : upper >= 2 ? 2 : 1)] += sums[upper];
     }
     return sum_lanes(sums[0]);
 }

@@ -52,6 +52,22 @@ constexpr Index larger(Index a, Index b) { return a > b ? a : b; }
 constexpr Index divide_up(Index size, Index by) { return (size + by - 1) / by; }
 constexpr Index round_up(Index size, Index to) { return divide_up(size, to) * to; }
 
+// The first `count` values at an address, with no access beyond them. The other lanes are 0.
+#if defined(__AVX512F__)
+INLINE Floats load_first(const char* from, Index count) { return _mm512_maskz_loadu_ps((1 << count) - 1, from); }
+#elif defined(__AVX2__)
+INLINE Floats load_first(const char* from, Index count) {
+    const Lanes mask = Lanes{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count);
+    return _mm256_maskload_ps(reinterpret_cast<const float*>(from), (__m256i)mask);
+}
+#else
+INLINE Floats load_first(const char* from, Index count) {
+    Floats values{};
+    UNROLLED for (int lane = 0; lane < LANES; ++lane) values[lane] = lane < count ? load<float>(from + 4 * lane) : 0;
+    return values;
+}
+#endif
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 
 // a * b + c. The compiler is told to contract nothing by itself, so that no result depends on its inlining.

@@ -12,7 +12,7 @@ from benchmarks import step_time
 from benchmarks.common.pages import filled_page
 from benchmarks.step_timing import contenders, measure, report, shapes
 from benchmarks.step_timing.contenders import CONTENDERS, Contender
-from frugal_opt.stepping import refresh
+from frugal_opt.stepping import batched_refresh, refresh
 
 CPU = torch.device("cpu")
 OURS = [name for name, contender in CONTENDERS.items() if contender.package == "frugal_opt"]
@@ -56,7 +56,8 @@ def test_ours_and_torchs_are_timed(tmp_path, capsys, dtype):
 
 @pytest.mark.parametrize("name", ["LeanAdamW", "AdamSNSM", "Frugal-columns"])
 def test_refreshes_are_timed_apart_and_averaged_over_the_gap(name, monkeypatch):
-    clock, real = [0.0], refresh.refresh
+    refresher = batched_refresh if name == "LeanAdamW" else refresh
+    clock, real = [0.0], refresher.refresh
 
     def slow_refresh(*arguments):
         clock[0] += 0.4
@@ -66,7 +67,7 @@ def test_refreshes_are_timed_apart_and_averaged_over_the_gap(name, monkeypatch):
         clock[0] += 0.002
         return clock[0]
 
-    monkeypatch.setattr(refresh, "refresh", slow_refresh)
+    monkeypatch.setattr(refresher, "refresh", slow_refresh)
     monkeypatch.setattr(measure, "perf_counter", tick)
     named = shapes.make_parameters("small", CPU, torch.float32)
     record = measure.time_contender(CONTENDERS[name], named, measure.Stopwatch(CPU, 0.01))

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from frugal_opt.kernels.packed_scalars import Scalars
 from torch import nn
 
 import frugal_opt
@@ -186,6 +187,7 @@ def test_the_struct_of_the_kernels_is_the_one_that_python_fills(tmp_path):
     for path, offset, size, is_float in fields(cpu_jobs.PackedJob):
         kind = f"std::is_floating_point_v<decltype(job.{path})> == {int(is_float)}"
         lines.append(f"static_assert(offsetof(Job, {path}) == {offset} && sizeof job.{path} == {size} && {kind});")
+    lines += [f"static_assert(offsetof(Scalars, {name}) == {offset});" for name, offset, _, _ in fields(Scalars)]
     (tmp_path / "check.cpp").write_text("\n".join(lines))
     flags = ["-std=c++17", "-fsyntax-only", f"-I{cpu_build.SOURCES}", cpu_build.scalars_definition()]
     subprocess.run([*cpu_build._compiler(), *flags, tmp_path / "check.cpp"], check=True)

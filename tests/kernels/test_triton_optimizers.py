@@ -222,6 +222,24 @@ def test_an_ordinary_step_never_waits_for_the_gpu(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_refresh_and_a_skipped_gradient_never_wait_for_the_gpu(in_backward):
+    model, tokens = new_model(torch.bfloat16), torch.arange(96, device=DEVICE)
+    optimizer = frugal_opt.LeanAdamW(model, update_gap=2)
+    handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0) if in_backward else None
+    try:
+        for step in range(8):
+            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+            (model(tokens).float().square().mean() * (torch.nan if handle and step == 5 else 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert weights_of(model).isfinite().all() and optimizer.state[model[1].weight]["subspace_age"] == 2
+    assert not handle or handle.skipped == len(list(model.parameters()))
+
+
+@pytest.mark.gpu
 def test_a_host_that_runs_ahead_on_a_side_stream_changes_nothing():
     def run(job, wait):
         for step in range(50):

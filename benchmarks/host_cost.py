@@ -1,0 +1,147 @@
+"""Measures what a step of LeanAdamW costs the host, which on a GPU sets the pace. It needs no GPU.
+
+python benchmarks/host_cost.py
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))
+
+import frugal_opt  # noqa: E402
+from benchmarks.common import machine  # noqa: E402
+from benchmarks.step_timing import measure, report  # noqa: E402
+from benchmarks.step_timing.shapes import SHAPES, make_parameters, quarter_rank  # noqa: E402
+
+TINY = [(32, 32)] * 170 + [(32,)] * 49  # as many tensors as LLaMA-1B has
+
+
+class Calls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return func(*args, **kwargs or {})
+
+
+class Waits(TorchFunctionMode):
+    """Counts what would wait for a GPU: each read of a tensor that a step has computed. Counters lie on the host."""
+
+    READS = frozenset(("item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "linalg_eigh", "linalg_svd"))
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__()
+        self.count, self._on_host = 0, {id(value) for state in optimizer.state.values() for value in state.values()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += func.__name__ in self.READS and not (args[0].ndim == 0 and id(args[0]) in self._on_host)
+        return func(*args, **kwargs or {})
+
+
+def parameters(shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    params = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
+
+
+def seconds(call: Any) -> float:
+    start = perf_counter()
+    call()
+    return perf_counter() - start
+
+
+def backward_pass(params: list[Any]) -> Callable[[], None]:
+    """Gives each parameter the gradient that it has now, in reverse order."""
+    grads: list[Tensor] = [param.grad for param in params]
+
+    def run() -> None:
+        for param in params:
+            param.grad = None
+        torch.autograd.backward([param.view_as(param) for param in params], grads)
+
+    return run
+
+
+def time_tiny_steps(samples: int) -> dict[str, float]:
+    """Medians over rounds in which all take turns, on one thread."""
+    fused = torch.optim.AdamW(parameters(TINY), fused=True)
+    ordinary, early = (frugal_opt.LeanAdamW(parameters(TINY), update_gap=10**9) for _ in range(2))
+    bare, hooked = backward_pass(parameters(TINY)), backward_pass(early.param_groups[0]["params"])
+    frugal_opt.step_in_backward(early, max_grad_norm=1.0)
+    calls = fused.step, ordinary.step, bare, lambda: (hooked(), early.step())
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    rounds = [[*map(seconds, calls)] for _ in range(samples + 2)][2:]
+    torch.set_num_threads(threads)
+    return {
+        "step": statistics.median(ours / theirs for theirs, ours, _, _ in rounds),
+        "backward": statistics.median((both - alone) / ours for _, ours, alone, both in rounds),
+    }
+
+
+def time_whole_steps(rounds: int) -> dict[str, float]:
+    """One refresh and the nine steps after it, in turns with ten of AdamW's steps and ten times the bare products."""
+    named = make_parameters("50m", torch.device("cpu"), torch.float32)
+    ours, theirs = frugal_opt.LeanAdamW(named, lr=1e-5), torch.optim.AdamW(named, lr=1e-5)
+    calls = ours.step, theirs.step, measure.two_products(named, quarter_rank(named) // 4)
+    sums = [[*map(sum, zip(*([*map(seconds, calls)] for _ in range(10)), strict=True))] for _ in range(rounds + 1)][1:]
+    return {key: statistics.median(each[0] / each[at] for each in sums) for at, key in ((1, "whole"), (2, "products"))}
+
+
+def count_refresh(params: list[Any], in_backward: bool = False) -> tuple[int, int]:
+    """The torch calls of a refresh step, and the waits in it and in the step that follows."""
+    optimizer, run = frugal_opt.LeanAdamW(params, update_gap=2), backward_pass(params) if in_backward else lambda: None
+    if in_backward:
+        frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
+    counts = []
+    for _ in range(4):
+        with Calls() as calls, Waits(optimizer) as waits:
+            run()
+            optimizer.step()
+        counts.append((calls.count, waits.count))
+    return counts[2][0], counts[2][1] + counts[3][1]
+
+
+def all_costs(shapes: str, samples: int) -> dict[str, float]:
+    few, more = (count_refresh(parameters([(32, 32)] * count))[0] for count in (100, 200))
+    model = [param for _, param in make_parameters(shapes, torch.device("cpu"), torch.bfloat16)]
+    (calls, waits), (backward_calls, backward_waits) = count_refresh(model), count_refresh(model, in_backward=True)
+    counts = {"further": (more - few) / 100, "calls": calls, "waits": waits}
+    del model
+    return (
+        time_whole_steps(1 + samples // 100)
+        | time_tiny_steps(samples)
+        | counts
+        | {"backward_calls": backward_calls, "backward_waits": backward_waits}
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", default="llama-1b", choices=SHAPES, help="for the counts (default: llama-1b, 7 GB)")
+    parser.add_argument("--samples", type=int, default=500, help="for the times (default: 500)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    args = parser.parse_args(argv)
+    results = {"format_version": report.FORMAT_VERSION, "host_cost": all_costs(args.shapes, max(1, args.samples))}
+    results |= {"shapes": args.shapes, "machine": machine.describe(torch.device("cpu"))}
+    print(report.render_host_cost(results))
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,42 @@
+"""Tells whether the tensors that kernels are pointed at still lie as they did, without keeping any of them alive."""
+
+from itertools import chain, compress
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+from frugal_opt import sharding
+from frugal_opt.stepping import counters
+
+_grad, _dtype, _size = map(attrgetter, ("grad", "dtype", "nbytes"))
+
+
+class Fingerprint:
+    """Of some parameters' weights, gradients and states. Each step checks all of them, so the loops are in `map`."""
+
+    def __init__(self, params: list[Tensor], states: dict[Tensor, dict[str, Any]]) -> None:
+        self._params, self._is_sharded = params, any(map(sharding.is_sharded, params))
+        # A smaller tensor may have been given a freed one's address. A count's memory is never freed.
+        self._is_sized = [name not in counters.NAMES for param in params for name in states[param]]
+        self._marks = self._take(states)
+
+    def holds(self, states: dict[Tensor, dict[str, Any]]) -> bool:
+        return self._marks == self._take(states)
+
+    def _take(self, states: Any) -> object:
+        weights, placements = self._params, None
+        try:
+            grads = [*map(_grad, weights)]
+            values = [*chain.from_iterable(map(dict.values, map(states.get, weights)))]
+            if self._is_sharded:
+                placements = [getattr(grad, "placements", None) for grad in grads]
+                weights, grads, values = ([*map(sharding.local, tensors)] for tensors in (weights, grads, values))
+            strides = all(map(Tensor.is_contiguous, weights + grads)) or [*map(Tensor.stride, weights + grads)]
+            places = [
+                *map(Tensor.data_ptr, weights + values),
+                *map(_size, chain(grads, compress(values, self._is_sized))),
+            ]
+            return places, strides, placements, [*map(_dtype, grads)], any(map(Tensor.is_neg, grads))
+        except (AttributeError, TypeError, RuntimeError):  # no state, a number in it, or a sparse gradient
+            return object()

@@ -1,0 +1,185 @@
+"""Records and packed jobs are kept from step to step, so whatever changes behind their back must be noticed."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from core.support import assert_same, noise, parameter, snapshot, through_disk, train, weights_of
+
+import frugal_opt
+from benchmarks import host_cost
+from frugal_opt.stepping import batched_refresh, refresh, step_loop
+
+
+def lean(*shapes, dtype=torch.float32, **options):
+    params = [parameter(*shape, dtype=dtype) for shape in shapes or [(40, 32), (40, 32), (32, 48), (32,)]]
+    groups = [{"params": [param], "role": "matrix" if param.ndim > 1 else "dense"} for param in params]
+    return params, frugal_opt.LeanAdamW(groups, **{"update_gap": 3, "rank": 4} | options)
+
+
+def move_weight(param, state):
+    param.data = param.data.clone()
+
+
+def transpose_weight_in_its_memory(param, state):
+    values = param.data.clone()
+    param.data = param.data.view(32, 40).T.copy_(values)
+
+
+def replace_moment(param, state):
+    state["exp_avg"] = state["exp_avg"].clone()
+
+
+def swap_every_data(param, state):
+    for value in state.values():
+        value.data = value.data.clone()
+
+
+def transpose_gradient(param, state):
+    param.grad = param.grad.T.contiguous().T
+
+
+def negate_gradient_lazily(param, state):
+    param.grad = torch._neg_view(-param.grad)
+
+
+CHANGES = [
+    move_weight,
+    transpose_weight_in_its_memory,
+    replace_moment,
+    swap_every_data,
+    transpose_gradient,
+    negate_gradient_lazily,
+]
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_that_moves_between_steps_is_followed(change, backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    runs = [lean((40, 32), backend=backend, update_gap=9) for _ in range(2)]
+    for number, ((param,), optimizer) in enumerate(runs):
+        train(optimizer, 2)
+        if number:
+            change(param, optimizer.state[param])
+        optimizer.step()
+    torch.testing.assert_close(*(snapshot(optimizer)["state"] for _, optimizer in runs))
+    torch.testing.assert_close(*(params for params, _ in runs))
+
+
+def test_a_smaller_tensor_at_the_same_address_raises():
+    (param,), optimizer = lean((40, 32))
+    state = train(optimizer, 2).state[param]
+    state["exp_avg"] = state["exp_avg"][:20]
+    with pytest.raises(RuntimeError, match="has shape"):
+        optimizer.step()
+
+
+def test_nothing_that_a_user_lets_go_is_kept_alive():
+    params, optimizer = lean()
+    train(optimizer, 5)
+    large = [params[0].grad, optimizer.state[params[0]]["exp_avg"], optimizer.state[params[1]]["basis"]]
+    memories = [weakref.ref(tensor.untyped_storage()) for tensor in large]
+    del large
+    gc.disable()
+    try:
+        optimizer.zero_grad()
+        del optimizer.state[params[0]]
+        assert [memory() is None for memory in memories] == [True, True, False]
+        del optimizer
+        assert memories[2]() is None
+    finally:
+        gc.enable()
+
+
+def test_schedules_and_new_gradients_pack_nothing_again(monkeypatch):
+    _, optimizer = lean()
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)
+    train(optimizer, 1)
+    monkeypatch.setattr(step_loop.Squad, "__init__", None)
+    for step in range(1, 8):
+        schedule.step()
+        train(optimizer, step + 1, step)
+    assert {int(state["step"]) for state in optimizer.state.values()} == {8}
+
+
+def test_a_new_rate_derives_no_record_again():
+    _, optimizer = lean()
+    records = train(optimizer, 1)._roster.records
+    optimizer.param_groups[0]["lr"] = 0.5
+    assert train(optimizer, 5, 1)._roster.records is records
+
+
+@pytest.mark.parametrize("on_refresh", ["carry", "keep"])
+@pytest.mark.parametrize("piece", [2**20, 1], ids=["whole", "in pieces"])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_batch_refreshes_as_each_matrix_would_alone(backend, piece, on_refresh, monkeypatch):
+    monkeypatch.setitem(batched_refresh._PIECE, "cpu", piece)
+    shapes = [(300, 32), (300, 32), (32, 300), (2, 40, 33), (2, 40, 33), (40, 4, 3, 3)]
+    together = train(lean(*shapes, backend=backend, on_refresh=on_refresh)[1], 8)
+    monkeypatch.setattr(batched_refresh, "can_take", lambda record: False)
+    alone = train(lean(*shapes, backend=backend, on_refresh=on_refresh)[1], 8)
+    torch.testing.assert_close(snapshot(together)["state"], snapshot(alone)["state"], rtol=0, atol=2e-5)
+    torch.testing.assert_close(weights_of(together), weights_of(alone))
+
+
+def test_the_size_of_a_batch_changes_no_bit(monkeypatch):
+    shapes = [(40, 32)] * 5
+    together = train(lean(*shapes)[1], 8)
+    monkeypatch.setattr(batched_refresh, "LEAST_BUDGET", 0)
+    monkeypatch.setattr(refresh, "budget_for", lambda records: 0)
+    assert_same(weights_of(train(lean(*shapes)[1], 8)), weights_of(together))
+
+
+@pytest.mark.parametrize("bad", [0.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("resume", [lambda each: each, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_refresh_on_a_useless_gradient_is_put_off_by_one_step(bad, resume):
+    params, optimizer = lean((40, 32), (40, 32))
+    before = [train(optimizer, 3 * (param is params[0])).state[param]["basis"].clone() for param in params]
+    params[0].grad = torch.full((40, 32), bad)
+    optimizer.step()
+    assert [torch.equal(optimizer.state[param]["basis"], old) for param, old in zip(params, before, strict=True)] == [
+        True,
+        False,
+    ]
+    optimizer = train(resume(optimizer), 5, 4)
+    first, second = optimizer.state.values()
+    assert (first["subspace_age"], second["subspace_age"]) == (1, 2)
+    assert not torch.equal(first["basis"], before[0])
+
+
+def test_a_checkpoint_knows_of_a_refresh_that_was_put_off():
+    params, optimizer = lean((40, 32))
+    train(optimizer, 3)
+    params[0].grad = torch.zeros(40, 32)
+    optimizer.step()
+    assert through_disk(optimizer.state_dict())["state"][0]["subspace_age"] == 4
+
+
+def test_an_idle_expert_keeps_its_basis_while_the_others_turn():
+    (param,), optimizer = lean((2, 40, 32))
+    before = train(optimizer, 3).state[param]["basis"].clone()
+    param.grad = noise((2, 40, 32), 7) * torch.tensor([0.0, 1.0])[:, None, None]
+    optimizer.step()
+    state = optimizer.state_dict()["state"][0]
+    torch.testing.assert_close(state["basis"][0], before[0])
+    assert state["subspace_age"] == 1 and (state["basis"][1] - before[1]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_refresh_never_waits(in_backward):
+    assert host_cost.count_refresh(host_cost.parameters([(40, 32)] * 3), in_backward)[1] == 0
+
+
+def test_a_further_matrix_adds_at_most_four_calls_to_a_refresh():
+    few, more = (host_cost.count_refresh(host_cost.parameters([(32, 32)] * count))[0] for count in (4, 12))
+    assert more - few <= 4 * 8
+
+
+def test_the_count_of_waits_sees_a_refresh_that_reads_the_device(monkeypatch):
+    monkeypatch.setattr(batched_refresh, "can_take", lambda record: False)
+    assert host_cost.count_refresh(host_cost.parameters([(40, 32)]))[1] > 0
