@@ -96,14 +96,18 @@ class Roster:
             self._marks = None
             self.notice_replaced_parameters()
         self._notice_changed_options()
+        self._known = None  # a wrapper may swap parameters before the next group is added
         if self._marks is None:
+            lineup = self.preview(self.groups, self._optimizer.state)
+            if not self._optimizer.state:  # kept records would keep alive the parameters that a wrapper swaps out
+                self._lineup = Lineup([], [])
+                return lineup
             earlier = {id(record.param): record for record in self._lineup.records}
-            self._lineup = self.preview(self.groups, self._optimizer.state)
-            for record in self._lineup.records:
+            for record in lineup.records:
                 if id(record.param) in earlier:
                     record.take_over_from(earlier[id(record.param)])
+            self._lineup = lineup
             self._marks = self._take_marks()
-        self._known = None  # a wrapper may swap parameters before the next group is added
         return self._lineup
 
     def _take_marks(self) -> object:
@@ -191,7 +195,7 @@ class Roster:
         turns.reshape_state(unready)
         preparation.check(unready)
         if unready and not self._memory_is_checked:
-            intake.refuse_overlap(self._lineup.records)
+            intake.refuse_overlap(self._lineup.records or self.records)
             self._memory_is_checked = True
         if may_be_dry_run and preparation.is_dry_run(records):
             # With no block active, a checkpoint that torch broadcasts whole fits whichever block it has.
@@ -208,7 +212,7 @@ class Roster:
         has_stepped, was_dry_run = bool(self._squads), self._was_dry_run
         self._last_squads, self._squads = self._squads, {}
         self._was_dry_run = self._memory_is_checked = False
-        records, windows = self._lineup
+        records, windows = self._lineup if self._marks else self._current()
         if turns.freezes_blocks(self.groups):
             self._tend_frozen_blocks(records, was_dry_run and not has_stepped)
         if has_stepped and (moved := [window for window in windows if window.count_step()]):

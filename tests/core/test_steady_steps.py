@@ -96,12 +96,21 @@ def test_nothing_that_a_user_lets_go_is_kept_alive():
         gc.enable()
 
 
+def test_a_parameter_that_a_wrapper_swaps_out_before_training_is_freed():
+    params, optimizer = lean()
+    optimizer.load_state_dict(optimizer.state_dict())
+    frugal_opt.describe(optimizer)
+    swapped_out = weakref.ref(params.pop(0))
+    optimizer.param_groups[0]["params"] = [parameter(40, 32)]
+    assert swapped_out() is None
+
+
 def test_schedules_and_new_gradients_pack_nothing_again(monkeypatch):
     _, optimizer = lean()
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)
-    train(optimizer, 1)
+    train(optimizer, 2)
     monkeypatch.setattr(step_loop.Squad, "__init__", None)
-    for step in range(1, 8):
+    for step in range(2, 8):
         schedule.step()
         train(optimizer, step + 1, step)
     assert {int(state["step"]) for state in optimizer.state.values()} == {8}
