@@ -121,6 +121,7 @@ def die_while_saving():
         if "step-00000006" in str(self.path):
             part = Path(self.path, written.value()[0].storage_data.relative_path)
             os.truncate(part, part.stat().st_size // 2)
+            (part.parents[2] / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return written
 

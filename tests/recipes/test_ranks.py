@@ -141,7 +141,8 @@ def test_bad_input_ends_all_ranks_with_one_message(two_ranks, name, message):
 
 def test_torchrun_resumes_from_the_last_whole_checkpoint_after_a_kill_in_mid_save(plain, one_process, tmp_path):
     error = forking_torchrun(plain | FSDP | {"out": tmp_path}, "--nproc-per-node", 2, script=rank_helpers.__file__)
-    assert "SIGKILL" in error
+    # The other rank fails at once too, and torchrun names whichever it sees first.
+    assert "ChildFailedError" in error and (tmp_path / "killed").exists()
     assert [path.name for path in tmp_path.glob("checkpoints/step-*[0-9]")] == ["step-00000003"]
     assert metrics(tmp_path)[-1]["step"] == 6
     assert main(["--resume", "--out", str(tmp_path)]) == 0
