@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from frugal_opt.backends.job import BackendUnavailableError
+from frugal_opt.foreign import patches
 
 from .triton_routes import Build, Pipeline
 
@@ -114,15 +115,13 @@ class Interpreter(Runtime):
 def _hardware_arithmetic() -> Iterator[None]:
     """Overflow is silent, as on a GPU. The interpreter's checks for it would take a third of the time."""
     import numpy
-    from triton.runtime.interpreter import interpreter_builder
 
-    options = interpreter_builder.options
-    interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    undo = patches.replace("triton_options", functools.partial(dataclasses.replace, sanitize_overflow=False))
     try:
         with numpy.errstate(all="ignore"):
             yield
     finally:
-        interpreter_builder.options = options
+        undo()
 
 
 @functools.cache

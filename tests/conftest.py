@@ -69,6 +69,14 @@ def pytest_sessionfinish():
     gc.unfreeze()  # or Triton's bindings report their objects as leaks
 
 
+@pytest.fixture
+def bucket_bytes(monkeypatch):
+    """Sets the bound of the buckets in `step_in_backward`. By default, a tiny model fits in one."""
+    return lambda size: [
+        monkeypatch.setattr(f"frugal_opt.backward.buckets.{limit}_BYTES", size) for limit in ("LEAST", "MOST")
+    ]
+
+
 @pytest.fixture(autouse=True)
 def fresh_accelerate_state():
     """accelerate keeps its settings for the whole process."""

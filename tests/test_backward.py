@@ -271,7 +271,8 @@ def test_a_limit_that_is_never_reached_changes_nothing():
     assert_modes_agree(scenario)
 
 
-def test_each_gradient_is_freed_before_the_next_layers_is_made():
+def test_a_gradient_over_the_bound_is_freed_before_the_next_is_made(bucket_bytes):
+    bucket_bytes(0)
     model = new_model()
     optimizer = build("LeanAdamW", model)
     frugal_opt.step_in_backward(optimizer)
@@ -284,8 +285,8 @@ def test_each_gradient_is_freed_before_the_next_layers_is_made():
 
 def test_only_large_gradients_are_handed_back_to_the_system(monkeypatch):
     model, calls = nn.Linear(512, 512), []
-    trim = frugal_opt.backward.handle._malloc_trim() or int
-    monkeypatch.setattr(frugal_opt.backward.handle, "_malloc_trim", lambda: lambda pad: calls.append(trim(pad)))
+    trim = frugal_opt.backward.stepper._malloc_trim() or int
+    monkeypatch.setattr(frugal_opt.backward.stepper, "_malloc_trim", lambda: lambda pad: calls.append(trim(pad)))
     optimizer = frugal_opt.RMSPropSN(model)
     frugal_opt.step_in_backward(optimizer)
     model(torch.ones(512)).sum().backward()

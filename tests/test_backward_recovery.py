@@ -34,7 +34,8 @@ def loss_of(model, reentrant=None, error=None):
 @pytest.mark.parametrize("clear", CLEARS)
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
-def test_the_steps_that_were_taken_stand_and_the_next_pass_is_whole(error, reentrant, clear):
+def test_the_steps_that_were_taken_stand_and_the_next_pass_is_whole(error, reentrant, clear, bucket_bytes):
+    bucket_bytes(0)
     results = []
     for early in (True, False):
         model = new_model()
@@ -56,8 +57,28 @@ def test_the_steps_that_were_taken_stand_and_the_next_pass_is_whole(error, reent
     assert_same(*results)
 
 
+@pytest.mark.parametrize("clear", [*CLEARS, "step"])
+def test_gradients_that_wait_in_a_bucket_are_dropped_by_zero_grad_and_taken_by_step(clear):
+    results = []
+    for early in (True, False):
+        model = new_model()
+        optimizer = build("LeanAdamW", model)
+        if early:
+            frugal_opt.step_in_backward(optimizer)
+        with pytest.raises(MemoryError):
+            loss_of(model, error=MemoryError).backward()
+        if clear == "step":
+            optimizer.step()
+        CLEARS.get(clear, CLEARS["model"])(model, optimizer)
+        loss_of(model).backward()
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
 @pytest.fixture
-def run():
+def run(bucket_bytes):
+    bucket_bytes(0)
     model = new_model()
     optimizer = build("BAdam", model, update_gap=5)
     return model, optimizer, frugal_opt.step_in_backward(optimizer, max_grad_norm=0.1)

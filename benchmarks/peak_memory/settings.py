@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     step_in_backward: bool = False
     package: str = "frugal_opt"
     default_allocator: bool = False
+    whole_products: bool = False  # even on a CPU that first makes a bfloat16 product in float32
 
     def workload(self, device: str) -> Workload:
         return Workload(self.dtype, self.state_dtype, self.step_in_backward, seq_len=SEQ_LEN, device=device)
@@ -49,6 +50,9 @@ SETTINGS = {
     "LeanAdamW": Setting("LeanAdamW"),
     "LeanAdamW-backward": Setting("LeanAdamW", step_in_backward=True),
     "LeanAdamW-backward-default-allocator": Setting("LeanAdamW", step_in_backward=True, default_allocator=True),
+    "LeanAdamW-backward-untuned": Setting(
+        "LeanAdamW", step_in_backward=True, default_allocator=True, whole_products=True
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """Measures one setting in a process of its own: `python -m benchmarks.peak_memory.worker JOB`, with JOB as JSON."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -10,10 +11,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import frugal_opt
 from benchmarks.peak_memory.settings import SEQ_LEN, SETTINGS, STEPS, Setting, build_optimizer
+
+
+class ProductsByRows(TorchDispatchMode):
+    """With no bfloat16 kernel, torch makes a whole product in float32 first, which triples a gradient for a moment."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is not torch.ops.aten.mm.default or args[0].dtype != torch.bfloat16:
+            return operation(*args, **kwargs or {})
+        left, right = args
+        product = left.new_empty(len(left), right.shape[1])
+        for rows, out in zip(left.split(256), product.split(256), strict=True):
+            torch.mm(rows, right, out=out)
+        return product
 
 
 def train(setting: Setting, fields: dict[str, int], device: str) -> dict[str, Any]:
@@ -22,11 +37,14 @@ def train(setting: Setting, fields: dict[str, int], device: str) -> dict[str, An
         config = LlamaConfig.from_dict(fields | {"use_cache": False})
         model = LlamaForCausalLM._from_config(config, dtype=setting.workload(device).weight_dtype)
     optimizer = build_optimizer(setting, model)
+    is_emulated = device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    by_rows = is_emulated and setting.step_in_backward and not setting.whole_products
     for _ in range(STEPS):
         tokens = torch.randint(fields["vocab_size"], (1, SEQ_LEN), device=device)
         with torch.autocast(device, torch.bfloat16, enabled=setting.dtype == "mixed"):
             loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
+        with ProductsByRows() if by_rows else contextlib.nullcontext():
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     if not loss.isfinite():

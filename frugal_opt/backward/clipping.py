@@ -1,9 +1,10 @@
 """Measures and clips gradients as they arrive, with no full-size temporary and no wait for the device."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,15 +14,12 @@ from frugal_opt import sharding
 from frugal_opt.backward.clip_history import EPS, ClipHistory
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.sharding import Shard
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
 from frugal_opt.stepping import preparation
 from frugal_opt.stepping.record import ParameterRecord
 
-_CPU_PIECE = 2**18
-
-_Kind = tuple[torch.device, torch.dtype]
+_CPU_PIECE, _TINY = 2**18, 2**11
 
 
 class Clipper:
@@ -37,12 +35,12 @@ class Clipper:
         self.history = ClipHistory(self._max_norm) if self._max_norm is not None and clip == "global" else None
         self.last_norm: Tensor | None = None
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._norms: dict[int, Tensor] = {}
+        self._norms: list[Tensor] = []
+        self._places: list[int] = []  # in the optimizer, of each value in `_norms`
         self._count = 0
         self._opened_for: Any = None
         self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
         self._limits: tuple[Tensor, Tensor] | None = None
-        self._limits_by_kind: dict[_Kind, tuple[Tensor, Sequence[Tensor]]] = {}
 
     @torch.no_grad()
     def open(self, params: list[Tensor]) -> None:
@@ -53,48 +51,51 @@ class Clipper:
             return
         self._opened_for, self._count, self._zero = opened_for, len(params), _zero_for(like)
         self._limits = self.history.limits(params, self._zero) if self.history else None
-        self._limits_by_kind.clear()
 
     @torch.no_grad()
     def take(self, records: list[ParameterRecord]) -> None:
         """Notes these gradients' norms, clips them in place, and sets `skip` where one is not finite."""
+        kinds: dict[Any, dict[ParameterRecord, Tensor]] = defaultdict(dict)
         for record in records:
-            grad: Any = record.param.grad
-            if grad.layout != torch.strided:
+            grad = sharding.local_grad(record.param)
+            if grad.layout is not torch.strided:
                 preparation.check([record])
-        norms = [norm_of(sharding.local_grad(record.param)) for record in records]
-        if any(any(record.shard.groups) for record in records):  # every rank must clip and skip alike
-            norms = lockstep.run(_whole_norm(record.shard, norm) for record, norm in zip(records, norms, strict=True))
-        kinds: dict[_Kind, list[ParameterRecord]] = defaultdict(list)
-        for record, norm in zip(records, norms, strict=True):
-            self._norms[record.index_in_optimizer] = norm
-            kinds[norm.device, norm.dtype].append(record)
-        for kind, alike in kinds.items():
-            self._clip(kind, alike)
+            # The whole shape, since every rank must group alike.
+            kinds[record.param.shape if grad.is_cpu else grad.device, grad.dtype, record.shard.groups][record] = grad
+        lockstep.run(self._take_alike([*alike], [*alike.values()]) for alike in kinds.values())
 
-    def _clip(self, kind: _Kind, records: list[ParameterRecord]) -> None:
-        norms = _joined([self._norms[record.index_in_optimizer] for record in records])
-        for record, skip in zip(records, _parted(_is_not_finite(norms)), strict=True):
-            record.skip = skip
+    def _take_alike(self, records: list[ParameterRecord], grads: list[Tensor]) -> Task[None]:
+        norms, shard = _norms_of(grads), records[0].shard
+        if any(shard.groups):  # every rank must clip and skip alike
+            norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
+        places = tuple(map(attrgetter("index_in_optimizer"), records))
+        self._norms.append(norms)
+        self._places += places
+
+        # On a CPU, flags and factors can be read with no wait. That spares the work where they change nothing.
+        skips = _is_not_finite(norms)
+        for record, skip in zip(records, skips.tolist() if norms.is_cpu else skips.unbind(), strict=True):
+            record.skip = None if skip is False else torch.as_tensor(skip, device=norms.device)
         if self._max_norm is None:
             return
         if self._limits is None:
             factors = (self._max_norm / (norms + EPS)).clamp_(max=1.0)
         else:
-            if kind not in self._limits_by_kind:
-                self._limits_by_kind[kind] = self._limits[0].to(*kind), self._limits[1].to(*kind).unbind()
-            scale, caps = self._limits_by_kind[kind]
-            factors = torch.minimum(_joined([caps[record.index_in_optimizer] for record in records]) / norms, scale)
-        for record, factor in zip(records, _parted(factors), strict=True):
-            sharding.local(record.param.grad).mul_(factor)
+            scale, caps = (limit.to(norms) for limit in self._limits)
+            factors = torch.minimum(caps[_index(places, norms.device)] / norms, scale)
+        distinct = {*factors.tolist()} if norms.is_cpu else ()
+        if distinct != {1}:
+            grads = [sharding.local(record.param.grad) for record in records]
+            torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
 
     @torch.no_grad()
     def finish(self, is_whole: bool = True) -> None:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
         if not self._norms:
             return
-        found, self._norms, zero = self._norms, {}, self._zero
-        norms = torch.stack([found.get(index, zero).to(zero) for index in range(self._count)])
+        found, places = torch.cat([norms.to(self._zero) for norms in self._norms]), tuple(self._places)
+        self._norms, self._places = [], []
+        norms = found.new_zeros(self._count).index_copy_(0, _index(places, found.device), found)
         self.skipped = self.skipped + _is_not_finite(norms).sum()
         if is_whole:
             self.last_norm = torch.linalg.vector_norm(norms)
@@ -118,12 +119,18 @@ def _is_not_finite(norms: Tensor) -> Tensor:
     return (norms < math.inf).logical_not_()  # half the kernels of `~isfinite`
 
 
-def _joined(scalars: list[Tensor]) -> Tensor:
-    return scalars[0] if len(scalars) == 1 else torch.stack(scalars)
+@functools.lru_cache(maxsize=1024)
+def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """It is kept, since most passes fill the same buckets."""
+    return torch.tensor(places, device="cpu").to(device, non_blocking=True)
 
 
-def _parted(joined: Tensor) -> Sequence[Tensor]:
-    return joined.unbind() if joined.ndim else (joined,)
+def _norms_of(grads: list[Tensor]) -> Tensor:
+    """On a CPU they have one shape. There `_foreach_norm` is a loop, which costs more than copying tiny tensors."""
+    dtype, size = arithmetic_dtype(grads[0].dtype), grads[0].numel()
+    if grads[0].is_cpu and size <= _TINY:
+        return torch.linalg.vector_norm(torch.stack(grads).view(len(grads), size), dim=1, dtype=dtype)
+    return torch.stack([*map(norm_of, grads)] if grads[0].is_cpu else torch._foreach_norm(grads, 2, dtype))
 
 
 def norm_of(tensor: Tensor) -> Tensor:
@@ -140,9 +147,3 @@ def norm_of(tensor: Tensor) -> Tensor:
             norms = [norm_of(piece) for piece in pieces]
         tensor = torch.stack(norms)
     return torch.linalg.vector_norm(tensor, dtype=arithmetic_dtype(tensor.dtype))
-
-
-def _whole_norm(shard: Shard, norm: Tensor) -> Task[Tensor]:
-    if not any(shard.groups):
-        return norm
-    return (yield from shard.sum(norm.square(), BATCH, ROWS, COLUMNS)).sqrt()

@@ -5,25 +5,19 @@ wrapped for as long as a handle lives. A wrapper changes no result, and minds on
 """
 
 import functools
-import gc
-import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.utils.checkpoint  # so that its guard is in place before the first forward pass
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad
 from torch.utils._pytree import tree_leaves
 
 from frugal_opt import sharding
-from frugal_opt.backward import hsdp, segments
-from frugal_opt.foreign import wrappers
-
-if TYPE_CHECKING:
-    from frugal_opt.backward.handle import BackwardHandle
+from frugal_opt.backward import fsdp, segments
+from frugal_opt.backward.stepper import Stepper
+from frugal_opt.foreign import patches, wrappers
 
 _SCALER = (
     "step_in_backward cannot work with a GradScaler: the weights would move by scaled gradients, and a step that "
@@ -49,65 +43,34 @@ _CLIPPING = (
     "from handle.grad_norm. With Trainer, use frugal_opt.configure_trainer(..., step_in_backward=True)."
 )
 
-_handles: list["BackwardHandle"] = []
-# (id of the owner, attribute) -> the owner, what was there, and our wrapper
-_wrapped: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+_steppers: list[Stepper] = []
+_undo: dict[str, patches.Undo] = {}
 
 
-def install_guards(handle: "BackwardHandle") -> None:
-    _handles.append(handle)
-    from torch.utils.checkpoint import CheckpointFunction
-
-    _wrap(torch.amp.GradScaler, "scale", _scale)
-    _wrap(DistributedDataParallel, "__init__", _start_ddp)
-    _wrap(CheckpointFunction, "forward", _run_segment)
-    _wrap(torch.optim.Optimizer, "zero_grad", _zero_grad)
-    _wrap(torch.nn.Module, "zero_grad", _zero_grad)
-    for name, guard in (("_clip_grads_with_norm_", _clip), ("clip_grad_value_", _clip), ("_get_total_norm", _norm)):
-        # Their decorator's closure holds the body. Wrapping it there also reaches those who imported them by name.
-        cells = getattr(clip_grad, name).__closure__ or ()
-        owner, attribute = (next(iter(cells)), "cell_contents") if len(cells) == 1 else (clip_grad, name)
-        _wrap(owner, attribute, guard)
+def install_guards(stepper: Stepper) -> None:
+    _steppers.append(stepper)
     cover_libraries()
 
 
 def cover_libraries() -> None:
-    """These may be imported at any time."""
-    # Its clipping calls nothing of torch's when there are no gradients.
-    if accelerator := getattr(sys.modules.get("accelerate"), "Accelerator", None):
-        _wrap(accelerator, "clip_grad_norm_", _clip_as_method)
-    if group := hsdp.group_class():
-        _wrap(group, "post_backward", _reduce_layer)
-    if (engine := _deepspeed_engine()) and (id(engine), "__init__") not in _wrapped:
-        _refuse_deepspeed(param for handle in _handles for param in handle._hooks)
-        _wrap(engine, "__init__", _start_deepspeed)
+    """Some may be imported at any time."""
+    for name, guard in _GUARDS.items():
+        if name not in _undo and patches.owner_of(name):
+            if name == "deepspeed":
+                refuse_late_averaging([param for stepper in _steppers for param in stepper.params])
+            _undo[name] = patches.wrap(name, guard)
 
 
-def remove_guards(handle: "BackwardHandle") -> None:
-    _handles.remove(handle)
-    if not _handles:
-        for key, (owner, original, wrapper) in list(_wrapped.items()):
-            if _attribute(owner, key[1]) is wrapper:  # otherwise someone has wrapped ours, which is harmless
-                setattr(owner, key[1], original)
-                del _wrapped[key]
+def remove_guards(stepper: Stepper) -> None:
+    _steppers.remove(stepper)
+    for name in [] if _steppers else list(_undo):
+        if _undo[name]():  # otherwise someone has wrapped ours, which is harmless
+            del _undo[name]
 
 
 def watches(params: Iterable[Tensor]) -> bool:
-    return any(param in handle._hooks for param in params for handle in _handles)
-
-
-def watchers(params: list[Tensor]) -> list["BackwardHandle"]:
-    return [handle for handle in _handles if any(param in handle._hooks for param in params)]
-
-
-def lightning_setup_call() -> object | None:
-    """Stands for the running call of `configure_optimizers`, if there is one. Only the call stack shows it."""
-    frame, outermost = inspect.currentframe(), None
-    while frame:
-        outermost = frame if frame.f_code.co_name == "configure_optimizers" else outermost
-        frame = frame.f_back
-    # The frame itself would keep its optimizer alive, and its id is reused.
-    return outermost.f_locals.setdefault("_frugal_opt_call", object()) if outermost else None
+    params = list(params)
+    return any(stepper.watches(params) for stepper in _steppers)
 
 
 def refuse_scaler(scaler: Any) -> None:
@@ -118,7 +81,8 @@ def refuse_scaler(scaler: Any) -> None:
 def refuse_late_averaging(params: list[Tensor]) -> None:
     if wrappers.under_ddp(params):
         raise RuntimeError(_DDP)
-    _refuse_deepspeed(params)
+    if wrappers.under(patches.owner_of("deepspeed"), params):
+        raise RuntimeError(_DEEPSPEED)
 
 
 def warn_of_replicas(params: Iterable[Tensor]) -> bool:
@@ -132,44 +96,12 @@ def warn_of_replicas(params: Iterable[Tensor]) -> bool:
     return False
 
 
-def _deepspeed_engine() -> Any:
-    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
-
-
-def _refuse_deepspeed(params: Iterable[Tensor]) -> None:
-    """At stage 0 parameters keep no trace of their engine, hence the search."""
-    if engine := _deepspeed_engine():
-        ours = set(params)
-        gc.collect()
-        built = (found for found in gc.get_objects() if issubclass(type(found), engine) and "_modules" in vars(found))
-        if any(param in ours for found in built for param in found.parameters()):
-            raise RuntimeError(_DEEPSPEED)
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
-
-
-def _wrap(owner: Any, name: str, guard: Callable[..., Any]) -> None:
-    if (id(owner), name) in _wrapped:
-        return
-    original, function = _attribute(owner, name), getattr(owner, name)
-
-    @functools.wraps(function)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return guard(function, *args, **kwargs) if _handles else function(*args, **kwargs)
-
-    wrapper = staticmethod(guarded) if isinstance(original, staticmethod) else guarded
-    _wrapped[id(owner), name] = owner, original, wrapper
-    setattr(owner, name, wrapper)
-
-
 def _scale(scale: Callable[..., Any], self: Any, outputs: Any) -> Any:
-    if self.is_enabled():
+    if _steppers and self.is_enabled():
         if isinstance(outputs, Iterator):
             outputs = list(outputs)
         # Under FSDP2 the graph ends in gathered copies, which cannot be told from another model's parameters.
-        sharded = any(sharding.is_sharded(param) for handle in _handles for param in handle._hooks)
+        sharded = any(sharding.is_sharded(param) for stepper in _steppers for param in stepper.params)
         if sharded or watches(_leaves_behind(outputs)):
             refuse_scaler(self)
     return scale(self, outputs)
@@ -201,27 +133,32 @@ def _start_deepspeed(start: Callable[..., Any], self: Any, *args: Any, **kwargs:
     start(self, *args, **kwargs)
 
 
-def _reduce_layer(post_backward: Callable[..., Any], group: Any, *args: Any) -> None:
+def _reduce_layer(reduce: Callable[..., Any], layer: list[Any], *args: Any, **kwargs: Any) -> Any:
+    params = [param.sharded_param for param in reversed(layer)]
+    last = [next((param for param in params if stepper.watches([param])), None) for stepper in _steppers]
+    return fsdp.reduce_layer(functools.partial(reduce, layer, *args, **kwargs), last)
+
+
+def _finish_layer(post_backward: Callable[..., Any], group: Any, *args: Any) -> None:
     post_backward(group, *args)
     if watches(param.sharded_param for param in group.fsdp_params):
-        hsdp.release_earlier_buffer(group)
+        fsdp.release_earlier_buffer(group)
 
 
 @torch._disable_dynamo
 def _zero_grad(zero_grad: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """After a pass that an exception cut short, this is how a loop says that it gives the batch up."""
-    for handle in [handle for handle in _handles if handle._was_cut_short()]:
+    for stepper in _steppers:
         is_module = isinstance(self, torch.nn.Module)
         params = self.parameters() if is_module else (param for group in self.param_groups for param in group["params"])
-        if any(param in handle._hooks for param in params):
-            handle._abandon_pass()
+        stepper.abandon_broken_pass(params)
     return zero_grad(self, *args, **kwargs)
 
 
 def _run_segment(forward: Callable[..., Any], node: Any, *args: Any) -> Any:
     def on_recompute() -> None:
-        for handle in _handles:
-            handle._await_end_of_pass()
+        for stepper in _steppers:
+            stepper.await_end_of_pass()
 
     return segments.record(node, functools.partial(forward, node, *args), on_recompute)
 
@@ -244,7 +181,22 @@ def _norm(norm: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _refuse_freed(parameters: list[Tensor]) -> None:
-    for handle in _handles:
-        # Callers often leave out the parameters that have no gradient, which may be all of them.
-        if handle._stepped and (not parameters or any(param in handle._hooks for param in parameters)):
-            raise RuntimeError(_CLIPPING)
+    # Callers often leave out the parameters that have no gradient, which may be all of them.
+    if any(stepper.has_taken_gradients and (not parameters or stepper.watches(parameters)) for stepper in _steppers):
+        raise RuntimeError(_CLIPPING)
+
+
+_GUARDS: dict[str, Callable[..., Any]] = {
+    "scale": _scale,
+    "ddp": _start_ddp,
+    "deepspeed": _start_deepspeed,
+    "segment": _run_segment,
+    "optimizer_zero_grad": _zero_grad,
+    "module_zero_grad": _zero_grad,
+    "clip_norm": _clip,
+    "clip_value": _clip,
+    "total_norm": _norm,
+    "accelerate_clip": _clip_as_method,
+    "fsdp_reduce": _reduce_layer,
+    "fsdp_layer": _finish_layer,
+}

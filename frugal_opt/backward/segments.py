@@ -59,8 +59,8 @@ def reads_of(node: Any) -> Iterable[Tensor]:
 
 
 def expects_more(param: Tensor) -> bool:
-    return id(param) in _also_outside or any(param in reads for reads in list(_pending.values()))
+    return id(param) in _also_outside or (bool(_pending) and any(param in reads for reads in list(_pending.values())))
 
 
-def forget(params: Iterable[Tensor]) -> None:
-    _also_outside.difference_update(map(id, params))
+def forget(ids: Iterable[int]) -> None:
+    _also_outside.difference_update(ids)

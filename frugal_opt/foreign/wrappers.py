@@ -1,9 +1,9 @@
 """Recognises the wrappers of other libraries: those to look through, and those that cannot work."""
 
 import gc
-import inspect
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,26 +47,34 @@ def refuse_flattened(group: Group) -> None:
 
 def refuse_zero_redundancy() -> None:
     """That wrapper passes plain lists of parameters, so only the call stack shows that it is the caller."""
-    wrapper = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    frame = inspect.currentframe() if wrapper else None
-    while wrapper and frame:
+    wrapper = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    for frame, _ in traceback.walk_stack(sys._getframe()) if wrapper else ():
         if frame.f_code.co_name == "_init_local_optimizer" and isinstance(frame.f_locals.get("self"), wrapper):
             raise RuntimeError(
                 "ZeroRedundancyOptimizer gives each rank a reordered subset of the parameters and bypasses "
                 "load_state_dict, which breaks roles, blocks and resuming. Use FSDP2 "
                 "(torch.distributed.fsdp.fully_shard), which shards the state too, or plain DDP."
             )
-        frame = frame.f_back
+
+
+def lightning_setup_call() -> object | None:
+    """Stands for the running call of `configure_optimizers`, if there is one. Only the call stack shows it."""
+    frames = traceback.walk_stack(sys._getframe())
+    calls = [frame for frame, _ in frames if frame.f_code.co_name == "configure_optimizers"]
+    # The frame itself would keep its optimizer alive, and its id is reused.
+    return calls[-1].f_locals.setdefault("_frugal_opt_call", object()) if calls else None
 
 
 def under_ddp(params: Iterable[Tensor]) -> bool:
-    """Whether a live DistributedDataParallel holds any of these. Parameters keep no trace of it, hence the search."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return has_ranks and under(torch.nn.parallel.DistributedDataParallel, params)
+
+
+def under(wrapper: Any, params: Iterable[Tensor]) -> bool:
+    """Whether a live module of this class holds any of these. Parameters keep no trace of it, hence the search."""
+    if wrapper is None:
         return False
     ours = {id(param) for param in params}
     gc.collect()
-    return any(
-        issubclass(type(candidate), torch.nn.parallel.DistributedDataParallel)
-        and any(id(param) in ours for param in candidate.parameters())
-        for candidate in gc.get_objects()
-    )
+    built = (found for found in gc.get_objects() if issubclass(type(found), wrapper) and "_modules" in vars(found))
+    return any(id(param) in ours for found in built for param in found.parameters())

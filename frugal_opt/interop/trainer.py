@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from frugal_opt.foreign import patches
 from frugal_opt.interop.conversion import convert
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.optimizer import PartitionedOptimizer, intake
@@ -58,36 +59,18 @@ def configure_trainer(
 
     # Trainer takes anything but an optimizer class for a factory, and calls `factory()(model)`.
     cast(Any, trainer).optimizer_cls_and_kwargs = (lambda: build, {})
-    _prepare_sharded_loads(trainer)
+    patches.wrap("trainer_load", functools.partial(_prepare_and_load, trainer), trainer)
     trainer.pop_callback(StepInBackward)
     if callback:
         trainer.add_callback(callback)
-        _after_any_training(trainer, callback.stop)
+        patches.wrap("trainer_train", callback.train_and_stop, trainer)
 
 
-def _after_any_training(trainer: Any, action: Callable[[], None]) -> None:
-    """Trainer tells its callbacks nothing of an exception, which would leave the hooks on the model."""
-    train = trainer.train
-
-    @functools.wraps(train)
-    def train_and_clean_up(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return train(*args, **kwargs)
-        finally:
-            action()
-
-    trainer.train = train_and_clean_up
-
-
-def _prepare_sharded_loads(trainer: Any) -> None:
+def _prepare_and_load(trainer: Any, load: Callable[[str | None], None], checkpoint: str | None) -> None:
     """Under FSDP2 Trainer loads a sharded checkpoint itself, which leaves its user no place for `prepare_load`."""
-
-    def load(checkpoint: str | None) -> None:
-        if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
-            prepare_load(trainer.optimizer, folder)
-        type(trainer)._load_optimizer_and_scheduler(trainer, checkpoint)
-
-    trainer._load_optimizer_and_scheduler = load
+    if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
+        prepare_load(trainer.optimizer, folder)
+    load(checkpoint)
 
 
 def _options_from(args: Any, optimizer_class: type) -> dict[str, Any]:

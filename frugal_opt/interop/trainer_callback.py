@@ -1,15 +1,16 @@
 """Keeps `step_in_backward` on while a Trainer trains. This imports transformers."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import TrainerCallback
 
 from frugal_opt.backward import guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.handle import NORM_KEY, BackwardHandle, step_in_backward
+from frugal_opt.foreign import patches
 
 
 class StepInBackward(TrainerCallback):
@@ -42,11 +43,8 @@ class StepInBackward(TrainerCallback):
         self.stop()  # auto_find_batch_size begins again within one train()
         self._check()
         self._handle = step_in_backward(self._trainer.optimizer, self._max_grad_norm(), self._clip)
-        self._trainer.accelerator.clip_grad_norm_ = self._in_place_of_clipping
-
-    def _in_place_of_clipping(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Trainer asks for the norm before the step and reads it after, by when this tensor has been filled."""
-        return self._norm_to_log
+        # Trainer asks for the norm before the step and reads it after, by when this tensor has been filled.
+        self._unpatch = patches.wrap("trainer_clip", lambda *_, **__: self._norm_to_log, self._trainer.accelerator)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         if self._handle and self._handle.grad_norm is not None:
@@ -55,8 +53,14 @@ class StepInBackward(TrainerCallback):
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self.stop()
 
+    def train_and_stop(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        finally:
+            self.stop()
+
     def stop(self) -> None:
         if self._handle:
             self._handle.remove()
-            vars(self._trainer.accelerator).pop("clip_grad_norm_", None)
+            self._unpatch()
         self._handle = None

@@ -1,6 +1,7 @@
 """What each rank runs to test stepping in backward."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from distributed.scenarios import FLOAT64, alone, shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import frugal_opt
+from frugal_opt.backward import buckets
 from frugal_opt.backward.handle import NORM_KEY
 from frugal_opt.sharding import local
 
@@ -68,6 +70,23 @@ def gradients_leave_memory_during_the_pass(layout):
     single = deep_model()
     toy.train(single, toy.build("AdamSN", single), range(2))
     torch.testing.assert_close(toy.weights(model), toy.weights(single), **FLOAT64)
+
+
+def buckets_end_alike_on_uneven_shards(layout):
+    def run(bound):
+        model, share = shard(toy.Model(), layout)
+        optimizer = toy.build("LeanAdamW", model)
+        with mock.patch.multiple(buckets, LEAST_BYTES=bound, MOST_BYTES=bound):
+            handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=0.05)
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                toy.train(model, optimizer, range(3), *share)
+        handle.remove()
+        return toy.weights(model), all_reduce.call_count
+
+    largest = max(param.nbytes for param in toy.Model().layers.parameters())
+    (singly, most), (some, _), (together, fewest) = map(run, (0, largest, 2**20))
+    torch.testing.assert_close([some, together], [singly, singly], **FLOAT64)
+    assert fewest < most
 
 
 def replicas_are_warned_unless_they_average_in_hooks():

@@ -100,13 +100,15 @@ def test_training_is_unchanged_and_nothing_is_left_behind(in_backward):
     assert not torch.autograd._profiler_enabled()
 
 
-def test_stepping_in_backward_holds_one_gradient():
+@pytest.mark.parametrize(("bound", "held"), [(0, 1), (2, 3)])
+def test_stepping_in_backward_holds_a_bucket_and_one_gradient(bound, held, bucket_bytes):
+    bucket_bytes(bound * MATRIX)
     model = mlp()
     optimizer = frugal_opt.GaLore(model)
     frugal_opt.step_in_backward(optimizer)
     memory = measured(model, optimizer)
     assert memory.setup.in_backward
-    assert (memory.largest.gradients, memory.largest.state) == (MATRIX, frugal_opt.state_bytes(optimizer))
+    assert (memory.largest.gradients, memory.largest.state) == (held * MATRIX, frugal_opt.state_bytes(optimizer))
     assert memory.largest.scratch > 6 * MATRIX > memory.largest.activations
 
 

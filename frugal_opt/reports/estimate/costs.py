@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -26,9 +26,8 @@ class Costs(NamedTuple):
     states: list[int]
     step_scratch: int
     refresh_scratch: int = 0
-    # What stepping each parameter alone needs, where it is stepped in the backward pass.
-    backward_scratch: Sequence[int] = ()
-    backward_refresh_scratch: Sequence[int] = ()
+    # Where it steps in the backward pass: what the parameters at these places need together, in a step or a refresh.
+    bucket_scratch: Callable[[list[int], bool], int] | None = None
 
 
 def optimizer_names() -> list[str]:
@@ -80,15 +79,14 @@ def _ours(lineup: Lineup, workload: Workload) -> Costs:
             states[place] = resting[place]
 
     steps = [scratch.of_step(record, workload) for record in lineup.records]
-    refreshes = [scratch.of_refresh(record, workload) for record in lineup.records]
-    early = workload.step_in_backward
+
+    def bucket_scratch(places: list[int], refresh: bool) -> int:
+        records = [lineup.records[place] for place in places]
+        return max(*(steps[place] for place in places), scratch.of_whole_refresh(records, workload) if refresh else 0)
+
+    refresh_scratch = scratch.of_whole_refresh(lineup.records, workload)
     return Costs(
-        state=sum(states),
-        states=states,
-        step_scratch=0 if early else max(steps),
-        refresh_scratch=0 if early else scratch.of_whole_refresh(lineup.records, workload),
-        backward_scratch=steps if early else (),
-        backward_refresh_scratch=refreshes if early else (),
+        sum(states), states, max(steps), refresh_scratch, bucket_scratch if workload.step_in_backward else None
     )
 
 

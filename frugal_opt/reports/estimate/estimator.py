@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from frugal_opt.backward.buckets import Bucket
 from frugal_opt.reports.estimate.costs import Costs, costs_of, local_bytes
 from frugal_opt.reports.estimate.llama import plain_llama
 from frugal_opt.reports.estimate.skeleton import Skeleton, layers_of
@@ -56,7 +57,7 @@ class Estimator:
             costs = self._costs[key] = self._costs.get(key) or costs_of(optimizer, model, workload)
         walk = _Walk(model, self.skeleton, workload, costs)
         steps = [Step(1, "", walk.moments(refresh=False))]
-        if costs.refresh_scratch or any(costs.backward_refresh_scratch):
+        if costs.refresh_scratch:
             steps.append(Step(2, "refresh", walk.moments(refresh=True)))
         tensors = [
             TensorUsage(name, tuple(param.shape), Usage(size, size * param.requires_grad, state))
@@ -115,8 +116,9 @@ class _Walk:
 
     def moments(self, refresh: bool) -> tuple[Moment, ...]:
         backward = list(self._backward(refresh))
-        gradients = 0 if self.costs.backward_scratch else backward[-1].gradients
-        scratch = max(self.costs.step_scratch, self.costs.refresh_scratch * refresh)
+        gradients, scratch = backward[-1].gradients, max(self.costs.step_scratch, self.costs.refresh_scratch * refresh)
+        if self.costs.bucket_scratch:
+            gradients = scratch = 0
         return (
             *_spread(list(self._forward()), 0, _BACKWARD_AT),
             *_spread(backward, _BACKWARD_AT, _UPDATE_AT),
@@ -166,6 +168,7 @@ class _Walk:
 
         # A tied table gets the head's gradient first, and keeps it until its own arrives.
         gradients = sum(self.sizes[place] for place in self.tied)
+        bucket = Bucket([param.nbytes for param in self.params if param.requires_grad])
         for stage in reversed(self.stages):
             gathered, working = self._gathered(stage, backward=True), float(tokens * token.layer_input)
             if stage.is_layer:
@@ -177,11 +180,14 @@ class _Walk:
                 size = self.sizes[place] * self.params[place].requires_grad
                 adding = 2 * size if place in self.tied else 0
                 gradients += 0 if adding else size
-                scratch = costs.backward_scratch[place] if costs.backward_scratch else 0
-                if refresh and costs.backward_scratch:
-                    scratch = max(scratch, costs.backward_refresh_scratch[place])
-                usages.append(self._at(held + working, gradients, gathered + max(scratch, adding)))
-                gradients -= size if costs.backward_scratch else 0
+                usages.append(self._at(held + working, gradients, gathered + adding))
+                if costs.bucket_scratch and size:
+                    due = bucket.add(place, self.params[place].nbytes)
+                    ends_layer = self.workload.shards > 1 and place == stage.places[0]
+                    for places in filter(None, [*due, bucket.empty() if ends_layer else []]):
+                        scratch = costs.bucket_scratch(places, refresh)
+                        usages.append(self._at(held + working, gradients, gathered + scratch))
+                        gradients -= sum(self.sizes[stepped] for stepped in places)
             yield max(usages, key=sum)
             held -= self._kept(stage)
 

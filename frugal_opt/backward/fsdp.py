@@ -1,11 +1,7 @@
-"""Lets the gradients of FSDP2 on a two-dimensional mesh be freed layer by layer.
+"""Lets the gradients of FSDP2 be freed layer by layer. They are views of one buffer for each layer."""
 
-There each layer keeps the buffer of its all-reduce until the pass is over, and its gradients are views of that buffer.
-The buffer comes from the reduce-scatter stream, which must not reuse it while the all-reduce stream still works on it.
-"""
-
-import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _UNKNOWN_FSDP = (
@@ -15,14 +11,25 @@ _UNKNOWN_FSDP = (
 
 # For each model's communication context, the layer that was reduced last.
 _latest: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# While a layer is reduced, the id of its last parameter for each optimizer. Nothing may wait in a bucket beyond that:
+# it would keep the whole buffer alive, and FSDP2 orders its streams only after what its hooks have done.
+ends_of_layer: set[int] = set()
 
 
-def group_class() -> Any:
-    return getattr(sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group"), "FSDPParamGroup", None)
+def reduce_layer(reduce: Callable[[], Any], last_params: list[Any]) -> Any:
+    ends_of_layer.update(map(id, last_params))
+    try:
+        return reduce()
+    finally:
+        ends_of_layer.difference_update(map(id, last_params))
 
 
 def release_earlier_buffer(group: Any) -> None:
-    """Follows a layer's reduction. Staying one layer behind lets its all-reduce overlap the next reduce-scatter."""
+    """Follows a layer's reduction. On a two-dimensional mesh, a layer would keep its buffer until the pass is over.
+
+    The buffer comes from the reduce-scatter stream, which must not reuse it while the all-reduce stream works on it.
+    Staying one layer behind lets that all-reduce overlap the next reduce-scatter.
+    """
     if getattr(group.mesh_info, "replicate_mesh_dim", None) is None:
         return
     if not hasattr(group, "_all_reduce_state"):

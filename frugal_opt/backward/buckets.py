@@ -1,0 +1,54 @@
+"""Gathers small gradients, as DDP does, so that many share the fixed cost of one step."""
+
+from collections import defaultdict
+from typing import Any
+
+from frugal_opt import sharding
+from frugal_opt.stepping.record import ParameterRecord
+
+# A bucket holds this share of the trained bytes, within these limits.
+SHARE, LEAST_BYTES, MOST_BYTES = 1 / 64, 2**20, 2**25
+
+
+class Bucket:
+    """It counts the bytes of whole gradients, not of shards, so that every rank empties it at the same moments."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        """Takes the bytes of each gradient that a pass may bring."""
+        self._bound = min(max(SHARE * sum(sizes), LEAST_BYTES), MOST_BYTES)
+        self._small = sum(size <= self._bound for size in sizes)
+        self.restart()
+
+    def restart(self) -> None:
+        self._waiting: list[Any] = []
+        self._room, self._small_to_come, self.stream = self._bound, self._small, None
+
+    def add(self, member: Any, size: int, stream: Any = None) -> list[list[Any]]:
+        """Returns the lists that are to be stepped now. A gradient can be read only on the stream that brought it."""
+        due = []
+        self._small_to_come -= size <= self._bound
+        if size > self._bound or (self._waiting and stream != self.stream):
+            return [[member]]
+        if size > self._room:
+            due.append(self.empty())
+        self._waiting.append(member)
+        self._room, self.stream = self._room - size, stream
+        # A large gradient, such as the embedding's, sets the peak. Nothing should wait beside it in vain.
+        return due if self._small_to_come > 0 else [*due, self.empty()]
+
+    def empty(self) -> list[Any]:
+        members, self._waiting, self._room = self._waiting, [], self._bound
+        return members
+
+
+def buckets_for(records: list[ParameterRecord]) -> list[Bucket]:
+    """Each record's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals."""
+    places = [
+        (param.device, param.device_mesh) if sharding.is_sharded(param) else param.device
+        for param in (record.param for record in records)
+    ]
+    sizes: dict[Any, list[int]] = defaultdict(list)
+    for place, record in zip(places, records, strict=True):
+        sizes[place] += [record.param.nbytes] * record.param.requires_grad
+    buckets = {place: Bucket(trained) for place, trained in sizes.items()}
+    return [buckets[place] for place in places]

@@ -1,0 +1,207 @@
+"""Follows the backward passes of one step, and steps each gradient that is final."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch.utils.hooks import RemovableHandle
+
+from frugal_opt import sharding
+from frugal_opt.backward import fsdp, segments
+from frugal_opt.backward.buckets import Bucket, buckets_for
+from frugal_opt.backward.clipping import Clipper
+from frugal_opt.optimizer.roster import Roster
+from frugal_opt.stepping import preparation
+from frugal_opt.stepping.record import ParameterRecord
+
+_SECOND_PASS = (
+    "step_in_backward has already updated the weights in an earlier backward pass, and optimizer.step() has not been "
+    "called since. To accumulate gradients, run every backward pass but the last under `with handle.accumulate():`, "
+    "which keeps all gradients in memory. Otherwise call optimizer.step() first. This pass has changed no weight."
+)
+_SECOND_GRADIENT = (
+    "step_in_backward has already taken the gradient of {label}, and now it has another. If a backward pass was cut "
+    "short, call optimizer.zero_grad() before the next. If the parameter is shared between reentrant checkpoint "
+    "segments, use torch.utils.checkpoint with use_reentrant=False."
+)
+_LATE_GRADIENT = (
+    "{label} was given a gradient between backward() and step(), as by code that averages .grad over ranks. With "
+    "step_in_backward it had already moved by this rank's own gradient, and the new one was dropped. Change or average "
+    "gradients in Tensor.register_hook, use FSDP2, or do without step_in_backward."
+)
+_LATE_OPTIONS = (
+    "The learning rate or another option of {label} changed between backward() and step(). With step_in_backward the "
+    "update happens in backward(), so this step took the earlier value. Set options before backward(), and call "
+    "scheduler.step() after optimizer.step()."
+)
+
+
+def _hidden_from_dynamo(function: Any) -> Any:
+    """As `torch._disable_dynamo`, but with no wrapper, which would cost as much as the rest of a gradient's hook."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+class Stepper:
+    """Sets and dicts go by a parameter's id, since a tensor's hash runs Python code."""
+
+    def __init__(
+        self, roster: Roster, clipper: Clipper, is_last_pass: Callable[[], bool], before_pass: Callable[[], None]
+    ) -> None:
+        self._roster, self._clipper, self._is_last_pass, self._before_pass = roster, clipper, is_last_pass, before_pass
+        self._lock = threading.RLock()  # autograd runs one thread a device
+        self._hooks: dict[int, RemovableHandle] = {}
+        self.params: list[Tensor] = []
+        self._records: list[ParameterRecord] = []
+        self._seats: dict[int, tuple[ParameterRecord, Bucket]] = {}
+        self._buckets: list[Bucket] = []
+        self._seated_for: object = None
+        self.open_step()
+
+    @property
+    def has_taken_gradients(self) -> bool:
+        return bool(self._taken)
+
+    def watches(self, params: Iterable[Tensor]) -> bool:
+        return any(id(param) in self._hooks for param in params)
+
+    def watch(self, params: list[Tensor]) -> list[Tensor]:
+        """Returns those that are new. One that is missed for a step is left to `take_the_rest`, which is as exact."""
+        new = [param for param in params if id(param) not in self._hooks and param.is_floating_point()]
+        for param in new:
+            # torch refuses a hook on a frozen parameter, but keeps it through freezing and thawing.
+            trainable = param.requires_grad
+            self._hooks[id(param)] = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+            param.requires_grad_(trainable)
+        self.params += new
+        return new
+
+    def keep_only(self, params: list[Tensor]) -> None:
+        if gone := self._hooks.keys() - map(id, params):
+            self.params = [param for param in self.params if id(param) not in gone]
+            self._records, self._seats, self._seated_for = [], {}, None  # they would keep the optimizer's state alive
+            for key in gone:
+                self._hooks.pop(key).remove()
+
+    def open_step(self) -> None:
+        self._taken: set[int] = set()  # stepped, or waiting in a bucket
+        self._stepped: set[int] = set()
+        self._held: set[int] = set()
+        self._graph_tasks: set[int] = set()
+        self._pass_is_over = False
+        segments.forget(self._hooks)
+        for bucket in self._buckets:
+            bucket.restart()
+
+    @_hidden_from_dynamo
+    def _on_gradient(self, param: Tensor) -> None:
+        key = id(param)
+        with self._lock:
+            if key in self._taken or (self._pass_is_over and self._taken):
+                if key not in self._held:
+                    param.grad = None
+                label = "" if self._pass_is_over else self._seats[key][0].label
+                raise RuntimeError(_SECOND_GRADIENT.format(label=label) if label else _SECOND_PASS)
+            if param.grad is None or not self._is_last_pass():
+                return
+            self.await_end_of_pass()
+            if key in self._held or segments.expects_more(param):
+                self._held.add(key)
+                return
+            if not self._taken:
+                self._begin_pass()
+            if seat := self._seats.get(key):
+                record, bucket = seat
+                self._taken.add(key)
+                stream = None if param.is_cpu else torch.accelerator.current_stream(param.device)
+                for records in bucket.add(record, param.nbytes, stream):
+                    self._step_early(records)
+                if key in fsdp.ends_of_layer:
+                    for alike in [bucket for bucket in self._buckets if bucket.stream == stream]:
+                        self._step_early(alike.empty())
+
+    def _begin_pass(self) -> None:
+        self._before_pass()
+        self._records, self._rates, self._pass_is_over = self._roster.records, self._read_rates(), False
+        params = [record.param for record in self._records]
+        if self._seated_for != (marks := (self._records, [(param.requires_grad, param.device) for param in params])):
+            buckets = buckets_for(self._records)
+            self._seats = dict(zip(map(id, params), zip(self._records, buckets, strict=True), strict=True))
+            self._seated_for, self._buckets = marks, [*dict.fromkeys(buckets)]
+        self._clipper.open(params)
+
+    def _read_rates(self) -> dict[int, float]:
+        return {id(group): float(group["lr"]) for group in self._roster.groups}
+
+    def _step_early(self, records: list[ParameterRecord]) -> None:
+        records = [record for record in records if record.param.grad is not None]  # a later hook may have dropped one
+        if records:
+            sharding.await_offload(records[-1].param)
+            self._step(records)
+            params = [record.param for record in records]
+            self._stepped.update(map(id, params))
+            if params[0].is_cpu and max(param.nbytes for param in params) >= 2**20 and (trim := _malloc_trim()):
+                trim(0)
+
+    def _step(self, records: list[ParameterRecord]) -> None:
+        self._clipper.take(records)
+        self._roster.step(records)
+        for record in records:
+            record.param.grad = None
+
+    def await_end_of_pass(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if task >= 0 and task not in self._graph_tasks:
+            self._graph_tasks.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_of_graph_task)
+
+    @_hidden_from_dynamo
+    def _end_of_graph_task(self) -> None:
+        # Reentrant checkpointing runs inner passes, which end inside a node of the outer one.
+        if torch._C._current_autograd_node() is None:
+            # By now autograd's threads are idle, and it has made the current streams wait for every gradient.
+            for bucket in self._buckets:
+                self._step_early(bucket.empty())
+            self._pass_is_over = True
+
+    def abandon_broken_pass(self, cleared: Iterable[Tensor]) -> None:
+        """The steps that it took stand. What waits is not stepped: the next forward pass may already have run."""
+        was_cut_short = self._graph_tasks and not self._pass_is_over and torch._C._current_graph_task_id() < 0
+        if was_cut_short and self.watches(cleared):
+            self._clipper.finish(is_whole=False)
+            self.open_step()
+
+    def take_the_rest(self) -> str | None:
+        """Steps the gradients that are still there, since the ordinary step would neither clip nor skip them.
+
+        Returns a complaint, if something has changed since the backward pass that should not have.
+        """
+        records, rates, complaints = self._roster.records, self._read_rates(), []
+        rest = [record for record in records if record.param.grad is not None]
+        for record in [record for record in rest if id(record.param) in self._stepped]:
+            complaints.append(_LATE_GRADIENT.format(label=record.label))
+            record.param.grad = None
+        if self._stepped and (records is not self._records or rates != self._rates):
+            for record in [record for record in records if id(record.param) in self._stepped]:
+                earlier, group = self._seats[id(record.param)][0], id(record.group)
+                if (record.options, rates[group]) != (earlier.options, self._rates.get(group)):
+                    complaints.append(_LATE_OPTIONS.format(label=record.label))
+        rest = [record for record in rest if record.param.grad is not None]
+        preparation.check(rest)
+        if rest and (self._stepped or not preparation.is_dry_run(rest)):
+            self._clipper.open([record.param for record in records])
+            self._step(rest)
+        return next(iter(complaints), None)
+
+
+@functools.cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    """glibc keeps freed gradients resident unless it is told not to, which would undo part of the saving."""
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

@@ -1,0 +1,82 @@
+"""Every patch of another library: where it goes, and why nothing gentler will do. Callers bring the replacement."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# It returns False, and changes nothing, if someone else has since patched the same place.
+Undo = Callable[[], bool]
+
+
+class Target(NamedTuple):
+    module: str
+    path: str
+    reason: str
+
+
+_CLIP_GRAD = "torch.nn.utils.clip_grad"
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_TRITON = "triton.runtime.interpreter"
+
+TARGETS = {
+    # While a handle of `step_in_backward` lives.
+    "scale": Target("torch.amp", "GradScaler.scale", "weights would move by scaled gradients"),
+    "ddp": Target("torch.nn.parallel", "DistributedDataParallel.__init__", "it averages after the weights moved"),
+    "deepspeed": Target("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", "it averages after the weights moved"),
+    "segment": Target("torch.utils.checkpoint", "CheckpointFunction.forward", "no graph shows what a segment reads"),
+    "optimizer_zero_grad": Target("torch.optim", "Optimizer.zero_grad", "only this shows that a pass was given up"),
+    "module_zero_grad": Target("torch.nn", "Module.zero_grad", "only this shows that a pass was given up"),
+    "clip_norm": Target(_CLIP_GRAD, "_clip_grads_with_norm_", "it would silently clip nothing"),
+    "clip_value": Target(_CLIP_GRAD, "clip_grad_value_", "it would silently clip nothing"),
+    "total_norm": Target(_CLIP_GRAD, "_get_total_norm", "it would report a norm of 0"),
+    "accelerate_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "with no gradients it never calls torch's"),
+    "fsdp_reduce": Target(_FSDP, "foreach_reduce", "no hook shows which gradient is a layer's last"),
+    "fsdp_layer": Target(_FSDP, "FSDPParamGroup.post_backward", "HSDP keeps every layer's gradients to the end"),
+    # On the one object that `configure_trainer` was given.
+    "trainer_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "Trainer logs the norm that this returns"),
+    "trainer_train": Target("transformers", "Trainer.train", "callbacks are not told of an exception"),
+    "trainer_load": Target("transformers", "Trainer._load_optimizer_and_scheduler", "no callback precedes a load"),
+    # During a launch under Triton's interpreter.
+    "triton_options": Target(_TRITON, "interpreter_builder.options", "no setting turns its overflow checks off"),
+}
+
+
+def owner_of(name: str) -> Any:
+    """What holds the target, or None while its library is not imported."""
+    owner = sys.modules.get(TARGETS[name].module)
+    for part in TARGETS[name].path.split(".")[:-1]:
+        owner = getattr(owner, part, None)
+    return owner
+
+
+def replace(name: str, make: Callable[[Any], Any], instance: Any = None) -> Undo:
+    """Puts `make(original)` in the target's place: everywhere, or for one instance of its class."""
+    owner, attribute = owner_of(name) if instance is None else instance, TARGETS[name].path.rpartition(".")[2]
+    if TARGETS[name].module == _CLIP_GRAD and len(cells := getattr(owner, attribute).__closure__ or ()) == 1:
+        # Their decorator's closure holds the body. A patch there also reaches those who imported them by name.
+        owner, attribute = cells[0], "cell_contents"
+    original = getattr(owner, attribute)
+    # A cell has no dict, and an instance may have the attribute from its class alone.
+    stored, replacement = getattr(owner, "__dict__", {attribute: original}).get(attribute), make(original)
+    setattr(owner, attribute, staticmethod(replacement) if isinstance(stored, staticmethod) else replacement)
+
+    def undo() -> bool:
+        if getattr(owner, attribute) is not replacement:
+            return False
+        if stored is None:
+            delattr(owner, attribute)
+        else:
+            setattr(owner, attribute, stored)
+        return True
+
+    return undo
+
+
+def wrap(name: str, around: Callable[..., Any], instance: Any = None) -> Undo:
+    """Turns each call of the target into `around(original, *args, **kwargs)`."""
+
+    def make(original: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+
+    return replace(name, make, instance)
