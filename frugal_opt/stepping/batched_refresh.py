@@ -26,7 +26,7 @@ from frugal_opt.stepping.record import ParameterRecord
 # In float32 values. Batches may hold this much scratch space, or twice the largest parameter if that is more.
 LEAST_BUDGET = 2**24
 # A longer matrix goes through in runs of rows, each with at most this many values of G P.
-_PIECE = {"cpu": 2**20, "other": 2**23}
+_PIECE = {"cpu": 2**18, "other": 2**23}
 
 
 def can_take(record: ParameterRecord) -> bool:

@@ -76,7 +76,8 @@ def test_badam_with_every_saving_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_step_in_backward_equals_the_ordinary_mode_and_logs_the_true_norm(tmp_path, reentrant):
+def test_step_in_backward_equals_the_ordinary_mode_and_logs_the_true_norm(tmp_path, reentrant, bucket_bytes):
+    bucket_bytes(4096)  # the norms share a bucket, and the embedding is over the bound
     arguments = {
         "max_grad_norm": 0,
         "gradient_checkpointing": True,
