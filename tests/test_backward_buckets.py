@@ -11,21 +11,21 @@ import frugal_opt
 from frugal_opt.backward.buckets import Bucket
 from frugal_opt.backward.stepper import Stepper
 from frugal_opt.foreign import wrappers
-from frugal_opt.stepping import step_loop
+from frugal_opt.optimizer.roster import Roster
 
 MIB = 2**20
 
 
 @pytest.fixture
 def stepped(monkeypatch):
-    """The shapes in each call of the step loop."""
-    calls, step = [], step_loop.step
+    """The shapes in each call of the core's step."""
+    calls, step = [], Roster.step
 
-    def note(records):
+    def note(roster, records):
         calls.append([tuple(record.param.shape) for record in records])
-        step(records)
+        step(roster, records)
 
-    monkeypatch.setattr(step_loop, "step", note)
+    monkeypatch.setattr(Roster, "step", note)
     return calls
 
 

@@ -43,12 +43,10 @@ class Bucket:
 
 def buckets_for(records: list[ParameterRecord]) -> list[Bucket]:
     """Each record's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals."""
-    places = [
-        (param.device, param.device_mesh) if sharding.is_sharded(param) else param.device
-        for param in (record.param for record in records)
-    ]
+    params: list[Any] = [record.param for record in records]
+    places = [(param.device, param.device_mesh if sharding.is_sharded(param) else None) for param in params]
     sizes: dict[Any, list[int]] = defaultdict(list)
-    for place, record in zip(places, records, strict=True):
-        sizes[place] += [record.param.nbytes] * record.param.requires_grad
+    for place, param in zip(places, params, strict=True):
+        sizes[place] += [param.nbytes] * param.requires_grad
     buckets = {place: Bucket(trained) for place, trained in sizes.items()}
     return [buckets[place] for place in places]

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.stepper import Stepper
 from frugal_opt.foreign import wrappers
 from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer.roster import Roster
 
 # The first group carries the norms that the next step clips by, since checkpoints keep nothing but groups and state.
 # They all go under this one key: torch.distributed.checkpoint would not load an older checkpoint that lacks another.
@@ -59,7 +60,7 @@ class BackwardHandle:
     def __init__(self, optimizer: Optimizer, clipper: Clipper, gradient_state: Any) -> None:
         # A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
         self._optimizer: Any = weakref.proxy(optimizer)
-        self._roster: Any = weakref.proxy(roster_of(optimizer, "step_in_backward"))
+        self._roster = cast(Roster, weakref.proxy(roster_of(optimizer, "step_in_backward")))
         self._clipper, self._gradient_state, self._accumulating = clipper, gradient_state, False
         self._stepper = Stepper(self._roster, clipper, self._is_last_pass, self._before_pass)
         self._setup_call = wrappers.lightning_setup_call()

@@ -55,7 +55,7 @@ def replace(name: str, make: Callable[[Any], Any], instance: Any = None) -> Undo
     owner, attribute = owner_of(name) if instance is None else instance, TARGETS[name].path.rpartition(".")[2]
     if TARGETS[name].module == _CLIP_GRAD and len(cells := getattr(owner, attribute).__closure__ or ()) == 1:
         # Their decorator's closure holds the body. A patch there also reaches those who imported them by name.
-        owner, attribute = cells[0], "cell_contents"
+        owner, attribute = next(iter(cells)), "cell_contents"
     original = getattr(owner, attribute)
     # A cell has no dict, and an instance may have the attribute from its class alone.
     stored, replacement = getattr(owner, "__dict__", {attribute: original}).get(attribute), make(original)
