@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from ctypes import Structure
 
 import frugal_opt.kernels.cpu_jobs as cpu_jobs
 import frugal_opt.kernels.cpu_library as cpu_library
@@ -35,23 +36,22 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
-    together = list(filter(can_repeat, jobs))
-    if together:
-        repeater(together)(Inputs.of(together))
+    if together := list(filter(_is_read_in_place, jobs)):
+        repeater([*map(pack, together)])(Inputs.of(together))
     for job in jobs:
-        if not can_repeat(job):  # alone, so that only one copy is alive at a time
+        if not _is_read_in_place(job):  # alone, so that only one copy is alive at a time
             _run_alone(job, STEP)
 
 
-def can_repeat(job: Job) -> bool:
-    """False where a tensor is copied: three strides may not express it, as for a channels-last convolution."""
-    is_plain = job.weight.ndim <= 2 or (job.weight.is_contiguous() and job.grad.is_contiguous())
-    return is_plain and not job.grad.is_neg()
+def pack(job: Job) -> tuple[Structure, int] | None:
+    if not _is_read_in_place(job):
+        return None
+    return cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad)), job.weight.numel()
 
 
-def repeater(jobs: list[Job]) -> Callable[[Inputs], None]:
-    structs = [cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad)) for job in jobs]
-    return functools.partial(_run, cpu_jobs.Table(structs), STEP, sum(job.weight.numel() for job in jobs))
+def repeater(packed: list[tuple[Structure, int]]) -> Callable[[Inputs], None]:
+    structs, sizes = zip(*packed, strict=True)
+    return functools.partial(_run, cpu_jobs.Table(structs), STEP, sum(sizes))
 
 
 def project(job: Job) -> Sums:
@@ -75,7 +75,7 @@ def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
     jobs = zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True)
     together, structs = [], []
     for job, product in jobs:
-        if can_repeat(job):
+        if _is_read_in_place(job):
             together.append(job)
             matrices = _as_matrices(job, job.grad)
             structs.append(cpu_jobs.pack(job, matrices, matrices, {"low": product}))
@@ -97,6 +97,12 @@ def _run_alone(job: Job, which_pass: int, between: dict[str, Tensor | None] | No
 def _run(table: cpu_jobs.Table, which_pass: int, size: int, inputs: Inputs) -> None:
     table.fill(inputs)
     cpu_library.run(table.jobs, which_pass, torch.get_num_threads() if size >= _PARALLEL_SIZE else 1)
+
+
+def _is_read_in_place(job: Job) -> bool:
+    """Three strides may not express a tensor, as for a channels-last convolution."""
+    is_plain = job.weight.ndim <= 2 or (job.weight.is_contiguous() and job.grad.is_contiguous())
+    return is_plain and not job.grad.is_neg()
 
 
 def _as_matrices(job: Job, tensor: Tensor) -> Tensor:

@@ -2,14 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import Structure, addressof, c_double, c_int64, c_uint64, sizeof
 
 import torch
 from frugal_opt.kernels.packed_scalars import packed
 from torch import Tensor
 
-from frugal_opt.backends.job import Inputs, Job
+from frugal_opt.backends.job import LOW_ADDRESSES, Inputs, Job, has_memory
 from frugal_opt.specs.view import View
 
 STEP, PROJECT, APPLY = range(3)
@@ -57,19 +57,20 @@ JOB_BYTES = sizeof(PackedJob)
 class Table:
     """Jobs side by side. What changes from step to step is written a whole column at a time."""
 
-    def __init__(self, structs: list[Structure]) -> None:
+    def __init__(self, structs: Sequence[Structure]) -> None:
         self.jobs = (PackedJob * len(structs))(*structs)
         self._words = memoryview(self.jobs).cast("B").cast("Q")
 
     def fill(self, inputs: Inputs) -> None:
         """The table then points at the inputs' tensors, which the caller keeps alive."""
-        distinct = dict(zip(map(id, inputs.scalars), inputs.scalars, strict=True))
-        self._scalars = {key: packed(each) for key, each in distinct.items()}
+        keys = [*map(id, inputs.scalars)]
+        self._scalars = {key: packed(each) for key, each in dict(zip(keys, inputs.scalars, strict=True)).items()}
+        addresses = {key: addressof(each) for key, each in self._scalars.items()}
         grads = [*map(Tensor.data_ptr, inputs.grads)]
-        if 0 in grads:
-            address_of("gradient", inputs.grads[grads.index(0)])
+        if min(grads) < LOW_ADDRESSES:
+            grads = [address_of("gradient", grad) for grad in inputs.grads]
         self._write(PackedJob.grad.offset + _Strided.tensor.offset + _Tensor.data.offset, grads)
-        self._write(PackedJob.scalars.offset, map(addressof, map(self._scalars.get, map(id, inputs.scalars))))
+        self._write(PackedJob.scalars.offset, [*map(addresses.get, keys)])
         self._write(PackedJob.skip.offset, [0 if skip is None else skip.data_ptr() for skip in inputs.skips])
         self._write(PackedJob.noise_key.offset, inputs.noise_keys)
 
@@ -148,10 +149,9 @@ def _address(name: str, tensor: Tensor, size: int, dtypes: tuple[torch.dtype, ..
 
 
 def address_of(name: str, tensor: Tensor) -> int:
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.itemsize:
+    if not has_memory(tensor):
         raise RuntimeError(
             f"A {name} of shape {tuple(tensor.shape)} has no memory of its own: it was freed, or it is a tensor "
             "subclass that wraps others. For a subclass, use backend='torch'."
         )
-    return address
+    return tensor.data_ptr()

@@ -10,7 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frugal_opt.backends.job import BackendUnavailableError, Direction, Inputs, Job, Signature, Sums, product_jobs
+from frugal_opt.backends.job import (
+    BackendUnavailableError,
+    Direction,
+    Inputs,
+    Job,
+    Signature,
+    Sums,
+    has_memory,
+    product_jobs,
+)
 from frugal_opt.specs.view import View
 
 from .packed_scalars import packed
@@ -29,6 +38,7 @@ _OLDEST_NVIDIA = (8, 0)
 
 class _Layout(NamedTuple):
     request: tuple[object, ...]  # the fields of a `Request` that describe the tensors
+    device: torch.device
     weight: int
     others: dict[str, int]  # the addresses of state and buffers
 
@@ -68,15 +78,15 @@ def unsupported(signature: Signature) -> str | None:
 
 def step(jobs: list[Job]) -> None:
     if jobs:
-        repeater(jobs)(Inputs.of(jobs))
+        repeater([*map(pack, jobs)])(Inputs.of(jobs))
 
 
-def can_repeat(job: Job) -> bool:
-    return True
+def pack(job: Job) -> _Layout:
+    return _layout(job, {})
 
 
-def repeater(jobs: list[Job]) -> Callable[[Inputs], None]:
-    device, layouts = jobs[0].weight.device, [_layout(job, {}) for job in jobs]
+def repeater(layouts: list[_Layout]) -> Callable[[Inputs], None]:
+    device = layouts[0].device
 
     @functools.lru_cache(maxsize=1)
     def planned(setting: tuple[str, bool], misaligned: tuple[int, ...]) -> tuple[list[_Entry], list[_Wave]]:
@@ -135,8 +145,8 @@ def _setting(device: torch.device) -> tuple[str, bool]:
 
 
 def _address_of(tensor: Tensor) -> int:
-    if address := tensor.data_ptr():
-        return address
+    if has_memory(tensor):
+        return tensor.data_ptr()
     raise BackendUnavailableError(
         f"The triton backend needs tensors that own their memory, and got a {type(tensor).__name__} on "
         f"{tensor.device}. Use backend='torch'."
@@ -149,6 +159,7 @@ def _layout(job: Job, buffers: dict[str, Tensor | None]) -> _Layout:
     dtypes = weight.dtype, grad.dtype, tuple([None if tensor is None else tensor.dtype for tensor in state.values()])
     return _Layout(
         (job.rule, job.view, job.moment_start, weight.shape, weight.stride(), grad.stride(), *dtypes),
+        weight.device,
         _address_of(weight),
         {name: tensor.data_ptr() for name, tensor in (state | buffers).items() if tensor is not None},
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 from frugal_opt.specs.rule import UpdateRule
 from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import Triple, View
+
+# Only an address below this can be a mere offset into memory that was freed.
+LOW_ADDRESSES = 2**40
 
 
 @dataclass(slots=True)
@@ -41,6 +44,12 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, jobs: list[Job]) -> "Inputs":
         return cls(*([getattr(job, name) for job in jobs] for name in ("grad", "scalars", "noise_key", "skip")))
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False once it was freed, and for a subclass that only wraps other tensors."""
+    address = tensor.data_ptr()
+    return address >= LOW_ADDRESSES or address != tensor.storage_offset() * tensor.itemsize
 
 
 def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job]:
@@ -93,11 +102,11 @@ class Backend(Protocol):
     def step(self, jobs: list[Job]) -> None:
         """Project, update and apply, for jobs that need nothing from other shards."""
 
-    def can_repeat(self, job: Job) -> bool:
-        """Whether `repeater` takes this job."""
+    def pack(self, job: Job) -> Any:
+        """All of a job but its `Inputs`, or None if it cannot be kept. That keeps none of its tensors alive."""
 
-    def repeater(self, jobs: list[Job]) -> Callable[[Inputs], None]:
-        """`step` for these weights and states, as long as they stay where they are. It keeps none of them alive."""
+    def repeater(self, packed: list[Any]) -> Callable[[Inputs], None]:
+        """`step` for packed jobs, as long as their weights and states stay where they are."""
 
     def project(self, job: Job) -> Sums:
         """The first pass alone."""

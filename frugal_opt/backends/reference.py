@@ -39,12 +39,8 @@ def unsupported(signature: Signature) -> str | None:
     return None
 
 
-def can_repeat(job: Job) -> bool:
-    return False
-
-
-def repeater(jobs: list[Job]) -> None:
-    """Only stands in for a backend that was given up, whose repeaters are never called."""
+def pack(job: Job) -> None:
+    return None
 
 
 def step(jobs: list[Job]) -> None:

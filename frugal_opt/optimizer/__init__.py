@@ -121,11 +121,23 @@ class PartitionedOptimizer(Optimizer):
     def _group_of(self, module: nn.Module) -> Group:
         return intake.group_of(module, self._roster.module_findings)
 
-    @functools.cached_property
+    @property
     def _roster(self) -> Roster:
-        weak, cls = weakref.proxy(self), type(self)
-        role, options = functools.partial(cls._role, weak), functools.partial(cls._options_for, weak)
-        return Roster(weak, Choices(role, options, self._allowed))
+        """Lightning's wrapper inherits this, and shares the roster of the optimizer whose state it shows."""
+        inner = wrappers.unwrap(self)
+        if inner is not self and isinstance(inner, PartitionedOptimizer) and inner.state is self.state:
+            return inner._roster
+        roster = vars(self).get("_own_roster")
+        if roster is None or roster.owner() is not self:  # other wrappers copy the attributes
+            weak, cls = weakref.proxy(self), type(self)
+            role, options = functools.partial(cls._role, weak), functools.partial(cls._options_for, weak)
+            roster = self._own_roster = Roster(self, Choices(role, options, self._allowed))
+        return roster
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state" and "_own_roster" in vars(self):  # the records would keep the old one alive
+            self._own_roster.forget_records()
+        super().__setattr__(name, value)
 
     def _set_up(self, params: Params, own: dict[str, Any], common: CommonOptions) -> None:
         wrappers.refuse_zero_redundancy()

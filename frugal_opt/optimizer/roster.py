@@ -3,6 +3,7 @@
 import functools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -45,11 +46,11 @@ class Lineup(NamedTuple):
 class Roster:
     """It derives each record once, and again only when an option, a tensor or a block window has changed.
 
-    It is never pickled. `optimizer` is a weak proxy, so that deleting an optimizer frees its state at once.
+    It is never pickled. It refers to its optimizer weakly, so that deleting that frees its state at once.
     """
 
     def __init__(self, optimizer: Optimizer, choices: Choices) -> None:
-        self._optimizer, self._choices = optimizer, choices
+        self.owner, self._optimizer, self._choices = weakref.ref(optimizer), weakref.proxy(optimizer), choices
         self._lineup = Lineup([], [])
         self._marks: object = None
         # The rate may lie on a GPU, so it is left out. Each step reads it anew.
@@ -100,7 +101,7 @@ class Roster:
         if self._marks is None:
             lineup = self.preview(self.groups, self._optimizer.state)
             if not self._optimizer.state:  # kept records would keep alive the parameters that a wrapper swaps out
-                self._lineup = Lineup([], [])
+                self.forget_records()
                 return lineup
             earlier = {id(record.param): record for record in self._lineup.records}
             for record in lineup.records:
@@ -133,6 +134,8 @@ class Roster:
                 if before and group.get("blocks") != dict(zip(self._option_names, before, strict=True)).get("blocks"):
                     layout.lay_out(self.groups)
                 self._checked_options[number] = self._read_options(group)
+            elif Tensor in map(type, group.get("betas", ())):  # they may have been changed in place
+                self._marks = None
 
     def notice_replaced_parameters(self) -> None:
         """Wrappers swap a group's parameters, and users resize them. Roles then have to be inferred again."""
@@ -249,10 +252,14 @@ class Roster:
         if self._is_thawed or any(map(intake.awaits_layout, groups)):
             self._freeze_again(self.records)
 
+    def forget_records(self) -> None:
+        self._lineup, self._marks = Lineup([], []), None
+
     def replace(self, groups: list[Group], states: States) -> None:
         """Goes on from other options and states, which `preview` has shown to fit."""
         turns.thaw(self.groups)
-        self._is_thawed, self._lineup, self._marks = False, Lineup([], []), None
+        self._is_thawed = False
+        self.forget_records()
         self._optimizer.state.clear()
         self._optimizer.state.update(states)
         checkpoint.replace_options(self.groups, groups)

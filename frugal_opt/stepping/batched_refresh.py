@@ -120,7 +120,7 @@ class _Batch:
 
         outcome = _Outcome(is_done)
         for place, record in enumerate(self.records):
-            record.preparation.age.value, record.unconfirmed = 1, _Unconfirmed(outcome, place)
+            record.preparation.subspace_age.value, record.unconfirmed = 1, _Unconfirmed(outcome, place)
 
     def _pull(self, basis: Tensor) -> Task[Tensor]:
         """A multiple of G^T G P, whole on every shard. G P is scaled to 1 in between, so that no square overflows."""

@@ -28,15 +28,18 @@ class Fingerprint:
         weights, placements = self._params, None
         try:
             grads = [*map(_grad, weights)]
-            values = [*chain.from_iterable(map(dict.values, map(states.get, weights)))]
+            own = [*map(states.get, weights)]
+            values = [*chain.from_iterable(map(dict.values, own))]
+            # Another view of the same memory is another object.
+            entries = [*chain.from_iterable(own), *map(id, large := [*compress(values, self._is_sized)])]
             if self._is_sharded:
                 placements = [getattr(grad, "placements", None) for grad in grads]
-                weights, grads, values = ([*map(sharding.local, tensors)] for tensors in (weights, grads, values))
-            strides = all(map(Tensor.is_contiguous, weights + grads)) or [*map(Tensor.stride, weights + grads)]
-            places = [
-                *map(Tensor.data_ptr, weights + values),
-                *map(_size, chain(grads, compress(values, self._is_sized))),
-            ]
-            return places, strides, placements, [*map(_dtype, grads)], any(map(Tensor.is_neg, grads))
+                weights, grads, values, large = (
+                    [*map(sharding.local, each)] for each in (weights, grads, values, large)
+                )
+            both = weights + grads
+            strides = all(map(Tensor.is_contiguous, both)) or [*map(Tensor.stride, both)]
+            places = [*map(Tensor.data_ptr, weights + values), *map(_size, grads + large)]
+            return entries, places, strides, placements, [*map(_dtype, grads)], any(map(Tensor.is_neg, grads))
         except (AttributeError, TypeError, RuntimeError):  # no state, a number in it, or a sparse gradient
             return object()

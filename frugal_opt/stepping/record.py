@@ -17,7 +17,7 @@ from frugal_opt.projections import PROJECTIONS
 from frugal_opt.projections.traits import Projection
 from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
-from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.fingerprint import Fingerprint
@@ -42,7 +42,8 @@ class Preparation:
     backend: backends.Route
     step: counters.Cell
     moment_step: counters.Cell
-    age: counters.Cell | None  # of the subspace
+    subspace_age: counters.Cell | None
+    packed: Any  # the backend's form of the job, unless that has to be made anew at each step
 
 
 @dataclass(slots=True, eq=False)
@@ -103,8 +104,7 @@ class ParameterRecord:
         summed = (*self.low_axes, *self.subset_axes, *([ROWS] if self.plan.rule.sign_tolerance else []))
         return any(self.shard.groups[axis] for axis in summed)
 
-    @property
-    def works_on_copies(self) -> bool:
+    def _works_on_copies(self) -> bool:
         """For 8-bit state, a share of the subspace, and a gradient that is negated or placed unlike its weight."""
         cuts_subspace = any(self.shard.groups[SUBSPACE_AXES[name]] for name in SUBSPACE_AXES.keys() & self.plan.tensors)
         grad: Any = self.param.grad
@@ -116,13 +116,16 @@ class ParameterRecord:
 
     def prepare(self) -> None:
         """Follows the checks and the allocation of the state."""
-        backend, state = self.backend().name if self.plan.moves else "torch", self.state
+        name, state = self.backend().name if self.plan.moves else "torch", self.state
+        backend = backends.route(name, self.options.step.backend, local(self.param).device)
+        is_simple = not (self._works_on_copies() or self.needs_reduction or 0 in self.shard.view.shape)
         self.preparation = Preparation(
             Fingerprint([self.param], self.states),
-            backends.route(backend, self.options.step.backend, local(self.param).device),
+            backend,
             counters.cell_of(state["step"]),
             counters.cell_of(state["moment_step"]),
             counters.cell_of(state["subspace_age"]) if self.plan.rule.rank else None,
+            backend.call("pack", self.job(sharding.local_grad(self.param), NO_SCALARS)) if is_simple else None,
         )
 
     def job(self, grad: Tensor, scalars: StepScalars, noise_key: int = 0, skip: Tensor | None = None) -> Job:
@@ -165,7 +168,7 @@ class ParameterRecord:
 
     def copy_of(self, name: str, value: Any) -> Tensor:
         if name in self.plan.counters:
-            return counters.new(value)
+            return counters.new(counters.before_cast(value, getattr(self.preparation, name, None)))
         tensor = sharding.allocate(self.param, self.plan.tensors[name], self.plan.view)
         sharding.copy_into(tensor, value.detach())
         return tensor

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from frugal_opt.backends import reference
 from frugal_opt.backends.job import Inputs, Job, Sums
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
+from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import COLUMNS, ROWS
 from frugal_opt.stepping import batched_refresh, counters, refresh, turns
 from frugal_opt.stepping.coefficients import scalars_for
@@ -27,29 +28,26 @@ class Squad:
     """Prepared records that step together. Their jobs are packed once, and serve while the fingerprint holds."""
 
     def __init__(self, records: list[ParameterRecord]) -> None:
-        params = [record.param for record in records]
-        self.fingerprint = Fingerprint(params, records[0].states)
-        # Places in `records`, by the way in which they are stepped.
-        repeated: dict[backends.Route, dict[int, Job]] = defaultdict(dict)
-        self._others: list[int] = []
+        self.fingerprint = Fingerprint([record.param for record in records], records[0].states)
+        packed: dict[backends.Route, dict[int, Any]] = defaultdict(dict)
+        others = []
         for place, record in enumerate(records):
-            if not record.plan.moves:
-                continue
-            is_simple = not (record.works_on_copies or record.needs_reduction or 0 in record.shard.view.shape)
-            job = record.job(sharding.local_grad(record.param), NO_SCALARS) if is_simple else None
-            if job and record.preparation.backend.call("can_repeat", job):
-                repeated[record.preparation.backend][place] = job
-            else:
-                self._others.append(place)
-        self._order = [place for jobs in repeated.values() for place in jobs] + self._others
-        is_plain = not self._others and not any(map(sharding.is_sharded, params))
-        self._grad_of = attrgetter("grad") if is_plain else sharding.local_grad
-        self._params = [params[place] for place in self._order]
+            if record.preparation.packed:
+                packed[record.preparation.backend][place] = record.preparation.packed
+            elif record.plan.moves:
+                others.append(place)
         self._repeaters = [
-            (backend, len(jobs), backend.call("repeater", list(jobs.values()))) for backend, jobs in repeated.items()
+            (route, len(jobs), backends.load(route.backend).repeater([*jobs.values()]))
+            for route, jobs in packed.items()
         ]
-        self._noisy = [at for at, place in enumerate(self._order) if records[place].plan.is_noisy]
-        self._backends = dict.fromkeys(records[place].preparation.backend for place in self._order)
+        # The places in `records` of those that move: each repeater's, and then the others.
+        self._order = [place for jobs in packed.values() for place in jobs] + others
+        moving = [records[place] for place in self._order]
+        self._params = [record.param for record in moving]
+        is_plain = not others and not any(map(sharding.is_sharded, self._params))
+        self._grad_of = attrgetter("grad") if is_plain else sharding.local_grad
+        self._noisy = [at for at, record in enumerate(moving) if record.plan.is_noisy]
+        self._backends = dict.fromkeys(record.preparation.backend for record in moving)
 
     def step(self, records: list[ParameterRecord]) -> None:
         """Takes the same parameters' records, whose options may have changed."""
@@ -70,7 +68,7 @@ class Squad:
             one_by_one = functools.partial(_step_one_by_one, moving[start : start + count], own)
             backend.attempt(functools.partial(repeat, own), instead=one_by_one)
             start += count
-        if self._others:
+        if start < len(moving):
             _step_one_by_one(moving[start:], inputs.between(start, len(moving)))
         torch.autograd.graph.increment_version(self._params)
         for backend in self._backends:
@@ -81,12 +79,12 @@ def _refresh(records: list[ParameterRecord]) -> None:
     together: list[tuple[ParameterRecord, Tensor]] = []
     alone: list[tuple[ParameterRecord, Tensor]] = []
     for record in records:
-        age = record.preparation.age
+        age = record.preparation.subspace_age
         if age is None:
             continue
         if record.unconfirmed:
             batched_refresh.confirm(record)
-        steps, gap = age.value, record.options.step.update_gap
+        steps, gap = age.value // 1, record.options.step.update_gap
         if 0 < steps < gap:
             age.value = steps + 1
             continue
@@ -103,19 +101,22 @@ def _count_step(records: list[ParameterRecord]) -> list[StepScalars]:
     """Returns each one's scalars. Parameters of one group and role share theirs, if their counts agree."""
     scalars: list[StepScalars] = []
     shared: dict[tuple[int, float, float], StepScalars] = {}
+    options, last_step, last_moment_step = None, 0.0, 0.0
     for record in records:
         known = record.preparation
-        step, moment_step = known.step.value + 1, known.moment_step.value + 1
-        if moment_step != step or step == 1:
-            step, moment_step = _follow_edits(record, step, moment_step)
+        step, moment_step = known.step.value // 1 + 1, known.moment_step.value // 1 + 1  # a loop may have scaled them
+        if moment_step != step or step <= 1:
+            step, moment_step = _follow_edits(record, max(step, 1), max(moment_step, 1))
         if step <= counters.LARGEST_IN_FLOAT32:
             known.step.value, known.moment_step.value = step, moment_step
         else:
             counters.write(record.state, "step", int(step))
             counters.write(record.state, "moment_step", int(moment_step))
-        found = shared.get(key := (id(record.options), step, moment_step))
-        if found is None:
-            found = shared[key] = scalars_for(record.options, float(record.group["lr"]), int(step), int(moment_step))
+        if record.options is not options or step != last_step or moment_step != last_moment_step:
+            options, last_step, last_moment_step = record.options, step, moment_step
+            if (key := (id(options), step, moment_step)) not in shared:
+                shared[key] = scalars_for(options, float(record.group["lr"]), int(step), int(moment_step))
+            found = shared[key]
         scalars.append(found)
     return scalars
 

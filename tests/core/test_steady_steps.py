@@ -1,5 +1,6 @@
 """Records and packed jobs are kept from step to step, so whatever changes behind their back must be noticed."""
 
+import collections
 import copy
 import gc
 import pickle
@@ -7,7 +8,8 @@ import weakref
 
 import pytest
 import torch
-from core.support import assert_same, noise, parameter, snapshot, through_disk, train, weights_of
+from core.support import assert_same, give_gradients, noise, parameter, snapshot, through_disk, train, weights_of
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import frugal_opt
 from benchmarks import host_cost
@@ -46,7 +48,18 @@ def negate_gradient_lazily(param, state):
     param.grad = torch._neg_view(-param.grad)
 
 
+def swap_the_places_of_two_entries(param, state):
+    basis = state.pop("basis")
+    state["basis"] = basis
+
+
+def make_a_count_fractional(param, state):
+    state["step"].add_(0.5)
+
+
 CHANGES = [
+    swap_the_places_of_two_entries,
+    make_a_count_fractional,
     move_weight,
     transpose_weight_in_its_memory,
     replace_moment,
@@ -69,6 +82,92 @@ def test_a_tensor_that_moves_between_steps_is_followed(change, backend):
         optimizer.step()
     torch.testing.assert_close(*(snapshot(optimizer)["state"] for _, optimizer in runs))
     torch.testing.assert_close(*(params for params, _ in runs))
+
+
+def test_another_view_of_a_moment_is_followed():
+    runs = [lean((32, 32), rank=32, update_gap=9) for _ in range(2)]
+    for ((param,), optimizer), lay_out in zip(runs, (torch.Tensor.contiguous, lambda view: view), strict=True):
+        state = train(optimizer, 3).state[param]
+        state["exp_avg"] = lay_out(state["exp_avg"].T)
+        optimizer.step()
+    assert_same(*(params for params, _ in runs))
+
+
+def test_betas_that_are_tensors_are_read_at_each_step():
+    tensors, numbers = lean(betas=(torch.tensor(0.5), torch.tensor(0.75)))[1], lean(betas=(0.5, 0.75))[1]
+    for optimizer in (tensors, numbers):
+        train(optimizer, 3)
+    tensors.defaults["betas"][0].fill_(0.25)
+    for group in numbers.param_groups:
+        group["betas"] = (0.25, 0.75)
+    assert_same(weights_of(train(tensors, 5, 3)), weights_of(train(numbers, 5, 3)))
+
+
+def test_counts_survive_a_cast_of_all_state_at_each_step():
+    (param,), optimizer = lean((40, 32), dtype=torch.bfloat16, update_gap=1000)
+    state = train(optimizer, 1).state[param]
+    state["step"].fill_(255)
+    for _ in range(6):
+        train(optimizer, 1)
+        state.update({name: value.to(param.dtype) for name, value in state.items()})
+    assert train(optimizer, 1).state[param]["step"] == 262
+
+
+def test_a_freed_gradient_inside_a_buffer_raises():
+    (param,), optimizer = lean((40, 32))
+    train(optimizer, 2)
+    param.grad = torch.ones(41, 32)[1:]
+    param.grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory of its own"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_fake_tensors_are_stepped():
+    with FakeTensorMode():
+        param = torch.nn.Parameter(torch.zeros(40, 32))
+        param.grad, optimizer = torch.ones(40, 32), frugal_opt.AdamSN([param], backend="torch")
+        optimizer.step()
+        optimizer.step()
+    assert optimizer.state[param]["step"] == 2
+
+
+def test_a_block_method_goes_on_after_a_first_step_in_inference_mode():
+    optimizer = frugal_opt.BAdam([parameter(40, 32), parameter(40, 32)], update_gap=2)
+    give_gradients(optimizer, 0)
+    with torch.inference_mode():
+        optimizer.step()
+    assert train(optimizer, 6, 1).param_groups[0]["block_turn"] == 3
+
+
+def test_wrappers_share_the_roster_or_get_a_live_one():
+    params, optimizer = lean((40, 32))
+    train(optimizer, 3)
+    params[0].grad = torch.zeros(40, 32)
+    optimizer.step()
+    wrapper, heir = (object.__new__(type(optimizer)) for _ in range(2))
+    vars(wrapper).update(vars(optimizer), optimizer=optimizer, _own_roster=None)
+    assert wrapper.state_dict()["state"][0]["subspace_age"] == 4
+    vars(heir).update(vars(optimizer))
+    del optimizer, wrapper
+    assert train(heir, 5, 4).state[params[0]]["step"] == 5
+
+
+def test_a_state_that_is_assigned_frees_the_old_one():
+    params, optimizer = lean()
+    old = weakref.ref(train(optimizer, 3).state[params[0]]["basis"])
+    optimizer.state = collections.defaultdict(dict)
+    assert old() is None
+    assert train(optimizer, 1).state[params[0]]["step"] == 1
+
+
+def test_gradients_that_come_and_go_pack_no_job_again(monkeypatch):
+    params, optimizer = lean()
+    train(optimizer, 2)
+    monkeypatch.setattr("frugal_opt.kernels.cpu_backend.pack", None)
+    params[0].grad = None
+    optimizer.step()
+    assert [int(optimizer.state[param]["step"]) for param in params] == [2, 3, 3, 3]
 
 
 def test_a_smaller_tensor_at_the_same_address_raises():

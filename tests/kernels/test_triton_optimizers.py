@@ -176,6 +176,16 @@ def test_auto_then_warns_once_and_takes_the_same_steps():
 
 
 @pytest.mark.usefixtures("auto_takes_triton")
+def test_auto_goes_on_where_a_tensor_has_no_memory_of_its_own(monkeypatch):
+    monkeypatch.setattr(triton_backend, "has_memory", lambda tensor: False)
+    ours, theirs = new_model(), new_model()
+    with pytest.warns(RuntimeWarning, match="own their memory"):
+        train(ours, frugal_opt.LeanAdamW(ours), range(3))
+    train(theirs, frugal_opt.LeanAdamW(theirs, backend="torch"), range(3))
+    assert torch.equal(weights_of(ours), weights_of(theirs))
+
+
+@pytest.mark.usefixtures("auto_takes_triton")
 def test_a_rule_with_no_kernel_is_described_under_auto_and_refused_by_name():
     model = new_model()
     assert "both sides" in str(frugal_opt.describe(frugal_opt.GaLore(model, side="both")))
