@@ -75,21 +75,31 @@ def backward_pass(params: list[Any]) -> Callable[[], None]:
     return run
 
 
+def stepping_pass(max_grad_norm: float | None) -> Callable[[], object]:
+    params = parameters(TINY)
+    optimizer, run = frugal_opt.LeanAdamW(params, update_gap=10**9), backward_pass(params)
+    frugal_opt.step_in_backward(optimizer, max_grad_norm)
+    return lambda: (run(), optimizer.step())
+
+
 def time_tiny_steps(samples: int) -> dict[str, float]:
-    """Medians over rounds in which all take turns, on one thread."""
-    fused = torch.optim.AdamW(parameters(TINY), fused=True)
-    ordinary, early = (frugal_opt.LeanAdamW(parameters(TINY), update_gap=10**9) for _ in range(2))
-    bare, hooked = backward_pass(parameters(TINY)), backward_pass(early.param_groups[0]["params"])
-    frugal_opt.step_in_backward(early, max_grad_norm=1.0)
-    calls = fused.step, ordinary.step, bare, lambda: (hooked(), early.step())
+    """On one thread, as medians over rounds in which the two sides take turns."""
+
+    def rounds(*calls: Any) -> list[list[float]]:
+        return [[*map(seconds, calls)] for _ in range(samples + 3)][3:]
+
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    rounds = [[*map(seconds, calls)] for _ in range(samples + 2)][2:]
+    ordinary, fused = (
+        frugal_opt.LeanAdamW(parameters(TINY), update_gap=10**9),
+        torch.optim.AdamW(parameters(TINY), fused=True),
+    )
+    ratios = {"step": [ours / theirs for ours, theirs in rounds(ordinary.step, fused.step)]}
+    for key, max_grad_norm in (("backward", None), ("clipped", 1.0)):
+        passes = backward_pass(parameters(TINY)), stepping_pass(max_grad_norm)
+        ratios[key] = [(both - bare) / ours for ours, bare, both in rounds(ordinary.step, *passes)]
     torch.set_num_threads(threads)
-    return {
-        "step": statistics.median(ours / theirs for theirs, ours, _, _ in rounds),
-        "backward": statistics.median((both - alone) / ours for _, ours, alone, both in rounds),
-    }
+    return {key: statistics.median(values) for key, values in ratios.items()}
 
 
 def time_whole_steps(rounds: int) -> dict[str, float]:

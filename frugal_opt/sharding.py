@@ -37,7 +37,7 @@ def local(tensor: Any) -> Tensor:
 def local_grad(param: Any) -> Tensor:
     grad = param.grad
     if type(grad) in _PLAIN:
-        return grad.resolve_neg()  # a kernel reads the memory, and would miss a lazy minus
+        return grad.resolve_neg() if grad.is_neg() else grad  # a kernel reads memory, and would miss a lazy minus
     if is_sharded(grad) and grad.placements != param.placements:  # sequence parallelism leaves partial sums
         grad = grad.redistribute(placements=param.placements)
         return getattr(local(grad), "wait", lambda: local(grad))()

@@ -43,7 +43,8 @@ TARGETS = {
 # What benchmarks/host_cost.py measures of LeanAdamW, each with its limit if it has one.
 HOST_COSTS = {
     "step": ("An ordinary step on 219 tiny tensors, over fused AdamW's", 1.25),
-    "backward": ("What stepping in backward adds there, with clipping, over an ordinary step", 2),
+    "backward": ("What stepping in backward adds to a pass there, over an ordinary step", 2),
+    "clipped": ("The same with `max_grad_norm`, over an ordinary step that clips nothing", 2),
     "further": ("torch calls in a refresh step, for each further matrix of a shape", 4),
     "calls": ("torch calls in a refresh step at `{shapes}`", None),
     "waits": ("Waits for the device in it", 0),

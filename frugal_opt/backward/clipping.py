@@ -85,7 +85,7 @@ class Clipper:
             factors = torch.minimum(caps[_index(places, norms.device)] / norms, scale)
         distinct = {*factors.tolist()} if norms.is_cpu else ()
         if distinct != {1}:
-            grads = [sharding.local(record.param.grad) for record in records]
+            grads = [*map(sharding.local, map(attrgetter("param.grad"), records))]
             torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
 
     @torch.no_grad()

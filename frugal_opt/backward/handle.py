@@ -156,8 +156,9 @@ class BackwardHandle:
     def _open_step(self) -> None:
         params, self._complaint = self._params(), None
         self._stepper.open_step()
-        self._unchecked += self._stepper.watch(params)
-        self._stepper.keep_only(params)
+        if [*map(id, params)] != [*map(id, self._stepper.params)]:
+            self._unchecked += self._stepper.watch(params)
+            self._stepper.keep_only(params)
         # Ahead of the pass, since FSDP2 calls hooks on a stream of its own, which other hooks would not wait for.
         if params and not any(param.is_meta for param in params):
             self._clipper.open(params)

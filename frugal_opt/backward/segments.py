@@ -58,8 +58,12 @@ def reads_of(node: Any) -> Iterable[Tensor]:
     return _pending.get(node, ()) if isinstance(node, torch.autograd.function.BackwardCFunction) else ()
 
 
+def are_open() -> bool:
+    return bool(_pending or _also_outside)
+
+
 def expects_more(param: Tensor) -> bool:
-    return id(param) in _also_outside or (bool(_pending) and any(param in reads for reads in list(_pending.values())))
+    return id(param) in _also_outside or any(param in reads for reads in list(_pending.values()))
 
 
 def forget(ids: Iterable[int]) -> None:

@@ -5,6 +5,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class Stepper:
         self._hooks: dict[int, RemovableHandle] = {}
         self.params: list[Tensor] = []
         self._records: list[ParameterRecord] = []
-        self._seats: dict[int, tuple[ParameterRecord, Bucket]] = {}
+        self._seats: dict[int, tuple[ParameterRecord, Bucket, int, torch.device | None]] = {}
         self._buckets: list[Bucket] = []
         self._seated_for: object = None
         self.open_step()
@@ -95,7 +96,7 @@ class Stepper:
         self._stepped: set[int] = set()
         self._held: set[int] = set()
         self._graph_tasks: set[int] = set()
-        self._pass_is_over = False
+        self._pass_is_over = self._has_segments = False
         segments.forget(self._hooks)
         for bucket in self._buckets:
             bucket.restart()
@@ -112,16 +113,16 @@ class Stepper:
             if param.grad is None or not self._is_last_pass():
                 return
             self.await_end_of_pass()
-            if key in self._held or segments.expects_more(param):
+            if key in self._held or ((self._has_segments or not self._taken) and segments.expects_more(param)):
                 self._held.add(key)
                 return
             if not self._taken:
                 self._begin_pass()
             if seat := self._seats.get(key):
-                record, bucket = seat
+                record, bucket, size, device = seat
                 self._taken.add(key)
-                stream = None if param.is_cpu else torch.accelerator.current_stream(param.device)
-                for records in bucket.add(record, param.nbytes, stream):
+                stream = device and torch.accelerator.current_stream(device)
+                for records in bucket.add(record, size, stream):
                     self._step_early(records)
                 if key in fsdp.ends_of_layer:
                     for alike in [bucket for bucket in self._buckets if bucket.stream == stream]:
@@ -129,11 +130,15 @@ class Stepper:
 
     def _begin_pass(self) -> None:
         self._before_pass()
+        self._has_segments = segments.are_open() or len(self._graph_tasks) > 1
         self._records, self._rates, self._pass_is_over = self._roster.records, self._read_rates(), False
         params = [record.param for record in self._records]
-        if self._seated_for != (marks := (self._records, [(param.requires_grad, param.device) for param in params])):
+        if self._seated_for != (marks := (self._records, [*map(attrgetter("requires_grad", "device"), params)])):
             buckets = buckets_for(self._records)
-            self._seats = dict(zip(map(id, params), zip(self._records, buckets, strict=True), strict=True))
+            self._seats = {
+                id(param): (record, bucket, param.nbytes, None if param.is_cpu else param.device)
+                for param, record, bucket in zip(params, self._records, buckets, strict=True)
+            }
             self._seated_for, self._buckets = marks, [*dict.fromkeys(buckets)]
         self._clipper.open(params)
 
@@ -147,7 +152,7 @@ class Stepper:
             self._step(records)
             params = [record.param for record in records]
             self._stepped.update(map(id, params))
-            if params[0].is_cpu and max(param.nbytes for param in params) >= 2**20 and (trim := _malloc_trim()):
+            if params[0].is_cpu and max(map(attrgetter("nbytes"), params)) >= 2**20 and (trim := _malloc_trim()):
                 trim(0)
 
     def _step(self, records: list[ParameterRecord]) -> None:

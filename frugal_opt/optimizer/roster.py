@@ -208,6 +208,8 @@ class Roster:
         self.allocate(unready)
         for record in unready:
             record.prepare()
+        if self._marks is None:  # the first step's records were not kept, and the next ones take over from them
+            self._lineup.records.extend(unready)
         return True
 
     def finish_step(self) -> None:

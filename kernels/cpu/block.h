@@ -115,7 +115,10 @@ struct Block {
         if (rank) update_moments(count);
         if (rules.subsets != Subsets::rows) return;
         float* const second = reinterpret_cast<float*>(job.subset_sq.data) + offset();
-        for (Index row = 0; row < count; ++row) step_size[row] = rules.row_step_size(squares[row], second[row]);
+        const Line<Storage::float32> seconds{reinterpret_cast<char*>(second)};
+        for_each_vector(count, [&](Index at, Index lanes) INLINE_LAMBDA {
+            store(step_size + at, rules.row_step_sizes(load(squares + at), seconds, at, lanes));
+        });
     }
 
     NOINLINE void update_moments(Index count) {

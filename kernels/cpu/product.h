@@ -27,7 +27,9 @@ struct Prefetcher {
     template <Storage storage>
     Prefetcher(const Matrix<storage>& matrix, const Box& box, Index turns) : row_stride(matrix.row_stride) {
         const Line<storage> line = matrix.line(box.row, box.column);
-        if (line.stride() != line.item_bytes() || box.rows <= 0 || box.columns <= 0) return;
+        // The processor follows a short run of whole rows by itself.
+        const bool is_short = row_stride > 0 && row_stride <= 4 * CACHE_LINE;
+        if (line.stride() != line.item_bytes() || box.rows <= 0 || box.columns <= 0 || is_short) return;
         const bool aligned = !((reinterpret_cast<uintptr_t>(line.data) | row_stride) % CACHE_LINE);
         row_bytes = round_up(box.columns * line.item_bytes(), CACHE_LINE) + (aligned ? 0 : CACHE_LINE);
         next = line.data;

@@ -52,10 +52,11 @@ struct Rules : Form, Scalars {
         if (storage == Storage::any || !(runs_as(forms) || ...)) body(Rules(*this));
     }
 
-    // Updates a row's second moment, and returns 1 / (sqrt(v) + eps).
-    INLINE float row_step_size(float squares, float& subset_sq) const {
-        subset_sq = subset_keep * subset_sq + weighted_subset_gain * squares;
-        return 1 / (subset_root_correction * __builtin_sqrtf(subset_sq) + eps);
+    // Updates some rows' second moments, and returns 1 / (sqrt(v) + eps).
+    INLINE Floats row_step_sizes(Floats squares, const Line<Storage::float32>& subset_sq, Index at, Index count) const {
+        const Floats second = subset_keep * subset_sq.read(at, count) + weighted_subset_gain * squares;
+        subset_sq.write(at, count, second);
+        return 1.0f / (subset_root_correction * square_root(second) + eps);
     }
 
     // Updates the moments, and returns `scale` times the state-full rule's direction.

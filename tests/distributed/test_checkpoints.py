@@ -72,13 +72,14 @@ def test_configure_trainer_prepares_a_sharded_load(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     scenarios.save("BAdam", tmp_path / "optimizer_0", steps=3, layout=None)
     trainer = transformers.Trainer(toy.Model(), transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True))
-    frugal_opt.configure_trainer(trainer, frugal_opt.BAdam)
-    trainer.optimizer, turns = toy.build("BAdam", trainer.model), []
+    turns = []
 
     def load(self, checkpoint):
         turns.append(self.optimizer.param_groups[0]["block_turn"])
 
     monkeypatch.setattr(transformers.Trainer, "_load_optimizer_and_scheduler", load)
+    frugal_opt.configure_trainer(trainer, frugal_opt.BAdam)
+    trainer.optimizer = toy.build("BAdam", trainer.model)
     trainer._load_optimizer_and_scheduler(str(tmp_path))
     assert turns == [1]
 

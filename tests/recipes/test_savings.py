@@ -87,7 +87,10 @@ def test_adamw_gives_embedding_and_head_a_multiple_of_the_rate(tied):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_stepping_in_backward_takes_the_same_steps_and_logs_the_true_norm(micro, tmp_path, memory_page, accumulation):
+def test_stepping_in_backward_takes_the_same_steps_and_logs_the_true_norm(
+    micro, tmp_path, memory_page, accumulation, bucket_bytes
+):
+    bucket_bytes(1024)
     settings = micro | {"optimizer": LEAN, "clip": 0, "steps": 3, "grad_accumulation": accumulation}
     pretrain(tmp_path / "usual", **settings)
     (summary,) = pretrain(tmp_path / "early", **settings, step_in_backward=True)

@@ -63,7 +63,8 @@ def test_the_table_names_every_optimizer_and_part(run):
         ("--shards 4", "state_bytes", 0.25),
     ],
 )
-def test_a_flag_scales_its_part(rows, flags, part, ratio):
+def test_a_flag_scales_its_part(rows, flags, part, ratio, bucket_bytes):
+    bucket_bytes(0)
     before, after = (rows("llama-tiny", *more)["PartitionedOptimizer"][part] for more in ([], flags.split()))
     assert after == round(before * ratio)
 
