@@ -106,7 +106,7 @@ def _is_read_in_place(job: Job) -> bool:
 
 
 def _as_matrices(job: Job, tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() else tensor.reshape(job.view.stored)
+    return tensor if tensor.ndim == 2 or tensor.is_contiguous() else tensor.reshape(job.view.stored)
 
 
 def _empty(*shape: int) -> Tensor:

@@ -79,7 +79,7 @@ class Table:
 
 
 def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | None] | None = None) -> Structure:
-    """All but the `Inputs`. `weight` and `grad` are contiguous, or have the shape `job.view.stored`.
+    """All but the `Inputs`. `weight` and `grad` are contiguous, matrices, or of the shape `job.view.stored`.
 
     `between` is for a single pass: the float32 tensors that the first writes or the second reads.
     """
@@ -129,7 +129,7 @@ def _state_sizes(job: Job) -> dict[str, int]:
 
 def _strided(name: str, tensor: Tensor, view: View) -> tuple[object, ...]:
     _, rows, columns = stored = view.stored
-    strides = (rows * columns, columns, 1) if tensor.is_contiguous() else tensor.stride()
+    strides = (rows * columns, columns, 1) if tensor.is_contiguous() else (0, *tensor.stride())[-3:]
     return (_address(name, tensor, math.prod(stored), DTYPES), tensor.dtype is torch.bfloat16), *strides
 
 

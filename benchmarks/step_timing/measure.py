@@ -148,7 +148,7 @@ def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwa
     our_svd = contender.svd and isinstance(optimizers[0], PartitionedOptimizer)
     if our_svd:  # any basis makes the same ordinary step
         set_option("projection", "random")
-    step()
+    first = watch.once(step)
     step()
     ordinary = watch.sample(step)
     if watch.device.type == "cuda":
@@ -158,8 +158,8 @@ def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwa
         set_option("projection", "svd")
     if gap and (svd or not our_svd):
         set_option(option, 1)
-        if contender.svd:
-            refreshing = summary([watch.once(step)])
+        if contender.svd:  # a peer keeps the gap that it began with, but its first step is a refresh
+            refreshing = summary([watch.once(step) if our_svd else first])
         else:
             step()
             refreshing = watch.sample(step, least=1)

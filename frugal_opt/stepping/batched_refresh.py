@@ -149,10 +149,10 @@ class _Batch:
         if rows <= most or self.shard.groups[COLUMNS]:  # every rank must ask for the same number of sums
             yield tensors, view
             return
-        for start in range(0, rows, most):
-            size, dim = min(most, rows - start), COLUMNS if view.transposed else ROWS
-            parts = [tensor.reshape(view.stored).narrow(dim, start, size) for tensor in tensors]
-            yield parts, view._replace(shape=(stack, size, columns))
+        dim = -1 if view.transposed else -2
+        parts = ((tensor if tensor.ndim == 2 else tensor.reshape(view.stored)).split(most, dim) for tensor in tensors)
+        for alike in zip(*parts, strict=True):
+            yield list(alike), view._replace(shape=(stack, alike[0].shape[dim], columns))
 
     def _multiply(self, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
         if not math.prod(view.shape):

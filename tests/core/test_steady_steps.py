@@ -283,8 +283,10 @@ def test_a_refresh_never_waits(in_backward):
     assert host_cost.count_refresh(host_cost.parameters([(40, 32)] * 3), in_backward)[1] == 0
 
 
-def test_a_further_matrix_adds_at_most_four_calls_to_a_refresh():
-    few, more = (host_cost.count_refresh(host_cost.parameters([(32, 32)] * count))[0] for count in (4, 12))
+@pytest.mark.parametrize("piece", [2**20, 1], ids=["whole", "in pieces"])
+def test_a_further_matrix_adds_at_most_four_calls_to_a_refresh(piece, monkeypatch):
+    monkeypatch.setitem(batched_refresh._PIECE, "cpu", piece)
+    few, more = (host_cost.count_refresh(host_cost.parameters([(32, 400)] * count))[0] for count in (4, 12))
     assert more - few <= 4 * 8
 
 
