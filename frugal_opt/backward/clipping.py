@@ -19,7 +19,7 @@ from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
 from frugal_opt.stepping import preparation
 from frugal_opt.stepping.record import ParameterRecord
 
-_CPU_PIECE, _TINY = 2**18, 2**11
+CPU_PIECE, _TINY = 2**18, 2**11
 
 
 class Clipper:
@@ -135,11 +135,11 @@ def _norms_of(grads: list[Tensor]) -> Tensor:
 
 def norm_of(tensor: Tensor) -> Tensor:
     """The 2-norm, in float32 or better. A GPU converts as it reads; a CPU would copy the whole tensor first."""
-    if tensor.is_cpu and tensor.numel() > _CPU_PIECE:
+    if tensor.is_cpu and tensor.numel() > CPU_PIECE:
         outermost = max(range(tensor.ndim), key=lambda dim: (tensor.shape[dim] > 1, tensor.stride(dim)))
-        length = max(1, _CPU_PIECE * tensor.shape[outermost] // tensor.numel())
+        length = max(1, CPU_PIECE * tensor.shape[outermost] // tensor.numel())
         pieces, dtype = tensor.split(length, outermost), arithmetic_dtype(tensor.dtype)
-        if tensor.dtype != dtype and pieces[0].numel() <= _CPU_PIECE:
+        if tensor.dtype != dtype and pieces[0].numel() <= CPU_PIECE:
             # One buffer for all: between the small results, glibc could not reuse the space of a copy for each.
             buffer = torch.empty_like(pieces[0], dtype=dtype)
             norms = [norm_of(buffer.narrow(outermost, 0, piece.shape[outermost]).copy_(piece)) for piece in pieces]

@@ -38,7 +38,7 @@ def write(state: dict[str, Any], name: str, count: int) -> None:
 
 
 def cell_of(count: Tensor) -> Cell:
-    """The count's own memory, which a step reads and writes ten times as fast as through torch."""
+    """The count's own memory, which a step reads and writes without a call into torch."""
     assert is_in_place(count)
     cell = (ctypes.c_float if count.dtype is torch.float32 else ctypes.c_double).from_address(count.data_ptr())
     vars(cell)["storage"] = count.untyped_storage()  # which keeps that memory alive

@@ -6,6 +6,7 @@ import torch
 
 from frugal_opt import backends
 from frugal_opt.backends.job import Signature
+from frugal_opt.backward import clipping
 from frugal_opt.plan import Plan, make_plan
 from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
@@ -15,7 +16,6 @@ from frugal_opt.stepping.record import ParameterRecord
 _FLOAT = 4
 _PIECE = {"cpu": 2**19, "cuda": 2**24}  # as in `view.pieces`
 _COMPILED_TILES = 2**18
-_NORM_PIECE = 2**18  # the gradient's norm is taken in float32, as in `clipping.norm_of`
 
 
 def _piece(record: ParameterRecord, workload: Workload) -> int:
@@ -39,7 +39,7 @@ def of_step(record: ParameterRecord, workload: Workload) -> int:
         pieces = 7 if record.param.dtype.itemsize == 2 else 3
         working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(record, workload)
     if workload.step_in_backward and workload.device == "cpu" and record.param.dtype.itemsize == 2:
-        working = max(working, _FLOAT * min(record.param.numel(), _NORM_PIECE))
+        working = max(working, _FLOAT * min(record.param.numel(), clipping.CPU_PIECE))  # the norm is taken in float32
     # 8-bit state is stepped as float32 copies. Quantising one takes two more, its codes, and pieces for the noise.
     quantized = [math.prod(plan.tensors[name].shape) for name in plan.quantized]
     largest = max(quantized, default=0)
