@@ -131,7 +131,7 @@ class Stepper:
     def _begin_pass(self) -> None:
         self._before_pass()
         self._has_segments = segments.are_open() or len(self._graph_tasks) > 1
-        self._records, self._rates, self._pass_is_over = self._roster.records, self._read_rates(), False
+        self._records, self._rates, self._pass_is_over = self._roster.begin_step(), self._read_rates(), False
         params = [record.param for record in self._records]
         if self._seated_for != (marks := (self._records, [*map(attrgetter("requires_grad", "device"), params)])):
             buckets = buckets_for(self._records)
@@ -188,7 +188,7 @@ class Stepper:
 
         Returns a complaint, if something has changed since the backward pass that should not have.
         """
-        records, rates, complaints = self._roster.records, self._read_rates(), []
+        records, rates, complaints = self._roster.begin_step(), self._read_rates(), []
         rest = [record for record in records if record.param.grad is not None]
         for record in [record for record in rest if id(record.param) in self._stepped]:
             complaints.append(_LATE_GRADIENT.format(label=record.label))

@@ -128,7 +128,7 @@ class PartitionedOptimizer(Optimizer):
         if inner is not self and isinstance(inner, PartitionedOptimizer) and inner.state is self.state:
             return inner._roster
         roster = vars(self).get("_own_roster")
-        if roster is None or roster.owner() is not self:  # other wrappers copy the attributes
+        if roster is None or not roster.belongs_to(self):  # other wrappers copy the attributes
             weak, cls = weakref.proxy(self), type(self)
             role, options = functools.partial(cls._role, weak), functools.partial(cls._options_for, weak)
             roster = self._own_roster = Roster(self, Choices(role, options, self._allowed))
@@ -198,7 +198,7 @@ class PartitionedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         roster = self._roster
-        roster.step([record for record in roster.records if record.param.grad is not None], may_be_dry_run=True)
+        roster.step_the_rest()
         roster.finish_step()
         return loss
 

@@ -25,7 +25,6 @@ from frugal_opt.stepping.step_loop import Squad
 
 States = dict[Tensor, dict[str, Any]]
 
-_shape, _dtype, _preparation = map(operator.attrgetter, ("shape", "dtype", "preparation"))
 # What a record is made from, of the keys that the optimizer itself keeps in a group.
 _NOTES = (*layout.LAYOUT_KEYS, "has_head", *turns.WINDOW_NOTES)
 
@@ -50,7 +49,7 @@ class Roster:
     """
 
     def __init__(self, optimizer: Optimizer, choices: Choices) -> None:
-        self.owner, self._optimizer, self._choices = weakref.ref(optimizer), weakref.proxy(optimizer), choices
+        self._optimizer, self._choices = weakref.proxy(optimizer), choices
         self._lineup = Lineup([], [])
         self._marks: object = None
         # The rate may lie on a GPU, so it is left out. Each step reads it anew.
@@ -64,6 +63,9 @@ class Roster:
         self._last_squads: dict[tuple[Any, ...], Squad] = {}
         self._was_dry_run = self._is_thawed = self._memory_is_checked = False
         self.on_new_parameters: Callable[[], None] | None = None
+
+    def belongs_to(self, optimizer: Optimizer) -> bool:
+        return self._optimizer is weakref.proxy(optimizer)  # an object has only one proxy
 
     @property
     def groups(self) -> list[Group]:
@@ -92,7 +94,7 @@ class Roster:
                 )
         return Lineup(records, turns.open_windows(records))
 
-    def _current(self) -> Lineup:
+    def _current(self, for_step: bool = False) -> Lineup:
         if self._marks != self._take_marks():
             self._marks = None
             self.notice_replaced_parameters()
@@ -100,7 +102,7 @@ class Roster:
         self._known = None  # a wrapper may swap parameters before the next group is added
         if self._marks is None:
             lineup = self.preview(self.groups, self._optimizer.state)
-            if not self._optimizer.state:  # kept records would keep alive the parameters that a wrapper swaps out
+            if not (for_step or self._optimizer.state):  # it would keep alive the parameters that a wrapper swaps out
                 self.forget_records()
                 return lineup
             earlier = {id(record.param): record for record in self._lineup.records}
@@ -117,11 +119,8 @@ class Roster:
         for group in self.groups:
             params = group["params"]
             notes = [[*note] if type(note) is list else note for note in map(group.get, _NOTES)]
-            marks += (
-                id(group),
-                notes,
-                [*map(id, params), *map(type, params), *map(_shape, params), *map(_dtype, params)],
-            )
+            marks += id(group), notes, [*map(id, params)], [*map(type, params)]
+            marks += [param.shape for param in params], [param.dtype for param in params]
         return marks
 
     def _notice_changed_options(self) -> None:
@@ -176,19 +175,27 @@ class Roster:
         for record in records:
             preparation.allocate(record)
 
+    def begin_step(self) -> list[ParameterRecord]:
+        """The records to give to `step`, which are kept even before there is any state. It may be called again."""
+        return self._current(for_step=True).records
+
+    def step_the_rest(self) -> None:
+        """Steps whatever has a gradient. If a backward pass has taken them all, it has also checked the records."""
+        if not self._squads or any(param.grad is not None for group in self.groups for param in group["params"]):
+            self.step([record for record in self.begin_step() if record.param.grad is not None], may_be_dry_run=True)
+
     @torch.no_grad()
     def step(self, records: list[ParameterRecord], may_be_dry_run: bool = False) -> None:
         """Steps any records that have gradients. `finish_step` follows once, after all of a step's records."""
         if not records:
             return
         preparation.refuse_capture()
-        squad = self._last_squads.get(key := tuple(map(_preparation, records)))
-        # The step's arithmetic is float32 even inside a user's autocast block.
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        squad = self._last_squads.get(key := tuple([record.preparation for record in records]))
+        with torch._C._DisableAutocast():  # the step's arithmetic is float32 even inside a user's autocast block
             if not (squad and squad.fingerprint.holds(self._optimizer.state)):
                 if not self._prepare(records, may_be_dry_run):
                     return
-                key, squad = tuple(map(_preparation, records)), Squad(records)
+                key, squad = tuple(record.preparation for record in records), Squad(records)
             squad.step(records)
         self._squads[key] = squad
 
@@ -198,7 +205,7 @@ class Roster:
         turns.reshape_state(unready)
         preparation.check(unready)
         if unready and not self._memory_is_checked:
-            intake.refuse_overlap(self._lineup.records or self.records)
+            intake.refuse_overlap(self._lineup.records)
             self._memory_is_checked = True
         if may_be_dry_run and preparation.is_dry_run(records):
             # With no block active, a checkpoint that torch broadcasts whole fits whichever block it has.
@@ -208,8 +215,6 @@ class Roster:
         self.allocate(unready)
         for record in unready:
             record.prepare()
-        if self._marks is None:  # the first step's records were not kept, and the next ones take over from them
-            self._lineup.records.extend(unready)
         return True
 
     def finish_step(self) -> None:
@@ -217,7 +222,7 @@ class Roster:
         has_stepped, was_dry_run = bool(self._squads), self._was_dry_run
         self._last_squads, self._squads = self._squads, {}
         self._was_dry_run = self._memory_is_checked = False
-        records, windows = self._lineup if self._marks else self._current()
+        records, windows = self._lineup
         if turns.freezes_blocks(self.groups):
             self._tend_frozen_blocks(records, was_dry_run and not has_stepped)
         if has_stepped and (moved := [window for window in windows if window.count_step()]):
@@ -225,6 +230,8 @@ class Roster:
             turning = [records[member.index_in_optimizer] for window in moved for member in window.members]
             turns.reshape_state(turning, moved=True)
             turns.freeze(turning)
+        if not self._optimizer.state:
+            self.forget_records()
 
     def _tend_frozen_blocks(self, records: list[ParameterRecord], was_dry_run: bool) -> None:
         if self._optimizer.state:

@@ -2,7 +2,6 @@
 
 import functools
 from collections import defaultdict
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from frugal_opt.stepping.fingerprint import Fingerprint
 from frugal_opt.stepping.record import SUBSPACE_AXES, ParameterRecord
 
 _ROUNDING_KEY = 0
-_skip = attrgetter("skip")
 
 
 class Squad:
@@ -44,8 +42,7 @@ class Squad:
         self._order = [place for jobs in packed.values() for place in jobs] + others
         moving = [records[place] for place in self._order]
         self._params = [record.param for record in moving]
-        is_plain = not others and not any(map(sharding.is_sharded, self._params))
-        self._grad_of = attrgetter("grad") if is_plain else sharding.local_grad
+        self._is_plain = not others and not any(map(sharding.is_sharded, self._params))
         self._noisy = [at for at, record in enumerate(moving) if record.plan.is_noisy]
         self._backends = dict.fromkeys(record.preparation.backend for record in moving)
 
@@ -53,9 +50,8 @@ class Squad:
         """Takes the same parameters' records, whose options may have changed."""
         _refresh(records)
         moving = [records[place] for place in self._order]
-        inputs = Inputs(
-            [*map(self._grad_of, self._params)], _count_step(moving), [0] * len(moving), [*map(_skip, moving)]
-        )
+        grads: Any = [param.grad if self._is_plain else sharding.local_grad(param) for param in self._params]
+        inputs = Inputs(grads, _count_step(moving), [0] * len(moving), [record.skip for record in moving])
         for at in self._noisy:
             step = counters.read(moving[at].state, "step")
             inputs.noise_keys[at] = turns.random_key(moving[at], _ROUNDING_KEY, step) >> 32
@@ -101,23 +97,26 @@ def _count_step(records: list[ParameterRecord]) -> list[StepScalars]:
     """Returns each one's scalars. Parameters of one group and role share theirs, if their counts agree."""
     scalars: list[StepScalars] = []
     shared: dict[tuple[int, float, float], StepScalars] = {}
-    options, last_step, last_moment_step = None, 0.0, 0.0
+    options, usual = None, None  # the last record's, if its counts need nothing but to go up by one
     for record in records:
         known = record.preparation
+        if record.options is options and known.step.value == usual == known.moment_step.value:
+            known.step.value = known.moment_step.value = usual + 1
+            scalars.append(scalars[-1])
+            continue
         step, moment_step = known.step.value // 1 + 1, known.moment_step.value // 1 + 1  # a loop may have scaled them
         if moment_step != step or step <= 1:
             step, moment_step = _follow_edits(record, max(step, 1), max(moment_step, 1))
+        options, usual = record.options, None
         if step <= counters.LARGEST_IN_FLOAT32:
             known.step.value, known.moment_step.value = step, moment_step
+            usual = step - 1 if step == moment_step > 1 else None
         else:
             counters.write(record.state, "step", int(step))
             counters.write(record.state, "moment_step", int(moment_step))
-        if record.options is not options or step != last_step or moment_step != last_moment_step:
-            options, last_step, last_moment_step = record.options, step, moment_step
-            if (key := (id(options), step, moment_step)) not in shared:
-                shared[key] = scalars_for(options, float(record.group["lr"]), int(step), int(moment_step))
-            found = shared[key]
-        scalars.append(found)
+        if (key := (id(options), step, moment_step)) not in shared:
+            shared[key] = scalars_for(options, float(record.group["lr"]), int(step), int(moment_step))
+        scalars.append(shared[key])
     return scalars
 
 
