@@ -197,9 +197,7 @@ class PartitionedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        roster = self._roster
-        roster.step_the_rest()
-        roster.finish_step()
+        self._roster.finish_step()
         return loss
 
     def __getstate__(self) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Roster:
         # This step's and the last one's, each under its records' preparations.
         self._squads: dict[tuple[Any, ...], Squad] = {}
         self._last_squads: dict[tuple[Any, ...], Squad] = {}
-        self._was_dry_run = self._is_thawed = self._memory_is_checked = False
+        self._is_thawed = self._memory_is_checked = False
         self.on_new_parameters: Callable[[], None] | None = None
 
     def belongs_to(self, optimizer: Optimizer) -> bool:
@@ -179,11 +179,6 @@ class Roster:
         """The records to give to `step`, which are kept even before there is any state. It may be called again."""
         return self._current(for_step=True).records
 
-    def step_the_rest(self) -> None:
-        """Steps whatever has a gradient. If a backward pass has taken them all, it has also checked the records."""
-        if not self._squads or any(param.grad is not None for group in self.groups for param in group["params"]):
-            self.step([record for record in self.begin_step() if record.param.grad is not None], may_be_dry_run=True)
-
     @torch.no_grad()
     def step(self, records: list[ParameterRecord], may_be_dry_run: bool = False) -> None:
         """Steps any records that have gradients. `finish_step` follows once, after all of a step's records."""
@@ -210,7 +205,6 @@ class Roster:
         if may_be_dry_run and preparation.is_dry_run(records):
             # With no block active, a checkpoint that torch broadcasts whole fits whichever block it has.
             self.allocate([turns.in_turn(record, False) for record in unready])
-            self._was_dry_run = True
             return False
         self.allocate(unready)
         for record in unready:
@@ -218,13 +212,16 @@ class Roster:
         return True
 
     def finish_step(self) -> None:
-        """Moves the windows that are due. That happens after a step, so that the next backward pass can be spared."""
-        has_stepped, was_dry_run = bool(self._squads), self._was_dry_run
-        self._last_squads, self._squads = self._squads, {}
-        self._was_dry_run = self._memory_is_checked = False
-        records, windows = self._lineup
+        """Steps what still has a gradient, and then moves the windows, so that the next backward pass can be spared."""
+        rest = []
+        # A backward pass that has taken every gradient has also had the records checked.
+        if not self._squads or any(param.grad is not None for group in self.groups for param in group["params"]):
+            rest = [record for record in self.begin_step() if record.param.grad is not None]
+            self.step(rest, may_be_dry_run=True)
+        has_stepped, (records, windows) = bool(self._squads), self._lineup
+        self._last_squads, self._squads, self._memory_is_checked = self._squads, {}, False
         if turns.freezes_blocks(self.groups):
-            self._tend_frozen_blocks(records, was_dry_run and not has_stepped)
+            self._tend_frozen_blocks(records, was_dry_run=bool(rest) and not has_stepped)
         if has_stepped and (moved := [window for window in windows if window.count_step()]):
             records = self.records
             turning = [records[member.index_in_optimizer] for window in moved for member in window.members]

@@ -204,6 +204,14 @@ def test_a_parameter_that_a_wrapper_swaps_out_before_training_is_freed():
     assert swapped_out() is None
 
 
+def test_a_step_with_no_gradient_keeps_no_parameter_alive():
+    params, optimizer = lean()
+    optimizer.step()
+    swapped_out = weakref.ref(params.pop(0))
+    optimizer.param_groups[0]["params"] = [parameter(40, 32)]
+    assert swapped_out() is None
+
+
 def test_schedules_and_new_gradients_pack_nothing_again(monkeypatch):
     _, optimizer = lean()
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)
