@@ -59,6 +59,50 @@ def test_the_bound_changes_no_bit(name, dtype, clipping, bucket_bytes):
     assert_same([run(5000), run(MIB)], [run(0)] * 2)
 
 
+def test_a_gradient_counts_at_its_own_dtype(bucket_bytes, stepped):
+    bucket_bytes(64)
+    params = [nn.Parameter(torch.ones(16, dtype=torch.bfloat16)) for _ in range(2)]
+    for param in params:
+        param.grad_dtype = torch.float32
+    optimizer = frugal_opt.AdamSN(params)
+    frugal_opt.step_in_backward(optimizer)
+    torch.stack(params).sum().backward()
+    assert stepped == [[(16,)], [(16,)]]
+
+
+def test_small_gradients_may_lie_channels_last():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3)).to(memory_format=torch.channels_last)
+    loss, optimizer = model(torch.ones(1, 4, 5, 5)).sum(), frugal_opt.LeanAdamW(model)
+    expected = nn.utils.get_total_norm(torch.autograd.grad(loss, [*model.parameters()], retain_graph=True))
+    handle = frugal_opt.step_in_backward(optimizer)
+    loss.backward()
+    optimizer.step()
+    torch.testing.assert_close(handle.grad_norm, expected)
+
+
+@pytest.mark.parametrize("bound", [0, MIB])
+def test_clipping_leaves_alone_the_gradient_that_another_is_a_view_of(bound, bucket_bytes):
+    bucket_bytes(bound)
+    earlier, added = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+    optimizer = frugal_opt.LeanAdamW([earlier, added])
+    handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=0.5, clip="tensor")
+    ((earlier[None] + added[None]) * torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert float(handle.grad_norm) == pytest.approx(8**0.5)
+    for state in optimizer.state.values():
+        torch.testing.assert_close(state["exp_avg"], torch.full((4,), 0.1 * 0.25))
+
+
+def test_clipping_copies_no_gradient_that_has_its_memory_to_itself(bucket_bytes):
+    bucket_bytes(0)
+    model = chain()
+    optimizer = frugal_opt.AdamSN(model)
+    frugal_opt.step_in_backward(optimizer, max_grad_norm=1e-3)
+    with mock.patch.object(torch.Tensor, "clone", side_effect=AssertionError):
+        model(torch.arange(4)).sum().backward()
+    assert len(optimizer.state) == 7
+
+
 def chain():
     return nn.Sequential(
         nn.Embedding(100, 8), *(nn.Linear(8, 8, bias=False) for _ in range(5)), nn.Linear(8, 100, False)

@@ -41,12 +41,16 @@ class Bucket:
         return members
 
 
+def gradient_bytes(param: Any) -> int:
+    return param.numel() * (param.grad_dtype or param.dtype).itemsize
+
+
 def buckets_for(records: list[ParameterRecord]) -> list[Bucket]:
     """Each record's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals."""
     params: list[Any] = [record.param for record in records]
     places = [(param.device, param.device_mesh if sharding.is_sharded(param) else None) for param in params]
     sizes: dict[Any, list[int]] = defaultdict(list)
     for place, param in zip(places, params, strict=True):
-        sizes[place] += [param.nbytes] * param.requires_grad
+        sizes[place] += [gradient_bytes(param)] * param.requires_grad
     buckets = {place: Bucket(trained) for place, trained in sizes.items()}
     return [buckets[place] for place in places]

@@ -4,7 +4,6 @@ import functools
 import math
 from collections import defaultdict
 from numbers import Real
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -68,7 +67,7 @@ class Clipper:
         norms, shard = _norms_of(grads), records[0].shard
         if any(shard.groups):  # every rank must clip and skip alike
             norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
-        places = tuple(map(attrgetter("index_in_optimizer"), records))
+        places = tuple([record.index_in_optimizer for record in records])
         self._norms.append(norms)
         self._places += places
 
@@ -85,7 +84,7 @@ class Clipper:
             factors = torch.minimum(caps[_index(places, norms.device)] / norms, scale)
         distinct = {*factors.tolist()} if norms.is_cpu else ()
         if distinct != {1}:
-            grads = [*map(sharding.local, map(attrgetter("param.grad"), records))]
+            grads = [_own_gradient(record.param) for record in records]
             torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
 
     @torch.no_grad()
@@ -111,6 +110,14 @@ class Clipper:
         self.last_norm = None if latest is None or like is None else _zero_for(like).fill_(latest)
 
 
+def _own_gradient(param: Any) -> Tensor:
+    """Autograd may hand out a view of a gradient that it has yet to pass on, as in `x + param[None]`."""
+    grad = param.grad
+    if type(grad) is Tensor and torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 2:  # itself, and this look
+        grad = param.grad = grad.clone()
+    return sharding.local(grad)
+
+
 def _zero_for(param: Tensor) -> Tensor:
     return torch.zeros((), dtype=arithmetic_dtype(param.dtype), device=sharding.local(param).device)
 
@@ -129,7 +136,7 @@ def _norms_of(grads: list[Tensor]) -> Tensor:
     """On a CPU they have one shape. There `_foreach_norm` is a loop, which costs more than copying tiny tensors."""
     dtype, size = arithmetic_dtype(grads[0].dtype), grads[0].numel()
     if grads[0].is_cpu and size <= _TINY:
-        return torch.linalg.vector_norm(torch.stack(grads).view(len(grads), size), dim=1, dtype=dtype)
+        return torch.linalg.vector_norm(torch.stack(grads).reshape(len(grads), size), dim=1, dtype=dtype)
     return torch.stack([*map(norm_of, grads)] if grads[0].is_cpu else torch._foreach_norm(grads, 2, dtype))
 
 

@@ -5,7 +5,6 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
 from frugal_opt.backward import fsdp, segments
-from frugal_opt.backward.buckets import Bucket, buckets_for
+from frugal_opt.backward.buckets import Bucket, buckets_for, gradient_bytes
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.optimizer.roster import Roster
 from frugal_opt.stepping import preparation
@@ -133,10 +132,10 @@ class Stepper:
         self._has_segments = segments.are_open() or len(self._graph_tasks) > 1
         self._records, self._rates, self._pass_is_over = self._roster.begin_step(), self._read_rates(), False
         params = [record.param for record in self._records]
-        if self._seated_for != (marks := (self._records, [*map(attrgetter("requires_grad", "device"), params)])):
+        if self._seated_for != (marks := (self._records, [(param.requires_grad, param.device) for param in params])):
             buckets = buckets_for(self._records)
             self._seats = {
-                id(param): (record, bucket, param.nbytes, None if param.is_cpu else param.device)
+                id(param): (record, bucket, gradient_bytes(param), None if param.is_cpu else param.device)
                 for param, record, bucket in zip(params, self._records, buckets, strict=True)
             }
             self._seated_for, self._buckets = marks, [*dict.fromkeys(buckets)]
@@ -152,7 +151,7 @@ class Stepper:
             self._step(records)
             params = [record.param for record in records]
             self._stepped.update(map(id, params))
-            if params[0].is_cpu and max(map(attrgetter("nbytes"), params)) >= 2**20 and (trim := _malloc_trim()):
+            if params[0].is_cpu and max([param.nbytes for param in params]) >= 2**20 and (trim := _malloc_trim()):
                 trim(0)
 
     def _step(self, records: list[ParameterRecord]) -> None:
