@@ -1,7 +1,7 @@
 """Finds the two ends of a language model, its tables and its head, from shapes and names.
 
-A layer matrix taken for a table would lose its momentum, while a table taken for a matrix trains well enough. So a
-weight is called a table only on evidence that the model is a language model.
+A matrix taken for a table or a head may take steps that are far too long, while a table taken for a matrix trains well
+enough. So weak evidence finds nothing.
 """
 
 import re
@@ -9,14 +9,20 @@ from collections.abc import Sequence
 
 from frugal_opt.layout.attention import Attention, attention_at
 from frugal_opt.layout.entries import Entry, Weight, groups_of, weights_in
-from frugal_opt.layout.repeats import repeating_layers
+from frugal_opt.layout.repeats import Run, repeating_layers
 from frugal_opt.layout.stages import head_of_last_stage
 
 # Tokens, positions, token types, and one to spare.
 _MOST_TABLES = 4
 
-# No MLP widens by more than this, so a taller first weight is a table even in a model that shows no layers.
-_WIDEST_MLP = 4
+# The weights of the smallest transformer layer: a fused attention's two, and an MLP's two.
+_ONE_LAYER = 4
+
+# A diffusion transformer's modulation gives up to this many vectors of the model's width.
+_WIDEST_MODULATION = 12
+
+# More weights than this write a language model's width. A recommender's towers are shallower.
+_DEEP = 8
 
 
 def _names(*owners: str) -> re.Pattern[str]:
@@ -29,12 +35,16 @@ _TABLE_NAME = _names(
     r"\w*embeddings?|\w*(tok|token|word|pos|position)_emb\w*",
 )
 _HEAD_NAME = _names(r"lm_head|embed_out|lm_head\.decoder|predictions\.decoder")
-_LINEAR_NAME = _names(r"\w*proj|fc\d*|linear\d*|dense|lora_[AB]\.\w+")
+_LINEAR_NAME = _names(r"\w*proj|\w*patch\w*|fc\d*|linear\d*|dense|lora_[AB]\.\w+")
 
 
 def ends_by_shape(entries: Sequence[Entry]) -> dict[int, str]:
     """The places of the tables ("embedding") and of the "head", however small they are."""
-    ends = _from_shapes(weights_in(entries))
+    weights = weights_in(entries)
+    ends = _from_shapes(weights)
+    # A vision tower or an audio encoder may come before the language model.
+    if start := _vocabulary_in(weights):
+        ends = _from_shapes(weights[start:]) | ends
     groups = groups_of(entries)
     for group in groups if len(groups) > 1 and "head" not in ends.values() else ():
         # Users gather the two ends in a group of their own, before or after the layers.
@@ -45,20 +55,32 @@ def ends_by_shape(entries: Sequence[Entry]) -> dict[int, str]:
 
 
 def ends_by_name(entries: Sequence[Entry], by_shape: dict[int, str]) -> dict[int, str]:
-    """With "matrix" for a linear layer that its shape made a table."""
-    ends = {}
+    """With "matrix" for a linear layer that its shape or a part of its name made a table."""
+    ends, names = {}, {entry.name for entry in entries}
     for place, shape, name, _ in entries:
         if name is None or len(shape) != 2:
             continue
-        if _TABLE_NAME.search(name):
-            ends[place] = "embedding"
-        elif _HEAD_NAME.search(name):
+        is_table = _TABLE_NAME.search(name)
+        is_linear = _LINEAR_NAME.search(name) or name.removesuffix("weight") + "bias" in names
+        if _HEAD_NAME.search(name):
             ends[place] = "head"
-        elif _LINEAR_NAME.search(name) and by_shape.get(place) == "embedding":
+        elif is_linear and (is_table or by_shape.get(place) == "embedding"):
             ends[place] = "matrix"
+        elif is_table:
+            ends[place] = "embedding"
     if "head" not in (by_shape | ends).values() and (head := head_of_last_stage(entries)) is not None:
         ends[head] = "head"
     return ends
+
+
+def _vocabulary_in(weights: list[Weight]) -> int | None:
+    """The index of a weight with a layer after it, and more rows than any but its head has on any side."""
+    start = max(range(len(weights)), key=lambda index: weights[index].shape[0], default=0)
+    if len(weights) - start <= _ONE_LAYER or 0 in (shape := weights[start].shape):
+        return None
+    rivals = [weight.shape for weight in weights if max(weight.shape) >= shape[0]]
+    is_modulation = shape[0] % shape[1] == 0 and shape[0] <= _WIDEST_MODULATION * shape[1]
+    return start if rivals in ([shape], [shape, shape]) and not is_modulation else None
 
 
 def _from_shapes(weights: list[Weight]) -> dict[int, str]:
@@ -72,7 +94,15 @@ def _from_shapes(weights: list[Weight]) -> dict[int, str]:
         return {}
 
     attention = _first_attention(weights, most)
-    count = attention.start if attention and attention.start else _count_tables(weights, most, attention)
+    if attention and attention.start:
+        # A layer may open with a weight of its own before the attention, such as a modulation.
+        layers = _layers_within(weights, attention.start)
+        count = layers.start if layers else attention.start
+    else:
+        count = _count_tables(weights, most, attention)
+    # Unless it follows a vocabulary, a square weight may as well project patches or features.
+    if weights[0].shape[0] <= width and any(weight.is_square for weight in weights[:count]):
+        return {}
     ends = {weight.place: "embedding" for weight in weights[:count]}
     if head := _find_head(weights[:count], weights[count:], transposed=bool(attention and attention.transposed)):
         ends[head.place] = "head"
@@ -95,6 +125,12 @@ def _first_attention(weights: list[Weight], latest: int) -> Attention | None:
     return None
 
 
+def _layers_within(weights: list[Weight], latest: int) -> Run | None:
+    """The longest stack that starts no later than this, and the latest of equals."""
+    stacks = [stack for start in range(latest + 1) if (stack := repeating_layers(weights, start))]
+    return max(stacks, key=lambda stack: (stack.length, stack.start), default=None)
+
+
 def _count_tables(weights: list[Weight], most: int, attention: Attention | None) -> int:
     """For a model in which no attention is seen to follow the tables."""
     first, second = weights[:2]
@@ -103,24 +139,24 @@ def _count_tables(weights: list[Weight], most: int, attention: Attention | None)
     # What follows a table reads `width` values. After a linear layer it reads `entries`.
     if entries != width and (is_gate or second.shape[1] == entries):
         return 0
-    stacks = [stack for start in range(most + 1) if (stack := repeating_layers(weights, start))]
-    if stacks and any(weight.shape[1] == width for weight in weights[1:]):
-        return max(stacks, key=lambda stack: stack.length).start
-    if attention or first.is_square or second.shape[1:] != (width,):
+    layers = _layers_within(weights, most)
+    if layers and any(weight.shape[1:] == (width,) for weight in weights[layers.start : layers.end]):
+        return layers.start
+    if attention:
         return 0
 
     alike = [weight for weight in weights if weight.shape == first.shape]
-    has_vectors, is_tall = any(weight.vectors for weight in weights), entries > _WIDEST_MLP * width
-    if alike[-1] is weights[-1]:
-        return int(weights[-1].has_bias or (len(alike) == 2 and (len(weights) > 2 or has_vectors or is_tall)))
-    return int(len(alike) == 1 and has_vectors and is_tall)
+    if alike[-1] is weights[-1] and second.shape[1:] == (width,):
+        # Two such weights and nothing else may be the tables of a matrix factorisation.
+        return int(weights[-1].has_bias or (len(alike) == 2 and (len(weights) > 2 or bool(first.vectors))))
+    return int(_vocabulary_in(weights) == 0 and sum(weight.shape[0] == width for weight in weights) > _DEEP)
 
 
 def _find_head(tables: list[Weight], rest: list[Weight], transposed: bool) -> Weight | None:
-    """The last weight that is shaped like a table, unless it belongs to a layer or to BERT's pooler."""
+    """The last weight that is shaped like a table, unless it belongs to a layer."""
     if not tables:
         return None
-    shapes = {tables[0].shape, *(table.shape for table in tables[:2] if not table.is_square)}
+    shapes = {table.shape for table in tables[:2] if not table.is_square}
     width = tables[0].shape[1]
     # BERT has a two-way classifier after its head.
     end = len(rest) - (len(rest) > 1 and rest[-1].shape == (2, width))
@@ -128,5 +164,4 @@ def _find_head(tables: list[Weight], rest: list[Weight], transposed: bool) -> We
     if head.shape not in shapes or (head.vectors and head.vectors[0].shape == (width,)):
         return None
     closes_mlp = transposed and rest[end - 2].shape == head.shape[::-1] and not rest[end - 2].vectors
-    is_pooler = head.is_square and len(tables) > 2  # only BERT's family has a third table, of token types
-    return None if closes_mlp or is_pooler else head
+    return None if closes_mlp else head

@@ -152,10 +152,10 @@ COINCIDENCES = {
 @pytest.mark.parametrize("sizes", COINCIDENCES)
 def test_sizes_that_coincide(sizes, family, layers, tied):
     model = language_model(family, layers, tied=tied, **COINCIDENCES[sizes])
-    if family.startswith("bert") and not tied and COINCIDENCES[sizes].get("vocabulary") == WIDTH:
-        # A square head after BERT's layers has the shapes of a pooler, so only names can tell.
+    if COINCIDENCES[sizes].get("vocabulary") == WIDTH:
+        # A square table has the shape of a projector, so only names can tell.
         check(model, ["module", "named"])
-        assert rows_of(model, "bare")["cls.predictions.decoder.weight"].role == "matrix"
+        assert {row.role for row in rows_of(model, "bare").values()} == {"matrix", "dense"}
     else:
         check(model, ["module", "bare", "trainer"])
 
@@ -164,7 +164,8 @@ def test_sizes_that_coincide(sizes, family, layers, tied):
 @pytest.mark.parametrize("vocabulary", [200, WIDTH])
 @pytest.mark.parametrize("family", ["llama", "llama gqa", "gpt2"])
 def test_an_mlp_as_wide_as_the_model(family, vocabulary, tied):
-    check(language_model(family, vocabulary=vocabulary, tied=tied, mlp=WIDTH), ["module", "named", "bare"])
+    forms = ["module", "named"] if vocabulary == WIDTH else ["module", "named", "bare"]
+    check(language_model(family, vocabulary=vocabulary, tied=tied, mlp=WIDTH), forms)
 
 
 @pytest.mark.parametrize("family", ["llama", "llama gqa", "mixtral", "gpt2", "bert"])
@@ -191,7 +192,7 @@ def test_a_language_model_without_attention():
 
 
 def test_a_wrapped_model():
-    inner = language_model("llama", vocabulary=WIDTH)
+    inner = language_model("llama")
     check(nn.Sequential(inner), head=inner.lm_head)
     check(nn.ModuleDict({"module": inner}), head=inner.lm_head)
 
