@@ -22,15 +22,24 @@ class StateOptions(NamedTuple):
     projection: Annotated[str, one_of(*_ANY_LOW_RANK_CLASS)] = "whole"
     rank: Annotated[int | float | None, allowed.RANK] = None
     density: Annotated[float, allowed.SHARE] = 0.25
-    side: Annotated[str, one_of("short", "long", "both")] = "short"
+    side: Annotated[str, one_of("short", "long", "input", "both")] = "short"
     stateful: Annotated[str, one_of("adam", "sgdm", "lion")] = "adam"
     state_free: Annotated[str | None, one_of("sign", "sgd")] = None
     step_size: Annotated[str | None, one_of(None, "average", "sum")] = None
     subset: Annotated[str | int, either(one_of("auto", "row", "column", "tensor"), COUNT)] = "auto"
     subset_reduction: Annotated[str, one_of("mean", "sum")] = "mean"
+    column_guard: Annotated[bool, FLAG] = False
+    is_table: bool = False  # only a preset sets it. A table keeps its boost in the state
     state_dtype: Annotated[str | None, one_of(None, "float32", "bfloat16", "8bit")] = None
     rounding: Annotated[str, one_of("auto", "stochastic", "nearest", "kahan")] = "auto"
     master_weights: Annotated[bool, FLAG] = False
+
+
+class Boost(NamedTuple):
+    """How much longer a table's steps are if it starts as noise."""
+
+    factor: int
+    steps: float  # after these, it falls with the root of the step count
 
 
 class StepOptions(NamedTuple):
@@ -44,6 +53,10 @@ class StepOptions(NamedTuple):
     eps_before_correction: bool = False  # only a preset sets it
     scale: Annotated[float, NOT_NEGATIVE] = 1.0
     state_free_lr_scale: Annotated[float, NOT_NEGATIVE] = 1.0
+    nesterov: Annotated[bool, FLAG] = False
+    subset_guard: Annotated[bool, FLAG] = False
+    max_step: Annotated[float | None, either(allowed.NONE, allowed.POSITIVE)] = None
+    boost: Boost | None = None  # only a preset sets it
     update_gap: Annotated[int, COUNT] = 200
     on_refresh: Annotated[str, one_of("reset", "keep", "carry")] = "reset"
     block_order: Annotated[str, one_of("descending", "ascending", "random", "mirror")] = "descending"
@@ -57,7 +70,7 @@ class _GroupOptions(NamedTuple):
     lr: Annotated[float, NOT_NEGATIVE]
     momentum: Annotated[float, BETA]
     alpha: Annotated[float, BETA]
-    embedding_lr_scale: Annotated[float, NOT_NEGATIVE]
+    embedding_lr_scale: Annotated[float | str, either(NOT_NEGATIVE, one_of("auto"))]
     head_momentum: Annotated[bool, FLAG]
     proj_type: Annotated[str, one_of("std", "reverse_std", "left", "right", "full")]
     update_proj_gap: Annotated[int, COUNT]
@@ -125,7 +138,7 @@ class RoleOptions(NamedTuple):
     def adamw(cls, group: Mapping[str, Any], **fixed: Any) -> "RoleOptions":
         """Exactly `torch.optim.AdamW`, whatever else the group says."""
         plain = {"projection": "whole", "stateful": "adam", "step_size": None, "bias_correction": True, "scale": 1.0}
-        return cls.of(group, **(plain | fixed))
+        return cls.of(group, **(plain | {"max_step": None} | fixed))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

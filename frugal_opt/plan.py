@@ -66,7 +66,8 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
         # Keys stay the same whichever block is active, or a distributed checkpoint would drop state in silence.
         for name, spec in make_plan(options, shape, dtype).tensors.items():
             tensors.setdefault(name, TensorSpec((0,), spec.dtype, (None,)) if spec.bytes else spec)
-    counters = ("step", "moment_step", "subspace_age") if rule.rank else ("step", "moment_step")
+    counters: tuple[str, ...] = ("step", "moment_step", "subspace_age") if rule.rank else ("step", "moment_step")
+    counters += ("boost",) * options.is_table
     return Plan(rule, view, tensors, counters, quantized, working_dtypes, bool(rule.stateful or rule.state_free))
 
 
@@ -91,7 +92,13 @@ def _is_transposed(options: StateOptions, shape: tuple[int, ...]) -> bool:
     if isinstance(projection := PROJECTIONS[options.projection], LowRank):
         return projection.is_transposed(options.side, rows, columns)
     # With no low-rank subspace the subsets decide, so that they are always rows.
-    return bool(options.step_size) and (options.subset == "column" or (options.subset == "auto" and rows < columns))
+    return bool(options.step_size) and _subset(options, rows, columns) == "column"
+
+
+def _subset(options: StateOptions, stored_rows: int, stored_columns: int) -> str | int:
+    if options.subset != "auto":
+        return options.subset
+    return "column" if stored_rows < stored_columns and options.side != "input" else "row"
 
 
 def _rank(options: StateOptions, projection: LowRank, view: View) -> int:
@@ -106,7 +113,7 @@ def _rank(options: StateOptions, projection: LowRank, view: View) -> int:
 
 def _subsets(options: StateOptions, view: View) -> tuple[Subsets | None, int]:
     batch, rows, columns = view.shape
-    subset = options.subset
+    subset = _subset(options, *view.stored[ROWS:])
     if options.step_size is None:
         return None, 0
     if isinstance(subset, int) or not batch * rows * columns:
@@ -115,8 +122,6 @@ def _subsets(options: StateOptions, view: View) -> tuple[Subsets | None, int]:
         )
     if subset == "tensor":
         return "tensor", batch * rows * columns
-    if subset == "auto":
-        subset = "column" if view.stored[ROWS] < view.stored[COLUMNS] else "row"
     return ("rows", columns) if (subset == "column") == view.transposed else ("columns", rows)
 
 
@@ -149,6 +154,7 @@ def _rule(options: StateOptions, view: View, dtype: torch.dtype, state_dtype: to
         stochastic_weight=stochastic and dtype == torch.bfloat16 and not compensated,
         stochastic_state=stochastic and (state_dtype == torch.bfloat16 or compensated),
         compensated=compensated,
+        column_guard=options.column_guard and subsets not in (None, "elements"),
     )
 
 
@@ -193,6 +199,9 @@ def _tensors(
             tensors["subset_sq"] = TensorSpec((math.ceil(math.prod(shape) / rule.subset_size),), exact, (None,))
         case "elements":
             tensors["subset_sq"] = TensorSpec(shape, state_dtype)
+    if rule.column_guard:
+        tensors["column_sq"] = per_matrix(exact, (columns, COLUMNS))
+        tensors["column_scale"] = per_matrix(exact, (columns, COLUMNS), fill=1)
     if rule.compensated:
         # A float32 compensation and the 16-bit weight add up to exactly the float32 master weight.
         tensors["compensation"] = TensorSpec(shape, torch.float32 if options.master_weights else torch.bfloat16)

@@ -10,7 +10,7 @@ import torch
 from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP
 from torch import Tensor
 
-from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums, product_jobs
+from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums, product_jobs, square_jobs
 from frugal_opt.specs.view import View
 
 # With fewer weights than this, waking other threads takes longer than the step.
@@ -28,6 +28,8 @@ def unsupported(signature: Signature) -> str | None:
     if rule.subsets not in cpu_jobs.SUBSETS:
         kinds = {"columns": "cross the subspace's rows", "tensor": "are the whole tensor", "runs": "are runs"}
         return f"its subsets {kinds[str(rule.subsets)]}"
+    if rule.column_guard and rule.subspace == "columns":
+        return "it selects guarded columns"
     for name, dtype in dtypes.items():
         if name != "slots" and dtype not in cpu_jobs.DTYPES:
             return f"its {name} is {dtype}"
@@ -72,18 +74,27 @@ def apply(job: Job, direction: Direction) -> None:
 
 def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
     products = _empty(len(factors), view.shape[1], factors.shape[2])
-    jobs = zip(product_jobs(tensors, view, factors), products.split(view.shape[0]), strict=True)
+    return _project_all(product_jobs(tensors, view, factors), "low", products)
+
+
+def row_squares(tensors: list[Tensor], view: View) -> Tensor:
+    squares = _empty(len(tensors) * view.shape[0], view.shape[1])
+    return _project_all(square_jobs(tensors, view, squares), "subset_squares", squares)
+
+
+def _project_all(jobs: list[Job], name: str, results: Tensor) -> Tensor:
+    """Fills `results` with one of the sums of some jobs of one shape."""
     together, structs = [], []
-    for job, product in jobs:
+    for job, result in zip(jobs, results.split(jobs[0].view.shape[0]), strict=True):
         if _is_read_in_place(job):
             together.append(job)
             matrices = _as_matrices(job, job.grad)
-            structs.append(cpu_jobs.pack(job, matrices, matrices, {"low": product}))
+            structs.append(cpu_jobs.pack(job, matrices, matrices, {name: result}))
         else:
-            _run_alone(job, PROJECT, {"low": product})
+            _run_alone(job, PROJECT, {name: result})
     if together:
-        _run(cpu_jobs.Table(structs), PROJECT, len(together) * tensors[0].numel(), Inputs.of(together))
-    return products
+        _run(cpu_jobs.Table(structs), PROJECT, len(together) * jobs[0].grad.numel(), Inputs.of(together))
+    return results
 
 
 def _run_alone(job: Job, which_pass: int, between: dict[str, Tensor | None] | None = None) -> None:

@@ -44,7 +44,7 @@ PackedJob = _struct(
     "Job",
     **_all(_Strided, "weight", "grad"),
     **_all(_Tensor, *_STATE),
-    slots=c_uint64,
+    **_all(c_uint64, "slots", "column_scale"),
     rule=_Rule,
     view=_View,
     **_all(c_uint64, "scalars", "skip", "noise_key"),
@@ -108,6 +108,9 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             setattr(struct, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
     if rule.subspace == "columns":
         struct.slots = _contiguous("slots", job.state["slots"], view.shape[0] * view.shape[2], (torch.int32,))
+    if rule.column_guard:
+        scales = job.state["column_scale"]
+        struct.column_scale = _contiguous("column_scale", scales, view.shape[0] * view.shape[2], DTYPES[:1])
     for name, small in (between or {}).items():
         if small is not None:
             size = view.shape[0] * view.shape[1] * (rule.rank if name in ("low", "delta") else 1)

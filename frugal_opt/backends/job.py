@@ -59,6 +59,13 @@ def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job
     return [Job(tensor, tensor, {"basis": factor}, rule, view, NO_SCALARS, 0, (0, 0, 0)) for tensor, factor in pairs]
 
 
+def square_jobs(tensors: list[Tensor], view: View, squares: Tensor) -> list[Job]:
+    """Jobs whose first pass is what `row_squares` computes. `squares` stands in for their state, and is not read."""
+    rule = UpdateRule("empty", state_free="sgd", subsets="rows", subset_size=view.shape[2])
+    pairs = zip(tensors, squares.split(view.shape[0]), strict=True)
+    return [Job(tensor, tensor, {"subset_sq": own}, rule, view, NO_SCALARS, 0, (0, 0, 0)) for tensor, own in pairs]
+
+
 class Sums(NamedTuple):
     """What the first pass reads from the gradient. Shards add theirs together."""
 
@@ -116,3 +123,6 @@ class Backend(Protocol):
 
     def multiply(self, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
         """`view.of(tensor) @ factor` for each tensor, as one batch, like `factors`. Refreshes are made of this."""
+
+    def row_squares(self, tensors: list[Tensor], view: View) -> Tensor:
+        """The sum of squares of each row of `view.of(tensor)`, as one (tensors * batch, rows)."""

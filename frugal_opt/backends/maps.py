@@ -40,15 +40,23 @@ class SubspaceMaps:
     def __init__(self, job: Job, dtype: torch.dtype) -> None:
         self.job = job
         self.basis = basis_of(job, dtype) if "basis" in job.state else None
+        batch, _, columns = job.view.shape
+        self.scales = job.state["column_scale"].view(batch, 1, columns) if job.rule.column_guard else None
+        if self.basis is not None and self.scales is not None:
+            self.basis = self.basis * self.scales.mT.sqrt()
+
+    def guarded(self, values: Tensor, piece: Piece, power: float = 1.0) -> Tensor:
+        """Times the column guard's scales, if there are any."""
+        return values if self.scales is None else values * self.scales[piece[0]] ** power
 
     def down(self, grad: Tensor, piece: Piece) -> Tensor:
         if self.basis is None:
-            return select(grad, slots_of(self.job, piece), self.job.rule.rank)
+            return select(self.guarded(grad, piece, 0.5), slots_of(self.job, piece), self.job.rule.rank)
         return grad @ self.basis[piece[0]]
 
     def up(self, low: Tensor, piece: Piece) -> Tensor:
         if self.basis is None:
-            return spread(low, slots_of(self.job, piece))
+            return self.guarded(spread(low, slots_of(self.job, piece)), piece, 0.5)
         if self.job.view.transposed:  # gives the result the weight's memory order
             return (self.basis[piece[0]] @ low.mT).mT
         return low @ self.basis[piece[0]].mT

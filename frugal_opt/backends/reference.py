@@ -4,7 +4,10 @@
     R = G - up(L)
     U = scale * up(stateful(L)) + state_free_lr_scale * free(R)
     U = U / (sqrt(v) + eps)                                only with subsets
-    W = decay * W - lr * U
+    W = decay * W - lr * clamp(U, -max_step, max_step)
+
+Under the column guard, with D its scales, G D stands for G in v and wherever G is used as it is, while
+down(G) = G D^(1/2) P and up(L) = L P^T D^(1/2). A root on each side keeps the step one of descent.
 
 `project` reads G, `update` works on the small tensors, and `apply` writes W. Shards add their sums between the first
 two. State that is as large as the weight is updated in `apply`, piece by piece.
@@ -18,7 +21,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends import maps
-from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs
+from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs, square_jobs
 from frugal_opt.numerics.rounding import round_stochastically
 from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
@@ -67,7 +70,7 @@ def project(job: Job) -> Sums:
         if low is not None:
             low[piece] = subspace.down(grad, piece)
         if subset_squares is not None:
-            maps.add_to_subsets(subset_squares, grad.square(), job, piece)
+            maps.add_to_subsets(subset_squares, subspace.guarded(grad, piece).square(), job, piece)
         if row_squares is not None:
             row_squares[piece] = grad.square().sum(2)
     if low is not None and rule.subspace == "two_sided":
@@ -91,6 +94,9 @@ def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direct
             squares[-1] *= rule.subset_size / ((math.prod(job.view.whole) - 1) % rule.subset_size + 1)
         second_moment = _working(job, job.state["subset_sq"], dtype=squares.dtype)
         denominator = _shared_step_size(second_moment, squares, rule.subset_weight, scalars)
+        if scalars.subset_guard:
+            own_root = (squares * rule.subset_weight).sqrt_()
+            denominator = denominator.maximum(own_root.mul_(scalars.subset_guard).add_(scalars.eps))
         _store(job, "subset_sq", job.state["subset_sq"], second_moment, job.view.start)
     if sums.row_squares is not None:
         _, rows, columns = job.view.whole
@@ -109,7 +115,7 @@ def apply(job: Job, direction: Direction) -> None:
 
     for piece in pieces(weights):
         start = (view.start[0] + piece[0].start, view.start[1] + piece[1].start, view.start[2])
-        grad = grads[piece].to(dtype)
+        grad = subspace.guarded(grads[piece].to(dtype), piece)
         if rule.subspace == "whole":
             moments = {name: view.of(job.state[name])[piece] for name in MOMENTS if name in job.state}
             change = _stateful(job, grad, moments, start)
@@ -125,6 +131,8 @@ def apply(job: Job, direction: Direction) -> None:
             _store(job, "subset_sq", stored, second_moment, start)
         elif direction.denominator is not None:
             change.div_(maps.from_subsets(direction.denominator, job, piece))
+        if scalars.max_step < math.inf:
+            change.clamp_(-scalars.max_step, scalars.max_step)
 
         compensation = view.of(job.state["compensation"])[piece] if rule.compensated else None
         _move_weight(job, weights[piece], compensation, change, start)
@@ -133,6 +141,12 @@ def apply(job: Job, direction: Direction) -> None:
 
 def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
     return torch.cat([cast(Tensor, project(job).low) for job in product_jobs(tensors, view, factors)])
+
+
+def row_squares(tensors: list[Tensor], view: View) -> Tensor:
+    shape, dtype = (len(tensors) * view.shape[0], view.shape[1]), arithmetic_dtype(tensors[0].dtype)
+    jobs = square_jobs(tensors, view, tensors[0].new_empty(shape, dtype=dtype))
+    return torch.cat([cast(Tensor, project(job).subset_squares) for job in jobs])
 
 
 def _to_rows(direction: Direction, row_basis: Tensor) -> Direction:
@@ -174,6 +188,8 @@ def _stateful(job: Job, grad: Tensor, stored: Mapping[str, Tensor], start: Tripl
             direction = torch.div(first, denominator, out=denominator).mul_(scalars.scale / scalars.correction1)
         else:
             direction = first * (scalars.scale / scalars.correction1)
+            if scalars.nesterov_scale:
+                direction.add_(grad, alpha=scalars.nesterov_scale)
     for name, moment in moments.items():
         _store(job, name, stored[name], moment, start)
     return direction

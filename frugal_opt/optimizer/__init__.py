@@ -104,6 +104,10 @@ class PartitionedOptimizer(Optimizer):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         bias_correction: bool = True,
+        nesterov: bool = False,
+        column_guard: bool = False,
+        subset_guard: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

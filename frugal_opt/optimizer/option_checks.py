@@ -27,6 +27,7 @@ _OTHER_OPTIMIZERS_KEYS = (
     "initial_accumulator_value",
     "learning_rate",
     "eps_before_correction",
+    "is_table",
 )
 
 
@@ -60,11 +61,8 @@ def reject_unknown_group_keys(owner: str, group: Group, known: Collection[str]) 
     for name, value in group.items():
         if not isinstance(name, str) or name in (*known, *_BOOKKEEPING_KEYS, *SCHEDULER_KEYS, "lr_scale", "name"):
             continue
-        if (
-            name in ALLOWED
-            or (name in _OTHER_OPTIMIZERS_KEYS and value)
-            or any(_is_typo(name, option) for option in known)
-        ):
+        is_an_option = value if name in _OTHER_OPTIMIZERS_KEYS else name in ALLOWED
+        if is_an_option or any(_is_typo(name, option) for option in known):
             raise ValueError(_unknown(owner, name, value, known))
 
 
@@ -89,6 +87,12 @@ def check_options(options: Group, known: Collection[str], overrides: Mapping[str
 def _check_combination(options: Group) -> None:
     if options["state_dtype"] == "8bit":
         quantization.bitsandbytes()
+    is_shared = options.get("step_size", True) and options.get("state_free") != "sign"
+    for name in ("column_guard", "subset_guard"):
+        if options.get(name) and not is_shared:
+            raise ValueError(
+                f"{name}=True protects a shared step size. It needs a step_size, and no state_free='sign'."
+            )
     if "projection" not in options:
         return
     name, projection = options["projection"], PROJECTIONS[options["projection"]]

@@ -47,6 +47,7 @@ class BAdam(Preset):
         exclude: Iterable[str] = (),
         freeze_inactive: bool = False,
         master_weights: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

@@ -50,6 +50,7 @@ class Frugal(Preset):
         state_free: str = "sign",
         state_free_lr_scale: float = 1.0,
         bias_correction: bool = True,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

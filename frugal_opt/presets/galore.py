@@ -44,6 +44,7 @@ class GaLore(Preset):
         scale: float = 0.25,
         side: str = "short",
         bias_correction: bool = True,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

@@ -1,18 +1,25 @@
 """The recommended mix."""
 
+import math
 import warnings
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from frugal_opt.layout import entries_by_group, members
+from frugal_opt.layout.depth import feeds_layers
 from frugal_opt.layout.roles import opens_pipeline
 from frugal_opt.layout.stages import ends_in_a_layer
 from frugal_opt.optimizer import Params, offers_options
-from frugal_opt.options import CommonOptions, RoleOptions
+from frugal_opt.options import Boost, CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
+from frugal_opt.specs.allowed import Allowed, one_of
+
+_BOOST = 8
+_HEAD_BOOST_STEPS = 200
+_TABLE_STEP = 7.5  # as a multiple of `max_step`
 
 
 class LeanAdamW(Preset):
@@ -34,6 +41,7 @@ class LeanAdamW(Preset):
         >>> optimizer.step()
     """
 
+    _allowed: ClassVar[dict[str, Allowed]] = {"side": one_of("input", "short")}
     _sees_head = False  # among its own parameters, or in a later stage of a pipeline
 
     @offers_options
@@ -54,24 +62,36 @@ class LeanAdamW(Preset):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         bias_correction: bool = True,
-        embedding_lr_scale: float = 8.0,
+        embedding_lr_scale: float | str = "auto",
         head_momentum: bool = False,
+        side: str = "input",
+        nesterov: bool = True,
+        column_guard: bool = True,
+        subset_guard: bool = True,
+        max_step: float | None = 4.0,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role == "dense":
             return RoleOptions.adamw(group)
-        parts = {"stateful": "sgdm", "state_free": "sgd", "step_size": "average"}
+        parts: dict[str, Any] = {"stateful": "sgdm", "state_free": "sgd", "step_size": "average"}
         if role == "matrix":
             return RoleOptions.of(group, **parts)
+        is_head = role == "head" or not self._has_head(group)
+        factor, boost = group["embedding_lr_scale"], None
+        if factor == "auto":
+            factor = 1.0
+            boost = Boost(_BOOST if feeds_layers(self.param_groups) else 1, _HEAD_BOOST_STEPS if is_head else math.inf)
+        # A rare token has to make up in one step for all those in which it was absent, so it is held back less.
+        limits = {"subset_guard": False, "max_step": group["max_step"] and _TABLE_STEP * group["max_step"]}
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.
-        boost = group["embedding_lr_scale"]
-        tokens = parts | {"subset": "row", "side": "right", "state_free_lr_scale": boost}
-        if role == "embedding" and self._has_head(group):
+        scales = {"state_free_lr_scale": factor, "boost": boost}
+        tokens = parts | limits | scales | {"subset": "row", "side": "right", "is_table": True}
+        if not is_head:
             return RoleOptions.of(group, projection="empty", **tokens)
         if group["head_momentum"]:
-            return RoleOptions.of(group, projection="whole", scale=boost, **tokens)
+            return RoleOptions.of(group, projection="whole", scale=factor, **tokens)
         # A head's leading directions move every logit at once, so they take shorter steps still.
         return RoleOptions.of(group, scale=group["scale"] / 2, **tokens)
 

@@ -39,6 +39,9 @@ class AdamSN(Preset):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         bias_correction: bool = True,
+        column_guard: bool = False,
+        subset_guard: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
@@ -74,6 +77,9 @@ class RMSPropSN(Preset):
         *,
         subset: str | int = "auto",
         subset_reduction: str = "mean",
+        column_guard: bool = False,
+        subset_guard: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
@@ -114,6 +120,8 @@ class AdaGradSN(Preset):
         weight_decay: float = 0.0,
         subset: str | int = "auto",
         subset_reduction: str = "mean",
+        column_guard: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

@@ -43,6 +43,9 @@ class AdamSNSM(Preset):
         subset: str | int = "auto",
         subset_reduction: str = "mean",
         bias_correction: bool = True,
+        column_guard: bool = False,
+        subset_guard: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
@@ -83,6 +86,8 @@ class AdaGradSNSM(Preset):
         on_refresh: str = "reset",
         subset: str | int = "auto",
         subset_reduction: str = "mean",
+        column_guard: bool = False,
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
@@ -117,6 +122,7 @@ class SGDSM(Preset):
         projection: str = "svd",
         update_gap: int = 200,
         on_refresh: str = "reset",
+        max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

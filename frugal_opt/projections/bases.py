@@ -1,7 +1,6 @@
 """Subspaces with an orthonormal basis."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
 
 class _Basis(LowRank):
     subspace = "basis"
-    sides = ("short", "long", "both")
+    sides = ("short", "long", "input", "both")
 
     def scratch(self, rows: int, columns: int, rank: int) -> int:
         return 10 * columns * rank  # for the QR
@@ -51,7 +50,7 @@ class TopSingular(_Basis):
         return 8 * columns**2 + columns_are_cut * all_to_all
 
     def _eigenvectors(self, gradient: Gradient, rank: int) -> Task[tuple[Tensor, Tensor]]:
-        whole_rows = replace(gradient, matrices=gradient.shard.trade_columns_for_rows(gradient.matrices))
+        whole_rows = gradient.with_whole_rows()
         gram = to_float64(gradient.zeros(1, 1)).repeat(1, gradient.columns, gradient.columns)
         for piece, values in whole_rows.scaled_pieces():
             _add_lower_gram(gram[piece[0]], to_float64(values))

@@ -21,6 +21,7 @@ class Gradient:
     dtype: torch.dtype  # of the arithmetic
     shard: Shard
     key: int
+    scale: Tensor | None = None  # the subspace is chosen from `matrices * scale`
 
     @property
     def columns(self) -> int:
@@ -31,12 +32,22 @@ class Gradient:
         return self.shard.span(COLUMNS)
 
     def transposed(self) -> "Gradient":
-        return replace(self, matrices=self.matrices.mT, shard=self.shard.transposed(), key=self.key + 1)
+        scale = None if self.scale is None else self.scale.mT
+        return replace(self, matrices=self.matrices.mT, shard=self.shard.transposed(), key=self.key + 1, scale=scale)
+
+    def with_whole_rows(self) -> "Gradient":
+        """Only its pieces can be read: `shard` no longer describes them."""
+        if not self.shard.groups[COLUMNS]:
+            return self
+        matrices = self.matrices if self.scale is None else self.matrices * self.scale
+        return replace(self, matrices=self.shard.trade_columns_for_rows(matrices), scale=None)
 
     def scaled_pieces(self) -> Iterator[tuple[Piece, Tensor]]:
         """The gradient piece by piece, scaled if need be so that its squares neither overflow nor vanish."""
         for piece in pieces(self.matrices):
             values = self.matrices[piece].to(self.dtype)
+            if self.scale is not None:
+                values = values * self.scale.expand(self.matrices.shape)[piece]
             yield piece, values if 1e-8 < self.peak < 1e8 else values / self.peak**0.5 / self.peak**0.5
 
     def zeros(self, *shape: int) -> Tensor:

@@ -12,7 +12,7 @@ from frugal_opt.specs.rule import Subspace
 
 class Projection:
     subspace: Subspace
-    sides: tuple[str, ...] = ("short", "long")
+    sides: tuple[str, ...] = ("short", "long", "input")
     turns_by: Literal["matrix", "layer"] | None = None  # what takes turns at holding state
     suits_any_rule = False  # whether every class with a `rank` offers it
 
@@ -47,7 +47,7 @@ class LowRank(Projection):
 
     def is_transposed(self, side: str, rows: int, columns: int) -> bool:
         """Whether the view is the transpose of a stored matrix of this shape."""
-        return {"long": rows >= columns, "left": True, "right": False}.get(side, rows < columns)
+        return {"long": rows >= columns, "left": True, "right": False, "input": False}.get(side, rows < columns)
 
     def rank_limit(self, rows: int, columns: int) -> int:
         return min(rows, columns)

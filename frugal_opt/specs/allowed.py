@@ -54,6 +54,7 @@ FLAG = one_of(True, False)
 INTEGER = Allowed("an integer", lambda value: type(value) is int)
 COUNT = Allowed("an integer, 1 or more", lambda value: type(value) is int and value >= 1)
 NOT_NEGATIVE = Allowed("a finite number, 0 or more", lambda value: _is_number(value) and value >= 0)
+POSITIVE = Allowed("a finite number above 0", lambda value: _is_number(value) and value > 0)
 SHARE = Allowed("a number in [0, 1]", lambda value: _is_number(value) and 0 <= value <= 1)
 BETA = Allowed("a number in [0, 1)", lambda value: _is_number(value) and 0 <= value < 1)
 BETAS = Allowed(

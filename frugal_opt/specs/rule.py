@@ -24,7 +24,8 @@ class UpdateRule(NamedTuple):
                      (slots[j] + shifts[i]) % whole columns, if that is below `rank`
         two_sided    moments (batch, rank, rank), `basis`, and `row_basis` (batch, rows, rank)
     With subsets there is `subset_sq`, which is float32 (batch, rows) for "rows". With compensation there is
-    `compensation`, shaped like the stored weight.
+    `compensation`, shaped like the stored weight. With the column guard there are float32 `column_scale` and
+    `column_sq`, both (batch, columns). A backend reads the first, and has no use for the second.
     """
 
     subspace: Subspace
@@ -38,6 +39,7 @@ class UpdateRule(NamedTuple):
     stochastic_weight: bool = False
     stochastic_state: bool = False  # applies to every bfloat16 state tensor that a step writes
     compensated: bool = False
+    column_guard: bool = False  # only with subsets that are shared, and never with a sign
 
     @property
     def subset_weight(self) -> float:

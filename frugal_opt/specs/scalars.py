@@ -19,10 +19,13 @@ class StepScalars(NamedTuple):
     correction1: float  # the bias corrections are divisors: 1 - beta ** steps, or 1
     correction2: float
     scale: float
+    nesterov_scale: float  # the gradient's own weight beside the momentum of "sgdm"
     state_free_lr_scale: float
     subset_keep: float  # subset_sq = keep * subset_sq + gain * subset_weight * sum of squares
     subset_gain: float
     subset_correction: float
+    subset_guard: float  # a shared sqrt(v) counts as no less than this share of the step's own root. 0: no guard
+    max_step: float  # the bound on each element of U, which may be infinite
 
 
 # For a job that is only packed, or only projected.

@@ -126,14 +126,27 @@ class _Batch:
         """A multiple of G^T G P, whole on every shard. G P is scaled to 1 in between, so that no square overflows."""
         own, tiny = self.shard.span(COLUMNS), torch.finfo(torch.float32).tiny
         total, scale = torch.zeros_like(basis), basis.new_full((len(basis), 1, 1), tiny)
+        roots = self._roots_of_column_scales()
         for grads, view in self._pieces(self.grads, self.shard.view):
-            low = yield from self.shard.sum(self._multiply(grads, view, basis[:, own]), COLUMNS)
+            factors = basis[:, own] if roots is None else basis[:, own] * roots
+            low = yield from self.shard.sum(self._multiply(grads, view, factors), COLUMNS)
+            del factors
             earlier, scale = scale, torch.maximum(scale, _peaks(low))
             total.mul_(earlier / scale)[:, own].add_(self._multiply(grads, view.swapped(), low.div_(scale)))
             del low
+        if roots is not None:
+            total[:, own] *= roots
         if self.shard.groups[ROWS]:
             total *= scale / (yield from self.shard.max(scale, ROWS))
         return (yield from self.shard.sum(total, ROWS, COLUMNS))
+
+    def _roots_of_column_scales(self) -> Tensor | None:
+        """Under the column guard, the subspace is that of G times these."""
+        if not self.first.plan.rule.column_guard:
+            return None
+        stack, _, columns = self.shard.view.shape
+        scales = torch.stack([record.read("column_scale") for record in self.records])
+        return scales.view(len(self.records) * stack, columns, 1).sqrt_()
 
     def _carry(self, overlap: Tensor) -> Task[None]:
         """M = M P_old^T P_new."""

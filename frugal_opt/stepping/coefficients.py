@@ -7,6 +7,8 @@ from frugal_opt.specs.scalars import StepScalars
 
 # Keeps 0 / 0 out of a step with eps=0.
 _SMALLEST_EPS = 1e-30
+# Under the subset guard, the root mean square of G / sqrt(v). Less would hold back rows that are seldom used.
+_LONGEST_SUBSET_STEP = 2
 
 
 def scalars_for(options: RoleOptions, lr: float, step: int, moment_step: int) -> StepScalars:
@@ -20,6 +22,7 @@ def scalars_for(options: RoleOptions, lr: float, step: int, moment_step: int) ->
 
     correction2 = correction(beta2, moment_step)
     eps = tuning.eps / math.sqrt(correction2) if tuning.eps_before_correction else tuning.eps
+    ahead = (1 - beta1) if tuning.nesterov and options.state.stateful == "sgdm" else 0.0
     return StepScalars(
         lr=-lr if tuning.maximize else lr,  # every rule is odd in the gradient
         decay=1 - lr * tuning.weight_decay,
@@ -30,9 +33,12 @@ def scalars_for(options: RoleOptions, lr: float, step: int, moment_step: int) ->
         eps=max(eps, _SMALLEST_EPS),
         correction1=correction(beta1, moment_step),
         correction2=correction2,
-        scale=tuning.scale,
+        scale=tuning.scale * (1 - ahead),
+        nesterov_scale=tuning.scale * ahead,
         state_free_lr_scale=tuning.state_free_lr_scale,
         subset_keep=beta2 if averaged else 1.0,
         subset_gain=1 - beta2 if averaged else 1.0,
         subset_correction=correction(beta2, step) if averaged else 1.0,
+        subset_guard=tuning.subset_guard / _LONGEST_SUBSET_STEP,
+        max_step=tuning.max_step or math.inf,
     )

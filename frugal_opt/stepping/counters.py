@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-NAMES = ("step", "moment_step", "subspace_age")
+NAMES = ("step", "moment_step", "subspace_age", "boost")
 Cell = ctypes.c_float | ctypes.c_double
 
 # A count is float32, as in AdamW, until it outgrows the integers that float32 holds.

@@ -81,6 +81,8 @@ def _refresh_one(record: ParameterRecord, grad: Tensor, peak: float) -> Task[Non
     dtype = arithmetic_dtype(record.param.dtype)
     key = turns.random_key(record, _SUBSPACE_KEY, counters.read(record.state, "step"))
     gradient = Gradient(record.shard.view.of(grad), peak, dtype, record.shard, key)
+    if record.plan.rule.column_guard:
+        gradient.scale = record.read("column_scale").view(len(gradient.matrices), 1, record.shard.view.shape[2]).sqrt()
     old = subspace_of(record) if age_of(record) else {}
 
     chosen = yield from projection.choose(gradient, rank, old.get("basis"))

@@ -14,7 +14,7 @@ from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import COLUMNS, ROWS
-from frugal_opt.stepping import batched_refresh, counters, refresh, turns
+from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, refresh, turns
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.fingerprint import Fingerprint
 from frugal_opt.stepping.record import SUBSPACE_AXES, ParameterRecord
@@ -44,14 +44,19 @@ class Squad:
         self._params = [record.param for record in moving]
         self._is_plain = not others and not any(map(sharding.is_sharded, self._params))
         self._noisy = [at for at, record in enumerate(moving) if record.plan.is_noisy]
+        self._guarded = [at for at, record in enumerate(moving) if record.plan.rule.column_guard]
+        self._tables = [at for at, record in enumerate(moving) if record.options.state.is_table]
         self._backends = dict.fromkeys(record.preparation.backend for record in moving)
 
     def step(self, records: list[ParameterRecord]) -> None:
         """Takes the same parameters' records, whose options may have changed."""
-        _refresh(records)
         moving = [records[place] for place in self._order]
         grads: Any = [param.grad if self._is_plain else sharding.local_grad(param) for param in self._params]
+        column_guard.update(moving, grads, self._guarded)
+        _refresh(records)
         inputs = Inputs(grads, _count_step(moving), [0] * len(moving), [record.skip for record in moving])
+        for at in self._tables:
+            inputs.scalars[at] = boost.boosted(moving[at], inputs.scalars[at])
         for at in self._noisy:
             step = counters.read(moving[at].state, "step")
             inputs.noise_keys[at] = turns.random_key(moving[at], _ROUNDING_KEY, step) >> 32

@@ -8,7 +8,8 @@ namespace {
 // Both products walk along the view's columns in stretches of this length. It fixes the order of L's additions.
 constexpr Index STRETCH = 256;
 
-// P in the forms that the products read. All the blocks of a matrix share it.
+// P in the forms that the products read, with the roots of the column guard's scales in it.
+// All the blocks of a matrix share it.
 struct PackedBasis {
     Panels down;            // P
     Panels up{};            // P^T, where the view is the stored orientation
@@ -44,7 +45,9 @@ struct PackedBasis {
             for (Index row = 0; row < count; ++row) {
                 float* const copy = copies + row * row_stride;
                 copy_line(basis.line(first + row), rank, copy);
+                const float root = job.column_scale ? __builtin_sqrtf(job.column_scale[batch * columns + first + row]) : 1;
                 for (Index at = 0; at < rank; at += LANES) {
+                    store(copy + at, load(copy + at) * root);
                     store(down.row(first + row, at - at % PANEL) + at % PANEL, load(copy + at));
                 }
             }
@@ -97,7 +100,7 @@ struct Basis {
             for (Index row = first; row < smaller(count, first + TILE_ROWS); ++row) {
                 float* const copy = grads + (row - first) * TILE_STRIDE;
                 copy_line(block.grad.line(row, column), size, copy);
-                if (needs_squares()) block.squares[row] += sum_squares(as_line(copy), size);
+                if (needs_squares()) block.squares[row] += sum_squares(as_line(copy), block.scales_along(row, column), size);
             }
             const Index left = count - first - TILE_ROWS;
             const Box next = left > 0 ? Box{first + TILE_ROWS, column, smaller(TILE_ROWS, left), size}
@@ -111,8 +114,9 @@ struct Basis {
         const Index stride = padded(held_rows);
         for (Index row = 0; row < part.rows; ++row) {
             copy_line(block.grad.line(part.row + row), count, grads + row * stride);
+            const float* const scale = block.column_scales(part.row + row);
             if (needs_squares())
-                add_squares<1>(as_line(grads + row * stride), 0, round_up(count, LANES), block.squares, 0);
+                add_squares<1>(as_line(grads + row * stride), scale, 0, round_up(count, LANES), block.squares, 0);
         }
         const Box next{part.row + STRETCH, 0, next_size, count};
         Prefetchers ahead{{block.grad, next, turns_in(part) * divide_up(count, TILE_ROWS)}, {}};

@@ -97,17 +97,28 @@ struct Block {
     // Where the current view row lies in a (batch, rows) tensor.
     Index offset() const { return batch * job.view.rows + first_view_row + current; }
 
+    // The column guard's scales from this column of the view on, or null. A guarded block has all the view's columns.
+    INLINE const float* column_scales(Index column) const {
+        return job.column_scale ? job.column_scale + batch * job.view.columns + column : nullptr;
+    }
+
+    INLINE Scales scales_along(Index row, Index column) const {
+        return transposed && job.column_scale ? Scales{nullptr, *column_scales(row)} : Scales{column_scales(column)};
+    }
+
     void sum_row_squares(Index count) {
         if (!transposed) {
-            for (Index row = 0; row < count; ++row) squares[row] = sum_squares(grad.line(current + row), box.columns);
+            for (Index row = 0; row < count; ++row)
+                squares[row] = sum_squares(grad.line(current + row), scales_along(row, 0), box.columns);
             return;
         }
         __builtin_memset(squares, 0, round_up(count, LANES) * sizeof(float));
         // Several rows at once keep more requests to memory in flight.
         const Index stride = grad.row_stride;
         Index row = 0;
-        for (; row + 4 <= box.rows; row += 4) add_squares<4>(grad.line(row), stride, count, squares, 4 * ahead(grad));
-        for (; row < box.rows; ++row) add_squares<1>(grad.line(row), stride, count, squares, 0);
+        for (; row + 4 <= box.rows; row += 4)
+            add_squares<4>(grad.line(row), column_scales(row), stride, count, squares, 4 * ahead(grad));
+        for (; row < box.rows; ++row) add_squares<1>(grad.line(row), column_scales(row), stride, count, squares, 0);
     }
 
     // From `low` and `squares` to `delta` and `step_size`, through the state.
@@ -188,12 +199,13 @@ struct Block {
         const Line<storage> weights = weight.line(row, column), grads = grad.line(row, column);
         const Line<storage> seconds = subset_sq.line(row, column), errors = compensation.line(row, column);
         const AlongRow steps = local.subsets == Subsets::rows ? along_row(step_size, row, column) : AlongRow{};
+        const Scales scales = local.subsets == Subsets::rows ? scales_along(row, column) : Scales{};
         const bool compensated = storage == Storage::any && compensation.data;
         // Where the gradient's next row is read whole before any of its weights, it is fetched a row further ahead.
         const Index weight_ahead = ahead(weight), grad_ahead = ahead(grad) + (reads_rows_first ? grad.row_stride : 0);
         for_each_vector(size, [&](Index at, Index count) INLINE_LAMBDA {
             if (prefetches) prefetch(weights.address(at) + weight_ahead), prefetch(grads.address(at) + grad_ahead);
-            const Floats value = grads.read(at, count);
+            const Floats value = grads.read(at, count) * scales.read(at, count);
             Floats change = change_of(value, at, count);
             if (local.subsets == Subsets::rows) change *= steps.read(at);
             if (local.subsets == Subsets::elements) change /= local.own_denominator(value * value, seconds, at, count);

@@ -55,6 +55,7 @@ struct Job {
     StridedTensor weight, grad;
     Tensor exp_avg, exp_avg_sq, subset_sq, compensation, basis;
     const int32_t* slots;
+    const float* column_scale;  // null without the column guard
     Rule rule;
     View view;
     const Scalars* scalars;

@@ -29,13 +29,14 @@ constexpr Form ADAM_SNSM{Stateful::sgdm, StateFree::sgd, Subsets::rows};
 constexpr Form FRUGAL{Stateful::adam, StateFree::sign, Subsets::none};
 
 struct Rules : Form, Scalars {
-    float corrected_scale, root_correction2, weighted_subset_gain, subset_root_correction;
+    float corrected_scale, root_correction2, subset_weight, weighted_subset_gain, subset_root_correction;
 
     Rules(const Rule& rule, const Scalars& scalars)
         : Form{rule.stateful, rule.state_free, rule.subsets},
           Scalars(scalars),
           corrected_scale(scale / correction1),
           root_correction2(1 / __builtin_sqrtf(correction2)),
+          subset_weight(rule.subset_weight),
           weighted_subset_gain(subset_gain * rule.subset_weight),
           subset_root_correction(1 / __builtin_sqrtf(subset_correction)) {}
 
@@ -56,7 +57,10 @@ struct Rules : Form, Scalars {
     INLINE Floats row_step_sizes(Floats squares, const Line<Storage::float32>& subset_sq, Index at, Index count) const {
         const Floats second = subset_keep * subset_sq.read(at, count) + weighted_subset_gain * squares;
         subset_sq.write(at, count, second);
-        return 1.0f / (subset_root_correction * square_root(second) + eps);
+        const Floats root = subset_root_correction * square_root(second);
+        if (!subset_guard) return 1.0f / (root + eps);
+        const Floats own = subset_guard * square_root(subset_weight * squares);
+        return 1.0f / ((own > root ? own : root) + eps);
     }
 
     // Updates the moments, and returns `scale` times the state-full rule's direction.
@@ -66,7 +70,9 @@ struct Rules : Form, Scalars {
         const Floats before = exp_avg.read(at, count);
         const Floats first = multiply_add(gain1, grad, before * beta1);
         exp_avg.write(at, count, stateful == Stateful::lion ? multiply_add(gain2, grad, before * beta2) : first);
-        if (stateful == Stateful::sgdm) return first * corrected_scale;
+        if (stateful == Stateful::sgdm) {
+            return nesterov_scale ? multiply_add(nesterov_scale, grad, first * corrected_scale) : first * corrected_scale;
+        }
         if (stateful == Stateful::lion) return sign(first) * scale;
         const Floats second = multiply_add(gain2 * grad, grad, exp_avg_sq.read(at, count) * beta2);
         exp_avg_sq.write(at, count, second);
@@ -84,6 +90,8 @@ struct Rules : Form, Scalars {
     template <Storage storage>
     INLINE void move_weight(Floats change, const Line<storage>& weight, const Line<storage>* compensation, Index at,
                             Index count) const {
+        change = splat(max_step) < change ? splat(max_step) : change;  // NaN stays NaN
+        change = splat(-max_step) > change ? splat(-max_step) : change;
         Floats exact = weight.read(at, count);
         if (compensation) exact += compensation->read(at, count);
         exact = multiply_add(-lr, change, exact * decay);

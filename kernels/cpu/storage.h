@@ -137,20 +137,33 @@ INLINE void copy_line(const Line<storage> line, Index size, float* to) {
     for_each_vector(size, [&](Index at, Index count) INLINE_LAMBDA { store(to + at, line.read(at, count)); });
 }
 
-// The sum of squares of a line. Its order of additions is the same for every vector width.
+// The column guard's scales, as they lie along a stored row.
+struct Scales {
+    const float* each = nullptr;  // null where the row has one scale
+    float shared = 1;
+
+    INLINE Floats read(Index at, Index count) const {
+        if (!each) return splat(shared);
+        return Line<Storage::float32>{reinterpret_cast<char*>(const_cast<float*>(each))}.read(at, count);
+    }
+};
+
+// The sum of squares of a scaled line. Its order of additions is the same for every vector width.
 template <Storage storage>
-INLINE float sum_squares(const Line<storage> line, Index size) {
+INLINE float sum_squares(const Line<storage> line, const Scales scales, Index size) {
     constexpr Index WIDTH = 32, VECTORS = WIDTH / LANES;
     Floats sums[VECTORS];  // with `= {}` or a loop that it cannot unroll, GCC keeps them in memory
     UNROLLED for (Floats& sum : sums) sum = Floats{};
-    auto add = [&](Index vector, Floats value)
-                   INLINE_LAMBDA { sums[vector] = multiply_add(value, value, sums[vector]); };
+    auto add = [&](Index vector, Index at, Index count) INLINE_LAMBDA {
+        const Floats value = line.read(at, count) * scales.read(at, count);
+        sums[vector] = multiply_add(value, value, sums[vector]);
+    };
     Index at = 0;
     for (; at + WIDTH <= size; at += WIDTH) {
-        UNROLLED for (Index vector = 0; vector < VECTORS; ++vector) add(vector, line.read(at + vector * LANES, LANES));
+        UNROLLED for (Index vector = 0; vector < VECTORS; ++vector) add(vector, at + vector * LANES, LANES);
     }
     UNROLLED for (Index vector = 0; vector < VECTORS; ++vector, at += LANES) {
-        if (at < size) add(vector, line.read(at, smaller(LANES, size - at)));
+        if (at < size) add(vector, at, smaller(LANES, size - at));
     }
     UNROLLED for (Index upper = VECTORS - 1; upper > 0; --upper) {  // the upper half onto the lower, until one is left
         sums[upper - (upper >= 4 ? 4 : upper >= 2 ? 2 : 1)] += sums[upper];
@@ -159,14 +172,16 @@ INLINE float sum_squares(const Line<storage> line, Index size) {
 }
 
 // Adds the squares of `rows` rows to `sums`, column by column, and prefetches `ahead` bytes further on.
+// `scales` has one value for each row, or is null.
 template <Index rows, Storage storage>
-INLINE void add_squares(const Line<storage> first, Index row_stride, Index size, float* sums, Index ahead) {
+INLINE void add_squares(const Line<storage> first, const float* scales, Index row_stride, Index size, float* sums,
+                        Index ahead) {
     for_each_vector(size, [&](Index at, Index count) INLINE_LAMBDA {
         Floats sum = load(sums + at);
         Line<storage> line = first;
         UNROLLED for (Index row = 0; row < rows; ++row, line.data += row_stride) {
             if (ahead) prefetch(line.address(at) + ahead);
-            const Floats value = line.read(at, count);
+            const Floats value = scales ? line.read(at, count) * scales[row] : line.read(at, count);
             sum = multiply_add(value, value, sum);
         }
         store(sums + at, sum);

@@ -1,0 +1,47 @@
+"""The boost: longer steps for an embedding or a head that starts as noise. A trained one would be damaged by them."""
+
+import math
+
+import torch
+
+from frugal_opt import sharding
+from frugal_opt.numerics import lockstep
+from frugal_opt.numerics.lockstep import Task
+from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
+from frugal_opt.stepping import counters
+from frugal_opt.stepping.record import ParameterRecord
+
+_COLUMNS_READ = 32
+# The rows' count times the mean squared cosine of two columns. Noise gives 1, give or take 0.07.
+_MOST_LIKENESS_OF_NOISE = 2.0
+
+
+def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
+    """A table's first step looks at its weights, and the state keeps what it found. The step has been counted."""
+    boost = record.options.step.boost
+    if boost is None:
+        return scalars
+    if not counters.read(record.state, "boost"):
+        is_fresh = boost.factor > 1 and lockstep.run([_likeness(record)])[0] < _MOST_LIKENESS_OF_NOISE
+        counters.write(record.state, "boost", boost.factor if is_fresh else 1)
+    fading = min(1.0, math.sqrt(boost.steps / counters.read(record.state, "step")))
+    factor = max(1.0, counters.read(record.state, "boost") * fading)
+    if record.plan.rule.state_free:
+        return scalars._replace(state_free_lr_scale=factor)
+    return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
+
+
+def _likeness(record: ParameterRecord) -> Task[float]:
+    """How much more alike a table's first columns are than independent noise would be, at any scale."""
+    view = record.shard.view
+    wanted = max(0, _COLUMNS_READ - view.start[COLUMNS])
+    columns = view.of(sharding.local(record.param))[:, :, :wanted].flatten(0, 1).float()
+    gram, count = columns.new_zeros(_COLUMNS_READ, _COLUMNS_READ), columns.shape[1]
+    span = slice(view.start[COLUMNS], view.start[COLUMNS] + count)
+    gram[span, span] = columns.T @ columns
+    gram = yield from record.shard.sum(gram, BATCH, ROWS, COLUMNS)
+    lengths = gram.diagonal().sqrt().clamp(min=torch.finfo(gram.dtype).tiny)
+    cosines = (gram / lengths / lengths[:, None]).fill_diagonal_(0)
+    mean_square = cosines.square().sum() / cosines.count_nonzero().clamp(min=1)
+    return (yield from lockstep.read(mean_square)) * view.whole[BATCH] * view.whole[ROWS]
