@@ -1,13 +1,13 @@
-"""Builds a run's optimizers, with no weight decay."""
+"""Builds a run's optimizers. They have no weight decay unless the run's options give one."""
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 import frugal_opt
-from benchmarks.sweeps.candidate import Candidate
 from benchmarks.sweeps.runs import Run
 
 _PEERS = {
@@ -17,11 +17,17 @@ _PEERS = {
 }
 
 
+def spelt_out(optimizer: str, **options: Any) -> dict[str, Any]:
+    """A class's options with today's defaults among them, so that a change of one asks for new runs."""
+    if optimizer in _PEERS:
+        return options
+    arguments = inspect.signature(getattr(frugal_opt, optimizer)).parameters.values()
+    return {each.name: each.default for each in arguments if each.kind is each.KEYWORD_ONLY} | options
+
+
 def build(run: Run, model: Any) -> list[Optimizer]:
     """The options `ends_lr` and `head_lr` are the rates of embedding and head, and of the head alone."""
     options = {"lr": run.lr, "weight_decay": 0.0, **run.options}
-    if run.optimizer == "Candidate":
-        return [Candidate(model, run.lr, run.seed, **run.options)]
     if run.optimizer == "LeanAdamW":
         return [frugal_opt.LeanAdamW(model.parameters(), seed=run.seed, **options)]
 

@@ -45,16 +45,20 @@ def together(*studies: Study[Any], results: Results) -> Study[list[Any]]:
     return [found for _, found in advanced]
 
 
-def descend(results: Results, run_at: Callable[..., Run], *start: int) -> Study[tuple[int, ...]]:
-    """Moves over the ladder, one rate at a time, to a point that no neighbour beats."""
+def walk(runs_at: Callable[..., list[Any]], loss: Callable[[Any], float], *start: int) -> Study[tuple[int, ...]]:
+    """Moves over a ladder, one rate at a time, to a point whose runs no neighbour's beat."""
     point = start
     while True:
         moves = [(*point[:axis], point[axis] + by, *point[axis + 1 :]) for axis in range(len(point)) for by in (-1, 1)]
-        yield [run_at(*each) for each in (point, *moves)]
-        best = min((point, *moves), key=lambda each: results.perplexity(run_at(*each)))
+        yield [run for each in (point, *moves) for run in runs_at(*each)]
+        best = min((point, *moves), key=lambda each: sum(map(loss, runs_at(*each))))
         if best == point:
             return point
         point = best
+
+
+def descend(results: Results, run_at: Callable[..., Run], *start: int) -> Study[tuple[int, ...]]:
+    return walk(lambda *point: [run_at(*point)], results.perplexity, *start)
 
 
 def grid(results: Results, run_at: Callable[[int], Run], start: int, size: int) -> Study[list[Run]]:

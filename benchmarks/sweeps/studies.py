@@ -1,10 +1,9 @@
 """The pre-training studies: which runs each needs, and what it finds."""
 
-import inspect
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import frugal_opt
+from benchmarks.sweeps.contenders import spelt_out
 from benchmarks.sweeps.runs import Results, Run, Setting
 from benchmarks.sweeps.search import Study, all_of, descend, grid, rate, step_of, together
 
@@ -20,7 +19,6 @@ SETTINGS = {
 LARGE = replace(SMALLEST, width=384, mlp=1024, heads=6, layers=5)
 SEEDS = (0, 1, 2)
 GRID_SIZE = 3
-TOKEN_SHARES = (0.7, 0.5)
 SECOND_BETAS = (0.95, 0.999)
 
 ADAMW, TWO_RATES, LOW_BETA, LEAN = "AdamW, one rate", "AdamW, two rates", "AdamW, two rates, beta2 0.95", "LeanAdamW"
@@ -44,11 +42,14 @@ class Entry(NamedTuple):
     seeds: list[Any]  # at the best rate, which in fine-tuning is AdamW's
 
 
-class Targets(NamedTuple):
-    adamw: list[Run]  # a grid, whose ends are a third of the best rate and three times it
+class Tuning(NamedTuple):
+    one_rate: Run
     tuned: Run
-    lean: list[Run]  # at those three rates
-    shorter: list[Run]  # LeanAdamW with each of TOKEN_SHARES
+
+
+class Targets(NamedTuple):
+    adamw: Tuning
+    lean: Run
 
 
 def middle(runs: list[Run]) -> Run:
@@ -61,9 +62,7 @@ def seeds_of(run: Run, **changes: Any) -> list[Run]:
 
 
 def lean(setting: Setting, lr: float) -> Run:
-    """At today's defaults. They are spelt out, so that a change of one asks for new runs."""
-    arguments = inspect.signature(frugal_opt.LeanAdamW).parameters.values()
-    return Run(setting, LEAN, lr, {each.name: each.default for each in arguments if each.kind is each.KEYWORD_ONLY})
+    return Run(setting, LEAN, lr, spelt_out(LEAN))
 
 
 def _adamw(setting: Setting, step: int, ends: int | None = None, beta2: float = 0.999) -> Run:
@@ -97,15 +96,15 @@ def _tuned(results: Results, setting: Setting, step: int, lead: int) -> Study[Ru
         step, lead, beta2 = winner
 
 
+def tuning(results: Results, setting: Setting, start: int, lead: int) -> Study[Tuning]:
+    best = middle((yield from _one_rate(results, setting, start, size=5)))
+    return Tuning(best, (yield from _tuned(results, setting, step_of(best.lr), lead)))
+
+
 def _targets_at(results: Results, setting: Setting, start: int, lead: int) -> Study[Targets]:
-    adamw = yield from _one_rate(results, setting, start, size=5)
-    best = middle(adamw).lr
-    ours = {
-        "lean": [lean(setting, run.lr) for run in adamw[::2]],
-        "shorter": [lean(replace(setting, steps=round(share * setting.steps)), best) for share in TOKEN_SHARES],
-    }
-    tuned, _ = yield from together(_tuned(results, setting, step_of(best), lead), all_of(ours), results=results)
-    return Targets(adamw, tuned, **ours)
+    adamw = yield from tuning(results, setting, start, lead)
+    yield [ours := lean(setting, adamw.one_rate.lr)]
+    return Targets(adamw, ours)
 
 
 def targets(results: Results) -> Study[dict[str, Targets]]:
@@ -149,8 +148,8 @@ def comparison(results: Results) -> Study[dict[str, Entry]]:
 
 def large(results: Results) -> Study[dict[str, Run]]:
     """Ten million parameters. The rates are not searched: they are one step below the best at width 256."""
-    wide = yield from _targets_at(results, *SETTINGS["Width 256"])
-    lower = rate(step_of(middle(wide.adamw).lr) - 1)
+    wide = yield from tuning(results, *SETTINGS["Width 256"])
+    lower = rate(step_of(wide.one_rate.lr) - 1)
     tuned = replace(wide.tuned, setting=LARGE, lr=rate(step_of(wide.tuned.lr) - 1))
     runs = {TWO_RATES: tuned, LEAN: lean(LARGE, lower)}
     yield list(runs.values())
@@ -159,13 +158,8 @@ def large(results: Results) -> Study[dict[str, Run]]:
 
 def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
     """Three seeds on the text that the defaults were not tuned on."""
-    found = (yield from targets(results))["Standard library"]
-    ours = middle(found.lean)
-    runs = {
-        "AdamW, tuned": found.tuned,
-        "`LeanAdamW`": ours,
-        "The same with a power iteration every 40 steps": ours.with_options(projection="power", update_gap=40),
-    }
+    found = yield from _targets_at(results, *SETTINGS["Standard library"])
+    runs = {"AdamW, tuned": found.adamw.tuned, "`LeanAdamW`": found.lean}
     return (yield from all_of({label: seeds_of(run) for label, run in runs.items()}))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.sweeps import finetuning
 from benchmarks.sweeps.runs import Results, Run
-from benchmarks.sweeps.studies import TOKEN_SHARES, Entry, Targets, middle
+from benchmarks.sweeps.studies import Entry, Targets
 from frugal_opt.reports.render.text import table
 
 
@@ -20,11 +20,11 @@ def _shown(perplexity: float) -> str:
     return f"{perplexity:.2f}" if math.isfinite(perplexity) else "diverged"
 
 
-def _spread(values: Sequence[float], digits: int) -> str:
+def spread(values: Sequence[float], digits: int) -> str:
     return f"{statistics.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def _rates(run: Run) -> str:
+def rates_of(run: Run) -> str:
     ends = f" / {run.options['ends_lr']:g}" if "ends_lr" in run.options else ""
     return f"{run.lr:g}{ends}" + (f", beta2 {run.options['betas'][1]}" if "betas" in run.options else "")
 
@@ -34,9 +34,9 @@ def comparison(results: Results, entries: dict[str, Entry]) -> str:
     rows = [
         [
             label,
-            _spread([results.perplexity(run) for run in seeds], 2),
+            spread([results.perplexity(run) for run in seeds], 2),
             f"{bytes_a_parameter(results, seeds[0]):.2f}",
-            _rates(seeds[0]),
+            rates_of(seeds[0]),
             f"{grid[0].lr:g} to {grid[-1].lr:g}",
         ]
         for label, (grid, seeds) in ranked
@@ -46,28 +46,15 @@ def comparison(results: Results, entries: dict[str, Entry]) -> str:
 
 
 def targets(results: Results, found: dict[str, Targets]) -> str:
-    """A figure that misses its target is bold."""
-    of = results.perplexity
-
-    def against(value: float, limit: float, text: str) -> str:
-        return text if value <= limit else f"**{text}**"
-
     def column(each: Targets) -> dict[str, str]:
-        adamw, lean = of(middle(each.adamw)), of(middle(each.lean))
-        cells = {
-            "AdamW's best single rate": _rates(middle(each.adamw)),
-            "AdamW at that rate": _shown(adamw),
-            "AdamW's best two rates": _rates(each.tuned),
-            "AdamW so tuned": _shown(of(each.tuned)),
-            "`LeanAdamW` at the single rate": against(lean, of(each.tuned), _shown(lean)),
+        one_rate, tuned = each.adamw
+        return {
+            "AdamW's best single rate": rates_of(one_rate),
+            "AdamW at that rate": _shown(results.perplexity(one_rate)),
+            "AdamW's best two rates": rates_of(tuned),
+            "AdamW so tuned": _shown(results.perplexity(tuned)),
+            "`LeanAdamW` at the single rate": _shown(results.perplexity(each.lean)),
         }
-        for share, run in zip(TOKEN_SHARES, each.shorter, strict=True):
-            cells[f"The same with {share} of the tokens"] = against(of(run), adamw, _shown(of(run)))
-        for label, end in (("A third of the rate", 0), ("Three times the rate", -1)):
-            theirs, ours = of(each.adamw[end]) / adamw - 1, of(each.lean[end]) / lean - 1
-            cells[f"{label}: AdamW"] = f"{theirs:+.0%}"
-            cells[f"{label}: `LeanAdamW`"] = against(ours, theirs, f"{ours:+.0%}")
-        return cells
 
     columns = [column(each) for each in found.values()]
     return table(["", *found], [[label, *(cells[label] for cells in columns)] for label in columns[0]], markdown=True)
@@ -75,7 +62,8 @@ def targets(results: Results, found: dict[str, Targets]) -> str:
 
 def standard_library(results: Results, seeds: dict[str, list[Run]]) -> str:
     rows = [
-        [label, _rates(runs[0]), _spread([results.perplexity(run) for run in runs], 2)] for label, runs in seeds.items()
+        [label, rates_of(runs[0]), spread([results.perplexity(run) for run in runs], 2)]
+        for label, runs in seeds.items()
     ]
     return table(["", "Rates", "Perplexity, three seeds"], rows, markdown=True)
 
@@ -87,18 +75,20 @@ def half_the_tokens(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
 
 def large(results: Results, runs: dict[str, Run]) -> str:
     rows = [
-        [label, _rates(run), _shown(results.perplexity(run)), f"{bytes_a_parameter(results, run):.2f}"]
+        [label, rates_of(run), _shown(results.perplexity(run)), f"{bytes_a_parameter(results, run):.2f}"]
         for label, run in runs.items()
     ]
     return table(["Optimizer", "Rates", "Perplexity", "State, bytes a parameter"], rows, markdown=True)
 
 
-def ablations(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
-    rows = []
-    for label, runs in pairs.items():
-        before, after = map(results.perplexity, runs)
-        rows.append([label, _shown(before), _shown(after), f"{after - before:+.2f}"])
-    return table(["Change", "Before", "After", "Difference"], rows, markdown=True)
+def ablations(results: Results, found: dict[str, list[Run]]) -> str:
+    means = {label: statistics.mean(map(results.perplexity, runs)) for label, runs in found.items()}
+    first = next(iter(means.values()))
+    rows = [
+        [label, spread([results.perplexity(run) for run in runs], 2), f"{means[label] - first:+.2f}"]
+        for label, runs in found.items()
+    ]
+    return table(["Change", "Perplexity, two seeds", "Difference"], rows, markdown=True)
 
 
 def finetuned(results: Results, entries: dict[str, Entry]) -> str:
@@ -108,9 +98,9 @@ def finetuned(results: Results, entries: dict[str, Entry]) -> str:
         [
             label,
             ", ".join(f"{finetuning.score(results, run):.{digits}f} at {run.flags['lr']:g}" for run in rates),
-            _spread([finetuning.score(results, run) for run in seeds], digits) if seeds else "",
+            spread([finetuning.score(results, run) for run in seeds], digits) if seeds else "",
             f"{results[rates[0]]['state_bytes'] / 1e6:.1f}",
         ]
         for label, (rates, seeds) in entries.items()
     ]
-    return table(["", "Seed 0, by rate", f"Three seeds at {first.flags['lr']:g}", "State, MB"], rows, markdown=True)
+    return table(["", "Seed 0, by rate", f"Seeds at {first.flags['lr']:g}", "State, MB"], rows, markdown=True)

@@ -1,0 +1,69 @@
+"""Runs an optimizer through many kinds of job, beside AdamW tuned in each. The same command goes on after a stop.
+
+    python benchmarks/proving_ground.py small-jobs --optimizer AdamSNSM:column_guard=true
+    python benchmarks/proving_ground.py --optimizer LeanAdamW:rank=8 --novels DIR --cola DIR
+    python benchmarks/proving_ground.py --update-docs
+
+docs/proving-ground.md has the method.
+"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its kernels come first
+sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this script has a `common` too
+
+from benchmarks.common.pages import filled_page  # noqa: E402
+from benchmarks.proving import small_training, studies, tables  # noqa: E402
+from benchmarks.sweeps import command  # noqa: E402
+from benchmarks.sweeps.command import Report  # noqa: E402
+from benchmarks.sweeps.runs import Record  # noqa: E402
+from common.errors import InputError  # noqa: E402
+from common.optimizer_spec import parse_spec  # noqa: E402
+
+PAGE = ROOT / "docs" / "proving-ground.md"
+
+
+def train_small(run: Any, args: argparse.Namespace) -> Record:
+    return small_training.train(run)
+
+
+def reports_for(contender: studies.Contender) -> dict[str, Report]:
+    small: dict[str, Any] = {"file": "small_jobs.jsonl", "train": train_small}
+    reports = {
+        "small-jobs": Report(functools.partial(studies.small_jobs, contender=contender), tables.small_jobs, **small),
+        "pretraining": Report(functools.partial(studies.pretraining, contender=contender), tables.pretraining),
+        "finetuning": Report(
+            functools.partial(studies.finetuning, contender=contender), tables.finetuning, "finetuning.jsonl"
+        ),
+    }
+    return reports | {"safeguards": Report(studies.safeguards, tables.safeguards, **small)}
+
+
+PUBLISHED = reports_for(studies.Contender("LeanAdamW", {}))
+
+
+def update_docs(folder: Path) -> None:
+    PAGE.write_text(filled_page(PAGE, lambda name: PUBLISHED[name].shown(folder)), encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = command.parser_for(__doc__, PUBLISHED)
+    parser.add_argument(
+        "--optimizer", default="LeanAdamW", metavar="NAME[:KEY=VALUE,...]", help="the contender (default: LeanAdamW)"
+    )
+    args = command.parse(parser, argv, PUBLISHED)
+    try:
+        contender = studies.Contender(*parse_spec(args.optimizer))
+    except InputError as error:
+        parser.error(str(error))
+    return command.run(args, reports_for(contender), update_docs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
