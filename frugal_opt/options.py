@@ -35,13 +35,6 @@ class StateOptions(NamedTuple):
     master_weights: Annotated[bool, FLAG] = False
 
 
-class Boost(NamedTuple):
-    """How much longer a table's steps are if it starts as noise."""
-
-    factor: int
-    steps: float  # after these, it falls with the root of the step count
-
-
 class StepOptions(NamedTuple):
     """The options that may change from one step to the next."""
 
@@ -56,7 +49,7 @@ class StepOptions(NamedTuple):
     nesterov: Annotated[bool, FLAG] = False
     subset_guard: Annotated[bool, FLAG] = False
     max_step: Annotated[float | None, either(allowed.NONE, allowed.POSITIVE)] = None
-    boost: Boost | None = None  # only a preset sets it
+    most_boost: int | None = None  # only a preset sets it, for a table whose weights decide how long its steps are
     update_gap: Annotated[int, COUNT] = 200
     on_refresh: Annotated[str, one_of("reset", "keep", "carry")] = "reset"
     block_order: Annotated[str, one_of("descending", "ascending", "random", "mirror")] = "descending"

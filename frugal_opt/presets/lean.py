@@ -1,6 +1,5 @@
 """The recommended mix."""
 
-import math
 import warnings
 from typing import Any, ClassVar, Unpack
 
@@ -12,13 +11,12 @@ from frugal_opt.layout.depth import feeds_layers
 from frugal_opt.layout.roles import opens_pipeline
 from frugal_opt.layout.stages import ends_in_a_layer
 from frugal_opt.optimizer import Params, offers_options
-from frugal_opt.options import Boost, CommonOptions, RoleOptions
+from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import Allowed, one_of
 
-_BOOST = 8
-_HEAD_BOOST_STEPS = 200
+_MOST_BOOST = 8
 _TABLE_STEP = 7.5  # as a multiple of `max_step`
 
 
@@ -26,12 +24,14 @@ class LeanAdamW(Preset):
     """A drop-in for `torch.optim.AdamW` with about a twentieth of its state.
 
         matrices            U = (scale * M P^T + R) / (sqrt(v) + eps)
-        head                U = (scale / 2 * M P^T + embedding_lr_scale * R) / (sqrt(v) + eps)
-        embedding           U = embedding_lr_scale * G / (sqrt(v) + eps)
+        head                U = (scale / 2 * M P^T + boost * R) / (sqrt(v) + eps)
+        embedding           U = boost * G / (sqrt(v) + eps)
         everything else     AdamW
 
-    This is `AdamSNSM`, in a small subspace that follows the gradient and carries its momentum along. Embedding and
-    head have one v a token. With no head, as where the two are tied, the embeddings take the head's rule.
+    This is `AdamSNSM` with one v a row, in a small subspace of the inputs that follows the gradient. Columns whose
+    gradients stand out are scaled down first, and no weight moves more than `max_step` times lr, or 7.5 times that in
+    an embedding or head. The boost is `embedding_lr_scale`. With "auto" it is 1, except early on in a language model's
+    table that starts as noise. With no head, as where the two are tied, the embeddings take the head's rule.
     `head_momentum` gives the head full momentum in place of a subspace.
 
     Example:
@@ -78,17 +78,15 @@ class LeanAdamW(Preset):
         parts: dict[str, Any] = {"stateful": "sgdm", "state_free": "sgd", "step_size": "average"}
         if role == "matrix":
             return RoleOptions.of(group, **parts)
-        is_head = role == "head" or not self._has_head(group)
-        factor, boost = group["embedding_lr_scale"], None
+        factor, most_boost = group["embedding_lr_scale"], None
         if factor == "auto":
-            factor = 1.0
-            boost = Boost(_BOOST if feeds_layers(self.param_groups) else 1, _HEAD_BOOST_STEPS if is_head else math.inf)
+            factor, most_boost = 1.0, _MOST_BOOST if feeds_layers(self.param_groups) else 1
         # A rare token has to make up in one step for all those in which it was absent, so it is held back less.
         limits = {"subset_guard": False, "max_step": group["max_step"] and _TABLE_STEP * group["max_step"]}
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.
-        scales = {"state_free_lr_scale": factor, "boost": boost}
+        scales = {"state_free_lr_scale": factor, "most_boost": most_boost}
         tokens = parts | limits | scales | {"subset": "row", "side": "right", "is_table": True}
-        if not is_head:
+        if role == "embedding" and self._has_head(group):
             return RoleOptions.of(group, projection="empty", **tokens)
         if group["head_momentum"]:
             return RoleOptions.of(group, projection="whole", scale=factor, **tokens)

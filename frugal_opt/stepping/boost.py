@@ -12,6 +12,9 @@ from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.record import ParameterRecord
 
+# The layers' best rate falls with the width and a table's does not, so their ratio grows with it.
+_WIDTH_FOR_EACH = 16
+_FULL_STEPS = 200  # after these it fades, since in a long run its noise outweighs its head start
 _COLUMNS_READ = 32
 # The rows' count times the mean squared cosine of two columns. Noise gives 1, give or take 0.07.
 _MOST_LIKENESS_OF_NOISE = 2.0
@@ -19,13 +22,14 @@ _MOST_LIKENESS_OF_NOISE = 2.0
 
 def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
     """A table's first step looks at its weights, and the state keeps what it found. The step has been counted."""
-    boost = record.options.step.boost
-    if boost is None:
+    most = record.options.step.most_boost
+    if most is None:
         return scalars
     if not counters.read(record.state, "boost"):
-        is_fresh = boost.factor > 1 and lockstep.run([_likeness(record)])[0] < _MOST_LIKENESS_OF_NOISE
-        counters.write(record.state, "boost", boost.factor if is_fresh else 1)
-    fading = min(1.0, math.sqrt(boost.steps / counters.read(record.state, "step")))
+        first = min(most, record.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH)
+        is_fresh = first > 1 and lockstep.run([_likeness(record)])[0] < _MOST_LIKENESS_OF_NOISE
+        counters.write(record.state, "boost", first if is_fresh else 1)
+    fading = min(1.0, math.sqrt(_FULL_STEPS / counters.read(record.state, "step")))
     factor = max(1.0, counters.read(record.state, "boost") * fading)
     if record.plan.rule.state_free:
         return scalars._replace(state_free_lr_scale=factor)
