@@ -6,8 +6,9 @@ memory. A `place` is the tile's (batch, first row, first column) in 64 bits, so 
 
 import triton.language as tl
 
-from .triton_primitives import DeviceFunction
+from .triton_primitives import DeviceFunction, load_or_zero
 from .triton_table import (
+    COLUMN_SCALE,
     COLUMNS,
     GRAD,
     GRAD_STRIDES,
@@ -129,6 +130,21 @@ def row_pointers(job: tl.tensor, batch: tl.tensor, row: tl.tensor, FIELD: tl.con
     rows = tl.load(job + ROWS)
     first = pointer(job, FIELD, tl.float32, 1) + (batch * rows + row)
     return first + tl.arange(0, F.block_rows), within(rows, row, F.block_rows, 1)
+
+
+@DeviceFunction
+def open_column_scales(job: tl.tensor, batch: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """A matrix's first scale under the column guard, and their count. Loops take this from the table only once."""
+    columns = multiple(tl.load(job + COLUMNS), 1 if F.transposed else F.vector)
+    return pointer(job, COLUMN_SCALE, tl.float32, 1 if F.transposed else F.vector) + batch * columns, columns
+
+
+@DeviceFunction
+def column_scales(scales: tl.tuple, column: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Those of one tile, in a shape that broadcasts over it."""
+    first, columns = scales
+    mask = within(columns, column, F.block_columns, 1 if F.transposed else F.vector)
+    return by_column(load_or_zero(first + column + tl.arange(0, F.block_columns), mask), F)
 
 
 @DeviceFunction

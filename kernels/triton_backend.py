@@ -19,6 +19,7 @@ from frugal_opt.backends.job import (
     Sums,
     has_memory,
     product_jobs,
+    square_jobs,
 )
 from frugal_opt.specs.view import View
 
@@ -73,6 +74,8 @@ def unsupported(signature: Signature) -> str | None:
     if rule.subsets not in (None, "rows", "elements"):
         kinds = {"columns": "run across the projected side", "tensor": "are whole tensors", "runs": "are runs"}
         return f"its subsets {kinds[rule.subsets]}"
+    if rule.column_guard and rule.subspace in ("columns", "coordinates"):
+        return f"it selects guarded {rule.subspace}"
     return None
 
 
@@ -128,6 +131,16 @@ def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
     factors = factors.to(tensors[0].dtype)  # the kernel would narrow them too, but again for each tile
     _run("project", product_jobs(tensors, view, factors), [{"low": low} for low in products.split(view.shape[0])])
     return products
+
+
+def row_squares(tensors: list[Tensor], view: View) -> Tensor:
+    batch, rows, _ = view.shape
+    # Each tensor's sums begin on 16 bytes, or they would not all share one launch.
+    padded = tensors[0].new_empty(len(tensors), -(-batch * rows // 4) * 4, dtype=torch.float32)
+    squares = padded[:, : batch * rows]
+    jobs = [square_jobs([tensor], view, own.view(batch, rows))[0] for tensor, own in zip(tensors, squares, strict=True)]
+    _run("project", jobs, [{"squares": job.state["subset_sq"]} for job in jobs])
+    return squares.reshape(len(tensors) * batch, rows)
 
 
 def _run(phase: Phase, jobs: list[Job], buffers: list[dict[str, Tensor | None]]) -> None:

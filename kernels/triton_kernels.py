@@ -8,7 +8,9 @@ import triton.language as tl
 
 from .triton_addressing import (
     by_row,
+    column_scales,
     grad_pointers,
+    open_column_scales,
     open_matrix,
     rank_of,
     row_pointers,
@@ -156,6 +158,9 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
     grad = tl.load(grad_pointers(job, place, F), mask)
     change, kept = _lift_tile(job, place, F)
     grad = widen(grad)
+    if F.column_guard:  # the gradient takes the root twice, which needs fewer registers than a root and a scale
+        roots = tl.sqrt(column_scales(open_column_scales(job, place[0], F), place[2], F))
+        grad *= roots
 
     if F.state_free == "sgd":
         change += grad * number(job, STATE_FREE_LR_SCALE)
@@ -164,6 +169,8 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
         floor = by_row(tl.load(floors, in_rows) * number(job, SIGN_TOLERANCE), F)
         remainder = grad - kept
         change += tl.where(tl.abs(remainder) <= floor, 0.0, sign(remainder)) * number(job, STATE_FREE_LR_SCALE)
+    if F.column_guard:
+        change *= roots
     if F.subsets == "rows":
         change *= _row_scales(job, place, F)
     move_weight(job, place, mask, weight, grad, change, F)
@@ -184,6 +191,8 @@ def _elementwise_step(job: tl.tensor, place: tl.tuple, row_scales: tl.tensor, F:
     mask = tile_mask(tl.load(job + ROWS), tl.load(job + COLUMNS), place[1], place[2], F)
     weight = tl.load(weight_pointers(job, place, F), mask)
     grad = widen(tl.load(grad_pointers(job, place, F), mask))
+    if F.column_guard:
+        grad *= column_scales(open_column_scales(job, place[0], F), place[2], F)
     if F.subspace == "whole":
         moments = (
             state_pointers(job, place, EXP_AVG, F.exp_avg, F),
@@ -234,10 +243,14 @@ def _read_rows(job: tl.tensor, batch: tl.tensor, row: tl.tensor, F: tl.constexpr
     rows = tl.load(job + ROWS)
     columns = tl.load(job + COLUMNS)
     grads = open_matrix(job, batch, GRAD, GRAD_STRIDES, F.grad, F)
+    if F.column_guard:
+        scales = open_column_scales(job, batch, F)
     squares = _zero_tile(F)
     for column in range(0, loop_bound(columns), F.block_columns):
         mask = tile_mask(rows, columns, row, column, F)
         grad = widen(load_or_zero(tile_pointers(job, grads, row, column, GRAD_STRIDES, F), mask))
+        if F.column_guard:
+            grad *= column_scales(scales, column, F)
         squares += grad * grad
         if F.selects and not F.fused:
             _, selected, offsets = selection(job, (batch, row, column), mask, F)
@@ -262,6 +275,8 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
     columns = tl.load(job + COLUMNS)
     rank = rank_of(job, F)
     grads = open_matrix(job, batch, GRAD, GRAD_STRIDES, F.grad, F)
+    if F.column_guard:
+        scales = open_column_scales(job, batch, F)
     basis = pointer(job, BASIS, F.basis, F.rank_vector) + (batch * columns * rank + slot)
     in_rank = within(rank, slot, F.block_rank, F.rank_vector)[None, :]
     low = tl.full((F.block_rows, F.block_rank), 0.0, tl.float32)
@@ -273,9 +288,14 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
         in_basis = within(columns, column, F.block_columns, 1)[:, None] & in_rank
         first = basis + column * rank.to(tl.int64)
         vectors = load_or_zero(thin_pointers(first, rank, F.block_columns, F.block_rank), in_basis)
+        if F.column_guard:
+            # The roots go into G, whose large columns they shrink. In P they would leave float16's range.
+            roots = tl.sqrt(column_scales(scales, column, F))
+            grad = widen(grad) * roots
         low = product(tl.trans(grad) if F.transposed else grad, vectors, low, F.down_operands, F)
         if WITH_SQUARES:
-            wide = widen(load_again(pointers, mask))
+            # Under the guard the product reads a tile of its own, so one load serves both.
+            wide = grad * roots if F.column_guard else widen(load_again(pointers, mask))
             squares += wide * wide
     if WITH_SQUARES:
         _store_row_sums(job, batch, row, add_up(squares, 0 if F.transposed else 1), F)

@@ -28,6 +28,8 @@ ROUNDED_SIGN_TOLERANCE = 2e-2
 _SMALLEST_PRODUCT_SIDE = 16
 _HIGH_RANK = 256
 _NARROW = 16
+_ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
+_LEAST_PRODUCT_ROWS = 64  # of sm_90's matrix instruction
 _SCRATCH_ALIGNMENT = 128
 
 # Exact float32 products use no matrix instructions, and hold their operands in registers.
@@ -70,6 +72,7 @@ class Form:
     stochastic_weight: bool
     stochastic_state: bool
     compensated: bool
+    column_guard: bool
 
     weight: tl.dtype
     grad: tl.dtype
@@ -191,6 +194,7 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
         stochastic_weight=rule.stochastic_weight,
         stochastic_state=rule.stochastic_state,
         compensated=rule.compensated,
+        column_guard=rule.column_guard,
         weight=weight,
         grad=grad,
         exp_avg=state["exp_avg"],
@@ -227,7 +231,7 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
     if kernel is kernels.sign_floor_kernel:
         return Tile(1024, 0)
     if form.subspace == "basis":
-        return _product_tile(kernel, form, request.rule.rank, tiling)
+        return _product_tile(kernel, form, request.view, request.rule.rank, tiling)
 
     if kernel is kernels.row_norm_kernel:
         tile = tiling.row_norm
@@ -248,13 +252,24 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
     return tile.swapped() if form.transposed else tile
 
 
-def _product_tile(kernel: DeviceFunction, form: Form, rank: int, tiling: Tiling) -> Tile:
+def _product_tile(kernel: DeviceFunction, form: Form, view: View, rank: int, tiling: Tiling) -> Tile:
     projecting = kernel is kernels.project_kernel
     tile = tiling.project if projecting else tiling.apply_high_rank if rank >= _HIGH_RANK else tiling.apply
     if tiling.fits_registers:
         tile = _lighter_projection(tile, form) if projecting else _lighter_lift(tile, form, tiling)
     tile = tile._replace(rank=min(tile.rank, max(_SMALLEST_PRODUCT_SIDE, 1 << (rank - 1).bit_length())))
-    return tile.swapped() if form.transposed and not projecting else tile
+    if projecting:
+        return _spread_projection(tile, view, rank) if tiling.fits_registers else tile
+    return tile.swapped() if form.transposed else tile
+
+
+def _spread_projection(tile: Tile, view: View, rank: int) -> Tile:
+    """A program walks along whole rows, so a wide matrix that is not transposed has few and long ones."""
+    batch, rows, columns = view.shape
+    programs = batch * -(-rows // tile.rows) * -(-rank // tile.rank)
+    if view.transposed or columns <= rows or programs >= _ENOUGH_PROGRAMS or tile.rows <= _LEAST_PRODUCT_ROWS:
+        return tile
+    return tile._replace(rows=tile.rows // 2, warps=tile.warps // 2)
 
 
 def _lighter_projection(tile: Tile, form: Form) -> Tile:

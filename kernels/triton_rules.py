@@ -18,12 +18,15 @@ from .triton_table import (
     GAIN1,
     GAIN2,
     LR,
+    MAX_STEP,
+    NESTEROV_SCALE,
     NOISE_KEY,
     SCALE,
     START,
     STATE_FREE_LR_SCALE,
     SUBSET_CORRECTION,
     SUBSET_GAIN,
+    SUBSET_GUARD,
     SUBSET_KEEP,
     SUBSET_SQ,
     SUBSET_WEIGHT,
@@ -106,6 +109,8 @@ def stateful(
         direction = sign(blend) * number(job, SCALE)
     else:
         direction = first * (number(job, SCALE) / number(job, CORRECTION1))
+        ahead = number(job, NESTEROV_SCALE)
+        direction = tl.where(ahead == 0, direction, direction + grad * ahead)  # 0 times infinity would be NaN
     return direction
 
 
@@ -134,7 +139,8 @@ def update_row_subsets(
     second, denominator = _shared_step_size(job, tl.load(pointers, mask, other=1.0), squares)
     tl.debug_barrier()  # several warps read each of these few values, and one overwrites it
     tl.store(pointers, second, mask)
-    return denominator
+    least = tl.sqrt(squares * number(job, SUBSET_WEIGHT)) * number(job, SUBSET_GUARD) + number(job, EPS)
+    return tl.where(least > denominator, least, denominator)
 
 
 @DeviceFunction
@@ -153,6 +159,8 @@ def move_weight(
         second, denominator = _shared_step_size(job, widen(tl.load(subsets, mask)), grad * grad)
         change /= denominator
         tl.store(subsets, _rounded(job, second, indices, SUBSET_SQ_STREAM, F.subset_sq, F.stochastic_state), mask)
+    change = tl.minimum(change, number(job, MAX_STEP), propagate_nan=tl.PropagateNan.ALL)
+    change = tl.maximum(change, -number(job, MAX_STEP), propagate_nan=tl.PropagateNan.ALL)
 
     exact = widen(weight)
     if F.compensated:

@@ -10,7 +10,7 @@ import triton.language as tl
 from .packed_scalars import Scalars
 from .triton_primitives import DeviceFunction, aligned_pointer
 
-STATE_NAMES = ("exp_avg", "exp_avg_sq", "subset_sq", "compensation", "basis", "slots", "shifts")
+STATE_NAMES = ("exp_avg", "exp_avg_sq", "subset_sq", "compensation", "basis", "slots", "shifts", "column_scale")
 BUFFER_NAMES = ("delta", "low", "denominator", "squares", "sign_floor")  # what lies between the passes
 MAX_PASSES = 3
 
@@ -41,7 +41,7 @@ def _floats(names: str, structure: type = Scalars, offset: int = Row.scalars.off
 
 FIRST_PROGRAMS, WEIGHT, GRAD, NOISE_KEY, SKIP = _words("first_programs weight grad noise_key skip")
 EXP_AVG, EXP_AVG_SQ, SUBSET_SQ, COMPENSATION = _words("exp_avg exp_avg_sq subset_sq compensation")
-BASIS, SLOTS, SHIFTS = _words("basis slots shifts")
+BASIS, SLOTS, SHIFTS, COLUMN_SCALE = _words("basis slots shifts column_scale")
 DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
 ROWS, COLUMNS, RANK, WHOLE_COLUMNS, START, MOMENT_START = _words("rows columns rank whole_columns start moment_start")
 WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = _words("weight_strides grad_strides state_strides")
@@ -50,6 +50,7 @@ INNER_DIMENSIONS = tl.constexpr(sizeof(Row) // 8)
 LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS = _floats("lr decay beta1 gain1 beta2 gain2 eps")
 CORRECTION1, CORRECTION2, SCALE, STATE_FREE_LR_SCALE = _floats("correction1 correction2 scale state_free_lr_scale")
 SUBSET_KEEP, SUBSET_GAIN, SUBSET_CORRECTION = _floats("subset_keep subset_gain subset_correction")
+NESTEROV_SCALE, SUBSET_GUARD, MAX_STEP = _floats("nesterov_scale subset_guard max_step")
 SUBSET_WEIGHT, SIGN_TOLERANCE = _floats("subset_weight sign_tolerance", Row, 0)
 
 

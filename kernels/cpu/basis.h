@@ -41,11 +41,12 @@ struct PackedBasis {
         const Matrix<Storage::any> basis(contiguous(job.basis, columns, rank), batch, {});
         for (Index first = stretch * STRETCH; first < end; first += PANEL) {
             const Index count = smaller(PANEL, end - first);
+            const float* const scales = job.column_scale ? job.column_scale + batch * columns + first : nullptr;
             float* const copies = goes_up(job) && job.view.transposed ? rows + first * row_stride : buffer;
             for (Index row = 0; row < count; ++row) {
                 float* const copy = copies + row * row_stride;
                 copy_line(basis.line(first + row), rank, copy);
-                const float root = job.column_scale ? __builtin_sqrtf(job.column_scale[batch * columns + first + row]) : 1;
+                const float root = scales ? __builtin_sqrtf(scales[row]) : 1;
                 for (Index at = 0; at < rank; at += LANES) {
                     store(copy + at, load(copy + at) * root);
                     store(down.row(first + row, at - at % PANEL) + at % PANEL, load(copy + at));
@@ -100,7 +101,8 @@ struct Basis {
             for (Index row = first; row < smaller(count, first + TILE_ROWS); ++row) {
                 float* const copy = grads + (row - first) * TILE_STRIDE;
                 copy_line(block.grad.line(row, column), size, copy);
-                if (needs_squares()) block.squares[row] += sum_squares(as_line(copy), block.scales_along(row, column), size);
+                if (needs_squares())
+                    block.squares[row] += sum_squares(as_line(copy), block.scales_along(row, column), size);
             }
             const Index left = count - first - TILE_ROWS;
             const Box next = left > 0 ? Box{first + TILE_ROWS, column, smaller(TILE_ROWS, left), size}

@@ -58,9 +58,8 @@ struct Rules : Form, Scalars {
         const Floats second = subset_keep * subset_sq.read(at, count) + weighted_subset_gain * squares;
         subset_sq.write(at, count, second);
         const Floats root = subset_root_correction * square_root(second);
-        if (!subset_guard) return 1.0f / (root + eps);
         const Floats own = subset_guard * square_root(subset_weight * squares);
-        return 1.0f / ((own > root ? own : root) + eps);
+        return 1.0f / ((own > root ? own : root) + eps);  // with no guard, `own` is 0 or NaN
     }
 
     // Updates the moments, and returns `scale` times the state-full rule's direction.
@@ -71,7 +70,8 @@ struct Rules : Form, Scalars {
         const Floats first = multiply_add(gain1, grad, before * beta1);
         exp_avg.write(at, count, stateful == Stateful::lion ? multiply_add(gain2, grad, before * beta2) : first);
         if (stateful == Stateful::sgdm) {
-            return nesterov_scale ? multiply_add(nesterov_scale, grad, first * corrected_scale) : first * corrected_scale;
+            const Floats direction = first * corrected_scale;
+            return nesterov_scale ? multiply_add(nesterov_scale, grad, direction) : direction;  // 0 * inf is NaN
         }
         if (stateful == Stateful::lion) return sign(first) * scale;
         const Floats second = multiply_add(gain2 * grad, grad, exp_avg_sq.read(at, count) * beta2);

@@ -23,6 +23,7 @@ FORMS = [
     *((name, {}) for name in CLASSES),
     *(("Frugal", {"projection": projection}) for projection in ("columns", "rows", "svd", "power", "random", "topk")),
     ("GaLoreAdamW", {"rank": 8}),
+    *((name, {"column_guard": True, "subset_guard": True, "max_step": 1.5}) for name in ("AdamSN", "AdamSNSM")),
     ("LeanAdamW", {"head_momentum": True}),
 ]
 
@@ -88,6 +89,7 @@ def test_bfloat16_resumes_bit_for_bit(name, options):
         ("AdamSN", {"subset": "tensor"}, torch.float32, "its subsets are the whole tensor"),
         ("AdamSN", {"subset": 7}, torch.float32, "its subsets are runs"),
         ("AdamSNSM", {"subset": "column"}, torch.float32, "its subsets cross"),
+        ("AdamSNSM", {"projection": "topk", "column_guard": True}, torch.float32, "it selects guarded columns"),
         ("Frugal", {"projection": "coordinates"}, torch.float32, "its subspace is coordinates"),
         ("GaLore", {"side": "both"}, torch.float32, "its subspace is two-sided"),
     ],

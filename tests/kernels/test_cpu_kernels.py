@@ -17,9 +17,12 @@ from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import View
 
 F32, BF16 = torch.float32, torch.bfloat16
-SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.6, 0.8, 0.2, 0.5)
+SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.0, 0.6, 0.8, 0.2, 0.5, 0.0, math.inf)
+# The guard raises some rows' denominators and not others, and the bound cuts some elements and not others.
+GUARDED = SCALARS._replace(nesterov_scale=0.3, subset_guard=1.9, max_step=0.7)
 
 SUBSET_NORM = {"step_size": "average"}
+GUARD = {"column_guard": True, **SUBSET_NORM}
 MOMENTUM = {"stateful": "sgdm", "state_free": "sgd"}
 RULES = {
     "adamw": {},
@@ -48,8 +51,13 @@ RULES = {
     "frugal-rows": {"projection": "rows", "state_free": "sign"},
     "galore-columns": {"projection": "columns"},
     "adam-snsm-columns": {"projection": "topk", **MOMENTUM, **SUBSET_NORM},
+    "rmsprop-sn-guarded": {"projection": "empty", "state_free": "sgd", **GUARD},
+    "adam-sn-guarded": {"stateful": "sgdm", **GUARD},
+    "adam-snsm-guarded": {"projection": "svd", **MOMENTUM, **GUARD},
+    "lean": {"projection": "svd", "side": "input", **MOMENTUM, **GUARD},
 }
 FAMILIES = ["adamw", "rmsprop", "adam-sn", "adam-snsm", "frugal-svd", "frugal-columns"]
+FAMILIES += ["adam-sn-guarded", "adam-snsm-guarded"]
 # Past one block and one stretch of the products in each direction, and never a whole number of vectors.
 SHAPES = [(301, 277), (277, 301), (3, 37, 45), (40, 5, 3, 3)]
 STORAGE = {
@@ -92,6 +100,8 @@ def make_job(rule, shape, dtype=F32, seed=0, **options):
         elif name == "slots":
             chosen = values.argsort(-1) < plan.rule.rank
             values = torch.where(chosen, chosen.cumsum(-1) - 1, plan.rule.rank)
+        elif name == "column_scale":  # half are 1, as for the columns below the median
+            values = values.exp().clamp(max=1)
         elif name.endswith("_sq"):
             values = values.square() + 0.1
         elif name == "compensation":
@@ -99,7 +109,8 @@ def make_job(rule, shape, dtype=F32, seed=0, **options):
         state[name] = values.to(spec.dtype).contiguous()
     weight, grad = (torch.randn(shape, generator=generator).to(dtype) for _ in range(2))
     view = plan.view._replace(start=(2, 1001, 77))
-    return Job(weight, grad, state, plan.rule, view, SCALARS, 0xFEDCBA98 + seed, (2, 1001, 5))
+    scalars = GUARDED if plan.rule.column_guard else SCALARS
+    return Job(weight, grad, state, plan.rule, view, scalars, 0xFEDCBA98 + seed, (2, 1001, 5))
 
 
 def copied(job, convert=torch.clone):
@@ -150,6 +161,36 @@ def test_float32_matches_float64(variant, rule):
 def test_bfloat16_takes_the_reference_noise(variant, rule):
     for shape in [(211, 70), (70, 275), (3, 37, 45)]:
         assert_rounds_alike(make_job(rule, shape, BF16))
+
+
+def test_the_bound_the_subset_guard_and_nesterovs_term_under_every_rule(variant):
+    for rule in RULES:
+        for shape in [(67, 41), (41, 67)]:
+            job = make_job(rule, shape)
+            for bound in (math.inf, 0.05):  # what the bound cuts says nothing of the other two
+                job.scalars = GUARDED._replace(max_step=bound)
+                assert_matches_float64(job)
+            steps = (job.weight * job.scalars.decay - stepped(cpu_backend, job)["weight"]).abs() / job.scalars.lr
+            assert ((steps - 0.05).abs() < 1e-4).float().mean() > 0.1, rule
+
+
+@pytest.mark.parametrize(("rule", "power"), [("adam-sn-guarded", 1), ("adam-snsm-guarded", 0.5), ("lean", 0.5)])
+def test_columns_of_very_unequal_scale(variant, rule, power):
+    """At power 1 every column counts alike in v, and at 0.5 in L."""
+    for shape in [(301, 277), (277, 301)]:
+        job = make_job(rule, shape)
+        scales = job.state["column_scale"]
+        job.view.of(job.grad).div_(scales.copy_(torch.logspace(-12, 0, len(scales))) ** power)
+        assert_matches_float64(job)
+
+
+def test_a_skipped_job_writes_nothing_and_its_neighbour_steps():
+    for rule in FAMILIES:
+        skipped, taken = make_job(rule, (41, 67)), make_job(rule, (67, 41))
+        wanted = [tensors(copied(skipped)), stepped(cpu_backend, taken)]
+        skipped.skip, taken.skip = torch.tensor(True), torch.tensor(False)
+        cpu_backend.step([skipped, taken])
+        assert_identical([tensors(skipped), tensors(taken)], wanted)
 
 
 @pytest.mark.parametrize("storage", STORAGE)
@@ -390,12 +431,13 @@ def _freed(tensor):
         ("exp_avg", lambda tensor: tensor.T, "contiguous exp_avg"),
         ("basis", torch.Tensor.half, "basis.*float16"),
         ("subset_sq", torch.Tensor.bfloat16, "subset_sq.*bfloat16"),
+        ("column_scale", lambda tensor: tensor[1:], "column_scale of 40 elements"),
         ("grad", lambda tensor: tensor[1:], "gradient of 2000 elements"),
         ("weight", _freed, "no memory of its own"),
     ],
 )
 def test_a_tensor_that_does_not_fit_never_reaches_the_kernels(name, spoil, message):
-    sound, job = make_job("adamw", (50, 40)), make_job("adam-snsm", (50, 40))
+    sound, job = make_job("adamw", (50, 40)), make_job("lean", (50, 40))
     before = sound.weight.clone()
     if name in job.state:
         job.state[name] = spoil(job.state[name])
@@ -409,11 +451,13 @@ def test_a_tensor_that_does_not_fit_never_reaches_the_kernels(name, spoil, messa
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(300, 41), (2, 32, 72), (40, 6, 3, 3)], ids=str)
-def test_products_of_many_matrices(shape, transposed, dtype):
+def test_products_and_row_squares_of_many_matrices(shape, transposed, dtype, set_threads):
+    set_threads(3)
     generator, view = torch.Generator().manual_seed(0), View.unsharded(shape, transposed)
     tensors = [torch.randn(shape, generator=generator).to(dtype) for _ in range(3)]
     tensors[1] = tensors[1].mT.contiguous().mT
     factors = torch.randn(3 * view.shape[0], view.shape[2], 9, generator=generator) / 8
-    expected = (torch.cat([view.of(tensor) for tensor in tensors]).double() @ factors.double()).float()
+    matrices = torch.cat([view.of(tensor) for tensor in tensors]).double()
     for backend in (cpu_backend, reference):
-        torch.testing.assert_close(backend.multiply(tensors, view, factors), expected)
+        torch.testing.assert_close(backend.multiply(tensors, view, factors), (matrices @ factors.double()).float())
+        torch.testing.assert_close(backend.row_squares(tensors, view), matrices.square().sum(2).float())

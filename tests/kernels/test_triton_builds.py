@@ -10,7 +10,7 @@ from frugal_opt.kernels.triton_primitives import DeviceFunction
 from frugal_opt.kernels.triton_tiles import TILINGS
 
 from frugal_opt.kernels import triton_kernels
-from tests.kernels.triton_builds import TARGETS, builds_of, inspect
+from tests.kernels.triton_builds import TARGETS, builds_of, inspect, route_of
 from tests.kernels.triton_support import make_job
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -22,9 +22,10 @@ PRODUCTS = (triton_kernels.project_kernel, triton_kernels.apply_kernel)
 REPRESENTATIVE = [
     ("adamw", "7b-up", BF16, {}, "gfx942"),
     ("adamw", "1b-up", BF16, {}, "sm_90"),
-    ("adam-sn", "1b-up", BF16, {}, "sm_90"),
+    ("adam-sn-guarded", "1b-up", BF16, {}, "sm_90"),
     ("adam-sn", "7b-down", F32, {}, "sm_80"),
     ("snsm", "1b-up", BF16, {"rank": 128}, "sm_90"),
+    ("lean", "7b-down", BF16, {"rank": 256}, "sm_90"),
     ("galore", "1b-down", BF16, {}, "sm_80"),
     ("frugal-svd", "7b-down", BF16, {"rank": 64}, "gfx942"),
 ]
@@ -32,11 +33,13 @@ REPRESENTATIVE = [
 _DEFAULT_RULES = ["adamw", "momentum", "sign", "rmsprop", "rmsprop-momentum", "rmsprop-sn", "adam-sn", "snsm", "sgdsm"]
 _RULES = [*((name, {}) for name in [*_DEFAULT_RULES, "galore"]), ("snsm", {"rank": 0.0625})]
 _RULES += [(name, {}) for name in ("frugal-svd", "frugal-columns", "frugal-rows")]
+_RULES += [(name, {}) for name in ("rmsprop-sn-guarded", "adam-sn-guarded", "snsm-guarded")]
+_RULES += [("lean", {"rank": 0.0625})]
 EVERYTHING = [
     *((method, shape, dtype, options) for method, options in _RULES for shape in SHAPES for dtype in (BF16, F32, F16)),
     *(
         (method, shape, BF16, options)
-        for method in ("adamw", "snsm", "galore")
+        for method in ("adamw", "snsm", "galore", "lean")
         for shape in ("1b-up", "1b-down")
         for options in ({"rounding": "kahan"}, {"state_dtype": "float32"})
     ),
@@ -84,6 +87,11 @@ def test_the_check_of_pipelines_sees_a_tile_that_feeds_a_product_and_a_sum(monke
         inspect(build._replace(kernel=triton_kernels.project_kernel), "sm_90")
 
 
+def test_a_wide_matrix_that_is_not_transposed_is_spread_over_a_large_gpu():
+    first, second = route_of(make_job("lean", (4096, 14336), BF16, device="meta", rank=256)).programs[:2]
+    assert second > first >= 128
+
+
 def test_those_hold_every_kernel_and_every_target():
     jobs = [make_job(case[0], SHAPES[case[1]], case[2], device="meta", **case[3]) for case in REPRESENTATIVE]
     built = {build.kernel.__name__ for job in jobs for build in builds_of(job)}
@@ -101,7 +109,7 @@ def test_every_build(method, shape, dtype, options, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("method", ["snsm", "galore", "frugal-svd"])
+@pytest.mark.parametrize("method", ["snsm", "galore", "frugal-svd", "lean"])
 def test_tf32_builds(method, shape, target):
     check_builds(method, shape, F32, {}, target, tf32=True)
 
@@ -110,7 +118,7 @@ def test_tf32_builds(method, shape, target):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("phase", ["project", "apply"])
 @pytest.mark.parametrize("shape", ["1b-down", "7b-up"])
-@pytest.mark.parametrize("method", ["adam-sn", "snsm", "frugal-svd", "frugal-columns"])
+@pytest.mark.parametrize("method", ["adam-sn", "snsm", "frugal-svd", "frugal-columns", "lean"])
 def test_builds_of_the_phases_apart(method, shape, phase, target):
     for build in builds_of(make_job(method, SHAPES[shape], BF16, device="meta"), phase):
         report = inspect(build, target)
@@ -120,7 +128,7 @@ def test_builds_of_the_phases_apart(method, shape, phase, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tiling", sorted(TILINGS.keys() - {"default", "interpreter"}))
-@pytest.mark.parametrize("method", ["adamw", "adam-sn", "snsm", "galore"])
+@pytest.mark.parametrize("method", ["adamw", "adam-sn", "snsm", "galore", "lean"])
 def test_the_other_tilings_fit_an_h100(method, tiling):
     for shape in ("1b-up", "1b-down"):
         for build in builds_of(make_job(method, SHAPES[shape], BF16, device="meta"), tiling=tiling):

@@ -143,8 +143,9 @@ def gpu(library, monkeypatch):
     ("method", "shapes", "options", "capability"),
     [
         ("adamw", [(24, 264), (9, 24), (2, 32, 40)], {}, (9, 0)),
-        ("adam-sn", [(40, 32)], {}, (9, 0)),
+        ("adam-sn-guarded", [(40, 32)], {}, (9, 0)),
         ("snsm", [(136, 136), (200, 136)], {"rank": 128}, (9, 0)),
+        ("lean", [(136, 200), (2, 128, 136)], {"rank": 128}, (9, 0)),
         ("galore", [(264, 267)], {"rank": 256}, (8, 0)),
     ],
     ids=str,
@@ -199,7 +200,7 @@ def test_every_rule_compiled(gpu, method, dtype, capability):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("method", ["snsm", "frugal-svd"])
+@pytest.mark.parametrize("method", ["snsm", "frugal-svd", "snsm-guarded", "lean"])
 def test_every_product_compiled(gpu, method, dtype, options, tf32, capability):
     gpu.capability = capability
     # Close to full rank, too much of a remainder is rounding noise for its sign to be checked.
@@ -210,7 +211,7 @@ def test_every_product_compiled(gpu, method, dtype, options, tf32, capability):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["adam-sn", "snsm", "frugal-svd", "frugal-columns"])
+@pytest.mark.parametrize("method", ["adam-sn", "snsm", "frugal-svd", "frugal-columns", "lean"])
 def test_strides_and_the_phases_apart_compiled(gpu, method):
     jobs = [make_job(method, shape, BF16) for shape in [(40, 6, 3, 3), (72, 32), (150, 3), (1, 40)]]
     jobs[0].weight = jobs[0].weight.contiguous(memory_format=torch.channels_last)

@@ -18,6 +18,7 @@ import frugal_opt
 from frugal_opt import backends
 from frugal_opt.backends.job import BackendUnavailableError
 from frugal_opt.kernels import triton_backend, triton_kernels, triton_runtime, triton_tiles
+from frugal_opt.specs.view import View
 from tests.kernels.triton_support import DEVICE, assert_same_bits, clone, make_job
 
 CLASSES = ["AdamSN", "RMSPropSN", "AdaGradSN", "AdamSNSM", "AdaGradSNSM", "SGDSM", "Frugal", "GaLore", "GaLoreAdamW"]
@@ -25,6 +26,7 @@ CASES = [
     *((name, {}) for name in [*CLASSES, "BAdam", "LeanAdamW"]),
     *(("Frugal", {"projection": projection}) for projection in ("columns", "rows", "random")),
     ("GaLoreAdamW", {"rank": 8}),
+    *((name, {"column_guard": True, "subset_guard": True, "max_step": 1.5}) for name in ("AdamSN", "AdamSNSM")),
     ("LeanAdamW", {"update_gap": 2, "head_momentum": True, "maximize": True}),
 ]
 
@@ -119,6 +121,13 @@ def test_hundreds_of_small_tensors_share_a_few_launches(launches):
     assert sum(count for _, count in launches) == len(shapes)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_row_squares_are_one_launch_for_any_number_of_rows(launches, transposed):
+    tensors = [torch.ones(37, 40, device=DEVICE) for _ in range(5)]
+    triton_backend.row_squares(tensors, View.unsharded((37, 40), transposed))
+    assert launches == [(triton_kernels.row_sums_kernel, 5)]
+
+
 class _Allocations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -167,11 +176,12 @@ def test_a_kernel_that_cannot_compile_raises_before_anything_is_written():
 @pytest.mark.usefixtures("second_pass_cannot_compile", "auto_takes_triton")
 def test_auto_then_warns_once_and_takes_the_same_steps():
     ours, theirs = new_model(), new_model()
+    options = {"column_guard": False}  # its sums come from a kernel that does compile, and differ in the last bit
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(ours, frugal_opt.LeanAdamW(ours), range(2))
+        train(ours, frugal_opt.LeanAdamW(ours, **options), range(2))
     assert sum("Failed to find C compiler" in str(warning.message) for warning in caught) == 1
-    train(theirs, frugal_opt.LeanAdamW(theirs, backend="torch"), range(2))
+    train(theirs, frugal_opt.LeanAdamW(theirs, backend="torch", **options), range(2))
     assert torch.equal(weights_of(ours), weights_of(theirs))
 
 
@@ -238,7 +248,7 @@ def test_a_refresh_and_a_skipped_gradient_never_wait_for_the_gpu(in_backward):
     optimizer = frugal_opt.LeanAdamW(model, update_gap=2)
     handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0) if in_backward else None
     try:
-        for step in range(8):
+        for step in range(12):  # past the column guard's second measurement
             torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
             (model(tokens).float().square().mean() * (torch.nan if handle and step == 5 else 1)).backward()
             optimizer.step()

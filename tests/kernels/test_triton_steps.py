@@ -1,6 +1,7 @@
 """Every kernel against the float64 reference."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from frugal_opt.specs.view import View
 from tests.kernels.triton_support import (
     DEVICE,
     EXACT,
+    GUARDED,
     METHODS,
     SCALARS,
     assert_same_bits,
@@ -28,7 +30,7 @@ from tests.kernels.triton_support import (
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # One of each path through the kernels.
-PATHS = ["adamw", "adam-sn", "snsm", "frugal-svd", "frugal-columns"]
+PATHS = ["adamw", "adam-sn", "snsm", "frugal-svd", "frugal-columns", "adam-sn-guarded", "snsm-guarded"]
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def test_a_gradient_of_another_dtype(method, weight, grad):
     check([job], triton_backend.step)
 
 
-@pytest.mark.parametrize("method", ["snsm", "frugal-svd"])
+@pytest.mark.parametrize("method", ["snsm", "frugal-svd", "lean"])
 def test_tf32_follows_torch(method, request):
     exact = make_job(method, (72, 32))
     rounded = clone(exact)
@@ -86,14 +88,16 @@ def test_tf32_follows_torch(method, request):
 
 
 @pytest.mark.usefixtures("gpu_tiles")
-@pytest.mark.parametrize("method", [*PATHS, "frugal-coordinates"])
+@pytest.mark.parametrize("method", [*PATHS, "frugal-coordinates", "lean"])
 def test_tiles_that_overhang_in_a_stack(method):
     tall = (2, 131, 70) if METHODS[method].projection == "svd" else (2, 37, 33)
     check([make_job(method, shape, BF16) for shape in [tall, (2, 35, 264)]], triton_backend.step)
 
 
 @pytest.mark.parametrize("tiling", ["default", "small", "large"])
-@pytest.mark.parametrize(("method", "shape", "rank"), [("snsm", (272, 264), 264), ("galore", (150, 171), 139)])
+@pytest.mark.parametrize(
+    ("method", "shape", "rank"), [("snsm", (272, 264), 264), ("galore", (150, 171), 139), ("lean", (136, 144), 136)]
+)
 def test_a_rank_of_several_blocks(method, shape, rank, tiling):
     with triton_tiles.using(tiling):
         check([make_job(method, shape, BF16, rank=rank)], triton_backend.step)
@@ -102,7 +106,35 @@ def test_a_rank_of_several_blocks(method, shape, rank, tiling):
 @pytest.mark.parametrize("tiling", ["default", "small", "large"])
 def test_rows_of_several_tiles(tiling):
     with triton_tiles.using(tiling):
-        check([make_job("adam-sn", (5, 2056), BF16, subset="row"), make_job("sign", (19, 520))], triton_backend.step)
+        jobs = [make_job(method, (5, 2056), BF16, subset="row") for method in ("adam-sn", "adam-sn-guarded")]
+        check([*jobs, make_job("sign", (19, 520))], triton_backend.step)
+
+
+@pytest.mark.parametrize("method", [*PATHS, "momentum", "rmsprop", "snsm-columns"])
+def test_the_bound_the_subset_guard_and_nesterovs_term_on_every_path(method):
+    jobs = [make_job(method, (70, 41)), make_job(method, (32, 72))]
+    before = [job.weight.clone() for job in jobs]
+    for job in jobs:
+        job.scalars = GUARDED._replace(max_step=0.9)
+    check(jobs, triton_backend.step)
+    for job, old in zip(jobs, before, strict=True):
+        steps = (old * job.scalars.decay - job.weight).abs() / job.scalars.lr
+        assert 0.02 < ((steps - 0.9).abs() < 1e-5).float().mean() < 0.95
+
+
+@pytest.mark.parametrize("method", ["adam-sn-guarded", "snsm-guarded"])
+@pytest.mark.parametrize(("dtype", "power"), [(F32, 1), (BF16, 1), (BF16, 0.5), (F16, 0.5)], ids=str)
+def test_columns_of_very_unequal_scale(method, dtype, power):
+    """At power 1 every column counts alike in v, and at 0.5 in L."""
+    jobs = [make_job(method, shape, dtype) for shape in [(70, 41), (32, 72)]]
+    for job in jobs:
+        scales = job.state["column_scale"]
+        scales.copy_(torch.logspace(-12, 0, len(scales)))
+        job.view.of(job.grad).copy_(job.view.of(job.grad).float() * 0.01 / scales**power)
+        job.state["exp_avg"].zero_()
+        job.state["subset_sq"].zero_()
+        job.scalars = GUARDED._replace(eps=1e-8, max_step=math.inf)
+    check(jobs, triton_backend.step)
 
 
 def test_the_sign_floor_of_a_long_matrix():
@@ -233,11 +265,11 @@ def test_the_phases_apart(method):
     check([make_job(method, (70, 41)), make_job(method, (2, 32, 72), BF16)], in_phases)
 
 
-@pytest.mark.parametrize("method", ["snsm", "snsm-columns", "frugal-coordinates", "frugal-svd-sn"])
+@pytest.mark.parametrize("method", ["snsm", "lean", "snsm-columns", "frugal-coordinates", "frugal-svd-sn"])
 def test_a_shard_of_the_columns_gives_its_share_of_the_sums(method):
     whole = make_job(method, (72, 40))
     state = whole.state | {
-        name: tensor[16:].clone() for name, tensor in whole.state.items() if name in ("basis", "slots")
+        name: tensor[16:].clone() for name, tensor in whole.state.items() if name in ("basis", "slots", "column_scale")
     }
     view = View((1, 72, 24), False, (0, 0, 16), whole.view.whole)
     job = replace(whole, weight=whole.weight[:, 16:], grad=whole.grad[:, 16:], state=state, view=view)
@@ -359,6 +391,8 @@ def test_jobs_keep_their_own_numbers_and_do_not_depend_on_their_neighbours(monke
         ("snsm", F32, {"subset": "column"}, "across the projected side"),
         ("adam-sn", F32, {"subset": "tensor"}, "whole tensors"),
         ("adam-sn", F32, {"subset": 16}, "runs"),
+        ("snsm-columns", F32, {"column_guard": True}, "guarded columns"),
+        ("lean", F32, {"projection": "coordinates"}, "guarded coordinates"),
     ],
 )
 def test_what_has_no_kernel_gives_its_reason(method, dtype, options, reason):
@@ -384,7 +418,9 @@ def test_a_skipped_job_writes_nothing_and_its_neighbour_steps(method, run):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "precision"), [(BF16, "ieee"), (F32, "tf32"), (F32, "ieee")], ids=str)
-@pytest.mark.parametrize(("method", "rank"), [("snsm", 128), ("snsm", 512), ("frugal-svd", 128), ("adam-sn", None)])
+@pytest.mark.parametrize(
+    ("method", "rank"), [("lean", 128), ("snsm", 128), ("snsm", 512), ("frugal-svd", 128), ("adam-sn", None)]
+)
 def test_a_large_step_repeats_bit_for_bit(method, rank, dtype, precision):
     """A race shows only when the whole GPU is busy, and then only now and then."""
     shapes = [(5461, 2048), (2048, 5461), (2048, 5504)]
@@ -403,10 +439,11 @@ def test_a_large_step_repeats_bit_for_bit(method, rank, dtype, precision):
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(70, 41), (2, 32, 72)], ids=str)
-def test_products_of_many_matrices(shape, transposed, dtype):
+def test_products_and_row_squares_of_many_matrices(shape, transposed, dtype):
     generator, view = torch.Generator().manual_seed(0), View.unsharded(shape, transposed)
     tensors = [torch.randn(shape, generator=generator).to(DEVICE, dtype) for _ in range(3)]
     tensors[1] = _reversed_order(tensors[1])
     factors = torch.randn(3 * view.shape[0], view.shape[2], 9, generator=generator).to(DEVICE, dtype).float()
-    expected = torch.cat([view.of(tensor) for tensor in tensors]).double() @ factors.double()
-    torch.testing.assert_close(triton_backend.multiply(tensors, view, factors), expected.float())
+    matrices = torch.cat([view.of(tensor) for tensor in tensors]).double()
+    torch.testing.assert_close(triton_backend.multiply(tensors, view, factors), (matrices @ factors.double()).float())
+    torch.testing.assert_close(triton_backend.row_squares(tensors, view), matrices.square().sum(2).float())

@@ -32,11 +32,15 @@ class Report(NamedTuple):
     atomics: int
 
 
-def builds_of(job, phase="step", tiling="default", tf32=False):
+def route_of(job, phase="step", tiling="default", tf32=False):
     dtypes = tuple(job.state[name].dtype if name in job.state else None for name in STATE_NAMES)
     weight, grad = job.weight, job.grad
     layout = (weight.shape, weight.stride(), grad.stride(), weight.dtype, grad.dtype, dtypes, True, True)
-    return route(*Request(phase, tiling, tf32, job.rule, job.view, job.moment_start, *layout)).pipeline.builds
+    return route(*Request(phase, tiling, tf32, job.rule, job.view, job.moment_start, *layout))
+
+
+def builds_of(job, *args, **how):
+    return route_of(job, *args, **how).pipeline.builds
 
 
 def inspect(build, target):

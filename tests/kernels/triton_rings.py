@@ -8,7 +8,7 @@ ring needs a buffer for every one of those copies.
 import re
 from dataclasses import dataclass
 
-_RING = re.compile(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<(\d+)x\d+x\d+x")
+_RING = re.compile(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<(\d+)x\d+x")
 _VIEW = re.compile(r"(%\w+) = ttg\.memdesc_\w+ (%\w+)")
 _COPY = re.compile(r"ttg\.async_copy_global_to_local %\w+, (%\w+)")
 _PRODUCT = re.compile(r"ttng\.warp_group_dot (%\w+), (%\w+)")

@@ -30,11 +30,17 @@ SCALARS = StepScalars(
     correction1=0.7,
     correction2=0.4,
     scale=0.6,
+    nesterov_scale=0.0,
     state_free_lr_scale=1.3,
     subset_keep=0.9,
     subset_gain=0.15,
     subset_correction=0.5,
+    subset_guard=0.0,
+    max_step=math.inf,
 )
+
+# The guard raises some rows' denominators and not others, and the bound cuts some elements and not others.
+GUARDED = SCALARS._replace(nesterov_scale=0.3, subset_guard=1.9, max_step=1.0)
 
 # Powers of two, on inputs of few bits: float32 is then exact, and only the noise decides the result.
 EXACT = SCALARS._replace(
@@ -52,6 +58,7 @@ EXACT = SCALARS._replace(
 )
 
 _MOMENTUM = {"stateful": "sgdm", "state_free": "sgd"}
+_GUARD = {"step_size": "average", "column_guard": True}
 METHODS = {
     "adamw": StateOptions(),
     "momentum": StateOptions(stateful="sgdm"),
@@ -63,6 +70,10 @@ METHODS = {
     "rmsprop-sn": StateOptions("empty", state_free="sgd", step_size="average"),
     "adam-sn": StateOptions(stateful="sgdm", step_size="average"),
     "adam-sn-sum": StateOptions(stateful="sgdm", step_size="sum", subset_reduction="sum"),
+    "rmsprop-sn-guarded": StateOptions("empty", state_free="sgd", **_GUARD),
+    "adam-sn-guarded": StateOptions(stateful="sgdm", **_GUARD),
+    "snsm-guarded": StateOptions("svd", 0.25, **_GUARD, **_MOMENTUM),
+    "lean": StateOptions("svd", 0.25, side="input", **_GUARD, **_MOMENTUM),
     "snsm": StateOptions("svd", 0.25, step_size="average", **_MOMENTUM),
     "snsm-elements": StateOptions("svd", 0.25, step_size="average", subset=1, **_MOMENTUM),
     "snsm-columns": StateOptions("topk", 0.25, step_size="average", **_MOMENTUM),
@@ -94,7 +105,8 @@ def make_job(method, shape, dtype=torch.float32, seed=0, device=DEVICE, **option
 
     state = {name: tensor(name, spec.shape, spec.dtype) for name, spec in plan.tensors.items()}
     weight, grad = tensor("weight", shape, dtype), tensor("grad", shape, dtype)
-    return Job(weight, grad, state, plan.rule, plan.view, SCALARS, (0xDEADBEEF + 977 * seed) % 2**32, (0, 0, 0))
+    scalars = GUARDED if plan.rule.column_guard else SCALARS
+    return Job(weight, grad, state, plan.rule, plan.view, scalars, (0xDEADBEEF + 977 * seed) % 2**32, (0, 0, 0))
 
 
 def _values(name, shape, plan, generator):
@@ -108,6 +120,8 @@ def _values(name, shape, plan, generator):
     if name == "slots":
         chosen = normal.argsort(-1) < plan.rule.rank
         return torch.where(chosen, chosen.cumsum(-1) - 1, plan.rule.rank)
+    if name == "column_scale":  # half are 1, as for the columns below the median
+        return normal.exp().clamp(max=1)
     if name.endswith("_sq"):
         return normal.square() + 0.1
     return normal * {"weight": 0.05, "compensation": 1e-4}.get(name, 1.0)
@@ -181,7 +195,7 @@ def _compare(job, old):
         precisions["weight"] *= precisions["compensation"]
 
     for name, value in expected.items():
-        if name in ("basis", "slots", "shifts"):
+        if name in ("basis", "slots", "shifts", "column_scale", "column_sq"):
             assert torch.equal(actual[name], value), name
             continue
         moved = (value - written(old)[name] * (job.scalars.decay if name == "weight" else 1)).abs().max()
