@@ -31,6 +31,7 @@ _ARITHMETIC = {
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "rem": np.fmod,
     "sqrt": np.sqrt,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
     "rcp": np.reciprocal,
 }
 _COMPARISONS = {
