@@ -113,8 +113,8 @@ class RoleOptions(NamedTuple):
 
     @classmethod
     def of(cls, group: Mapping[str, Any], **fixed: Any) -> "RoleOptions":
-        """The group's options, overridden by those that a preset fixes."""
-        options = {**group, **fixed}
+        """The group's options, overridden by those that a preset fixes. A group's other keys are the user's own."""
+        options = {name: value for name, value in group.items() if name in ALLOWED} | fixed
         if "betas" in options:
             options["betas"] = (float(options["betas"][0]), float(options["betas"][1]))
         if isinstance(options.get("state_dtype"), torch.dtype):

@@ -27,7 +27,6 @@ _OTHER_OPTIMIZERS_KEYS = (
     "initial_accumulator_value",
     "learning_rate",
     "eps_before_correction",
-    "is_table",
 )
 
 
@@ -93,6 +92,8 @@ def _check_combination(options: Group) -> None:
             raise ValueError(
                 f"{name}=True protects a shared step size. It needs a step_size, and no state_free='sign'."
             )
+    if options.get("nesterov") and options.get("stateful", "sgdm") != "sgdm":
+        raise ValueError(f"nesterov=True has no meaning with stateful={options['stateful']!r}. It needs 'sgdm'.")
     if "projection" not in options:
         return
     name, projection = options["projection"], PROJECTIONS[options["projection"]]

@@ -47,7 +47,8 @@ class Gradient:
         for piece in pieces(self.matrices):
             values = self.matrices[piece].to(self.dtype)
             if self.scale is not None:
-                values = values * self.scale.expand(self.matrices.shape)[piece]
+                scale = self.scale.expand(self.matrices.shape)[piece]
+                values = values * scale if self.matrices.dtype == self.dtype else values.mul_(scale)  # on a copy
             yield piece, values if 1e-8 < self.peak < 1e8 else values / self.peak**0.5 / self.peak**0.5
 
     def zeros(self, *shape: int) -> Tensor:

@@ -9,12 +9,11 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.orthonormal import try_to_orthonormalize
@@ -47,11 +46,8 @@ def scratch_values(record: ParameterRecord, device_type: str) -> int:
 
 def refresh(due: list[tuple[ParameterRecord, Tensor]], budget: int) -> None:
     alike = defaultdict(list)
-    for record, grad in due:  # all that the key holds is the same on every rank
-        param: Any = record.param
-        placed = (param.device_mesh, param.placements) if sharding.is_sharded(param) else None
-        options = record.options.state, record.options.step.on_refresh
-        alike[options, param.shape, param.dtype, grad.dtype, placed, record.preparation.backend].append((record, grad))
+    for record, grad in due:
+        alike[record.batch_key(grad), record.options.step.on_refresh].append((record, grad))
     budget, batches = max(budget, LEAST_BUDGET), []
     for members in alike.values():
         cost = scratch_values(members[0][0], members[0][1].device.type)

@@ -7,8 +7,9 @@ import torch
 from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
+from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.record import ParameterRecord
 
@@ -31,7 +32,7 @@ def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
         counters.write(record.state, "boost", first if is_fresh else 1)
     fading = min(1.0, math.sqrt(_FULL_STEPS / counters.read(record.state, "step")))
     factor = max(1.0, counters.read(record.state, "boost") * fading)
-    if record.plan.rule.state_free:
+    if record.plan.rule.subspace != "whole":
         return scalars._replace(state_free_lr_scale=factor)
     return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
 
@@ -40,10 +41,13 @@ def _likeness(record: ParameterRecord) -> Task[float]:
     """How much more alike a table's first columns are than independent noise would be, at any scale."""
     view = record.shard.view
     wanted = max(0, _COLUMNS_READ - view.start[COLUMNS])
-    columns = view.of(sharding.local(record.param))[:, :, :wanted].flatten(0, 1).float()
-    gram, count = columns.new_zeros(_COLUMNS_READ, _COLUMNS_READ), columns.shape[1]
-    span = slice(view.start[COLUMNS], view.start[COLUMNS] + count)
-    gram[span, span] = columns.T @ columns
+    columns = view.of(sharding.local(record.param))[:, :, :wanted]
+    gram = columns.new_zeros(_COLUMNS_READ, _COLUMNS_READ, dtype=arithmetic_dtype(columns.dtype))
+    span = slice(view.start[COLUMNS], view.start[COLUMNS] + columns.shape[COLUMNS])
+    for piece in pieces(columns):
+        values = columns[piece].flatten(0, 1).to(gram.dtype)
+        gram[span, span] += values.T @ values
+        del values
     gram = yield from record.shard.sum(gram, BATCH, ROWS, COLUMNS)
     lengths = gram.diagonal().sqrt().clamp(min=torch.finfo(gram.dtype).tiny)
     cosines = (gram / lengths / lengths[:, None]).fill_diagonal_(0)

@@ -6,69 +6,78 @@ is measured, and those above the median are scaled down to it. Nothing here wait
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.view import COLUMNS, ROWS
 from frugal_opt.stepping.record import ParameterRecord
 
 GAP = 10
+# Roughly how many float32 values a column of a batch holds at once. The sort's indices count twice.
+VALUES_A_COLUMN = 10
 
 
 def update(records: list[ParameterRecord], grads: list[Tensor], guarded: list[int]) -> None:
     """Renews the scales that are due, of the records at the places `guarded`. It comes before the step is counted."""
     alike = defaultdict(list)
     for at in guarded:
-        known = records[at].preparation
+        record = records[at]
+        known = record.preparation
         # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
-        if known.step.value % GAP < 1 or not (known.subspace_age or known.moment_step).value:
-            alike[_kind(records[at], grads[at])].append((records[at], grads[at]))
+        is_new = not (known.moment_step if known.subspace_age is None else known.subspace_age).value
+        if is_new or known.step.value % GAP < 1:
+            tuning, step = record.options.step, max(0, int(known.step.value))
+            alike[record.batch_key(grads[at]), tuning.betas[1], tuning.eps, step].append(at)
     if alike:
-        lockstep.run(_renew(*map(list, zip(*members, strict=True))) for members in alike.values())
+        lockstep.run(
+            _renew([records[at] for at in places], [grads[at] for at in places], step)
+            for (*_, step), places in alike.items()
+        )
 
 
-def _kind(record: ParameterRecord, grad: Tensor) -> tuple[Any, ...]:
-    """Matrices of one kind are measured as a batch. All of this is the same on every rank."""
-    param: Any = record.param
-    placed = (param.device_mesh, param.placements) if sharding.is_sharded(param) else None
-    options = record.options.state, record.options.step.betas[1]
-    return options, param.shape, param.dtype, grad.dtype, placed, record.preparation.backend
-
-
-def _renew(records: list[Any], grads: list[Any]) -> Task[None]:
-    first: ParameterRecord = records[0]
-    shard, (stack, _, columns) = first.shard, first.shard.view.shape
+def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Task[None]:
+    first = records[0]
+    shard, (stack, _, columns), own = first.shard, first.shard.view.shape, first.shard.span(COLUMNS)
     stored, scales = ([record.read(name) for record in records] for name in ("column_sq", "column_scale"))
-    old = torch.stack(stored).view(len(records) * stack, columns)
+    # A cast of the state to float16 may have overflowed, and an infinity would never decay.
+    old = torch.stack(stored).view(len(records) * stack, columns).nan_to_num_(posinf=0)
     if math.prod(shard.view.shape):
         squares = first.preparation.backend.call("row_squares", grads, shard.view.swapped()).to(old.dtype)
     else:
         squares = torch.zeros_like(old)
     squares = yield from shard.sum(squares, ROWS)
 
-    # It remembers as long as v does. Only ratios matter, so it needs neither a mean nor a bias correction.
+    # It remembers as long as v does, and restarts with it. It is a sum, since little but its ratios matters.
     keep = first.options.step.betas[1] ** GAP if first.options.state.step_size == "average" else 1.0
     whole = old.new_zeros(len(old), shard.view.whole[COLUMNS])
-    whole[:, shard.span(COLUMNS)] = squares.add_(old, alpha=keep)
+    whole[:, own] = squares.add_(old, alpha=keep if step else 0)
     whole = yield from shard.sum(whole, COLUMNS)
-    is_finite = whole.isfinite().all(1, keepdim=True)
-    new = torch.where(is_finite, whole[:, shard.span(COLUMNS)], old)
+    counts = whole.isfinite().all(1, keepdim=True)
+    if any(record.skip is not None for record in records):
+        no = counts.new_zeros(())
+        skips = torch.stack([no if record.skip is None else record.skip for record in records])
+        counts &= ~skips[:, None].expand(-1, stack).reshape(-1, 1)
+
+    # Where most columns are nearly idle, scaling the others below eps would stall them too.
+    least = first.options.step.eps * math.sqrt(shard.view.whole[ROWS] * _weight_of(step // GAP + 1, keep))
     earlier = torch.stack(scales).view_as(old)
     # Scales that a user has zeroed would stop the matrix.
-    renewed = torch.where(is_finite, scales_for(whole)[:, shard.span(COLUMNS)], earlier.masked_fill_(earlier == 0, 1))
-    both = torch.cat([new, renewed]).view(2 * len(records), *stored[0].shape)
-    torch._foreach_copy_(stored + scales, both.unbind())
+    renewed = torch.where(counts, scales_for(whole, least)[:, own], earlier.masked_fill_(earlier == 0, 1))
+    both = torch.cat([torch.where(counts, whole[:, own], old), renewed])
+    torch._foreach_copy_(stored + scales, both.view(2 * len(records), *stored[0].shape).unbind())
 
 
-def scales_for(squares: Tensor) -> Tensor:
-    """What brings each of (batch, columns) down to the median. Columns that have had no gradient do not count."""
+def _weight_of(measurements: int, keep: float) -> float:
+    return measurements if keep == 1 else (1 - keep**measurements) / (1 - keep)
+
+
+def scales_for(squares: Tensor, least: float = 0.0) -> Tensor:
+    """What brings the roots of (batch, columns) down to their median, or to `least`. Zeros do not count."""
     columns = squares.shape[1]
     middle = columns - 1 - (squares > 0).sum(1, keepdim=True).div(2, rounding_mode="floor")
     roots = squares.sqrt()
-    median = roots.sort(1).values.gather(1, middle)
+    median = roots.sort(1).values.gather(1, middle).clamp_(min=least)
     return torch.where(roots > median, median / roots, 1)

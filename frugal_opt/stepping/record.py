@@ -1,5 +1,6 @@
 """One parameter with all that a step needs to know about it, and access to its state."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +89,12 @@ class ParameterRecord:
     @property
     def has_sharded_rank(self) -> bool:
         return self.low_axes == (COLUMNS,) and bool(self.shard.groups[COLUMNS])
+
+    def batch_key(self, grad: Tensor) -> Hashable:
+        """Equal for parameters whose gradients a backend can read as one batch. Every rank groups them alike."""
+        param: Any = self.param
+        placed = (param.device_mesh, param.placements) if sharding.is_sharded(param) else None
+        return self.options.state, param.shape, param.dtype, grad.dtype, placed, self.preparation.backend
 
     def take_over_from(self, earlier: "ParameterRecord") -> None:
         """From this parameter's last record, what a change of options has left true."""

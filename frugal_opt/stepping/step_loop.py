@@ -44,8 +44,10 @@ class Squad:
         self._params = [record.param for record in moving]
         self._is_plain = not others and not any(map(sharding.is_sharded, self._params))
         self._noisy = [at for at, record in enumerate(moving) if record.plan.is_noisy]
-        self._guarded = [at for at, record in enumerate(moving) if record.plan.rule.column_guard]
-        self._tables = [at for at, record in enumerate(moving) if record.options.state.is_table]
+        # These add up over shards, so they go in the order of `records`: an empty shard is not packed, and comes last.
+        as_given = sorted(range(len(moving)), key=self._order.__getitem__)
+        self._guarded = [at for at in as_given if moving[at].plan.rule.column_guard]
+        self._tables = [at for at in as_given if moving[at].options.state.is_table]
         self._backends = dict.fromkeys(record.preparation.backend for record in moving)
 
     def step(self, records: list[ParameterRecord]) -> None:
