@@ -21,7 +21,7 @@ from frugal_opt.interop.model_shapes import PRESETS
 from frugal_opt.optimizer import roster_of
 from frugal_opt.projections.traits import LowRank
 from frugal_opt.reports.render.text import format_bytes, table
-from frugal_opt.stepping import batched_refresh
+from frugal_opt.stepping import batched_refresh, column_guard
 
 SETTINGS: dict[str, tuple[type[frugal_opt.PartitionedOptimizer], dict[str, Any]]] = {
     "LeanAdamW": (frugal_opt.LeanAdamW, {}),
@@ -36,7 +36,7 @@ SETTINGS: dict[str, tuple[type[frugal_opt.PartitionedOptimizer], dict[str, Any]]
 
 class Traffic(NamedTuple):
     step: int
-    refresh: int  # on top of that step
+    refresh: int  # on top of that step, with the column guard's measurement
 
 
 def llama_parameters(preset: str, device: str) -> nn.ParameterList:
@@ -58,18 +58,19 @@ def compute(name: str, preset: str, ranks: int) -> Traffic:
     optimizer = build(name, llama_parameters(preset, "meta"))
     for record in roster_of(optimizer, "compute").records:
         rule, projection = record.plan.rule, record.projection
-        _, long, short = record.plan.view.whole
-        # FSDP2 cuts the stored rows, which for a wide matrix are the side that gets contracted.
-        wide = record.plan.view.transposed
-        low = 4 * long * rule.rank
-        if wide:
-            step += 2 * low + (4 * long if rule.subsets else 0)  # L, D and the subset sums
+        _, rows, columns = record.plan.view.whole
+        # FSDP2 cuts the stored rows, which in a transposed view are the side that gets contracted.
+        columns_are_cut = record.plan.view.transposed
+        low = 4 * rows * rule.rank
+        if columns_are_cut:
+            step += 2 * low + (4 * rows if rule.subsets else 0)  # L, D and the subset sums
         if isinstance(projection, LowRank):
             # A batch sends the gradient's size only where the rows are cut.
-            refresh += 4 * (not wide or not batched_refresh.can_take(record))
-            refresh += projection.traffic(long, short, rule.rank, ranks, wide)
-        if wide and record.options.step.on_refresh == "carry":
+            refresh += 4 * (not columns_are_cut or not batched_refresh.can_take(record))
+            refresh += projection.traffic(rows, columns, rule.rank, ranks, columns_are_cut)
+        if columns_are_cut and record.options.step.on_refresh == "carry":
             refresh += low
+        refresh += 4 * columns * rule.column_guard
     return Traffic(step, refresh)
 
 
@@ -101,6 +102,8 @@ def measure(name: str, preset: str) -> Traffic:
         optimizer.step()
     if "update_gap" in optimizer.defaults:
         optimizer.param_groups[0]["update_gap"] = 2
+    for state in optimizer.state.values():
+        state["step"].fill_(column_guard.GAP)
     with counting() as refreshing:
         optimizer.step()
     return Traffic(sum(ordinary), sum(refreshing) - sum(ordinary))

@@ -123,16 +123,24 @@ def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescripti
 
 
 def _phrases(record: ParameterRecord) -> Iterator[str]:
-    rule, structure = record.plan.rule, record.options.state
+    rule, (structure, tuning) = record.plan.rule, record.options
     if not record.plan.moves:
         yield "inactive"
     if rule.stateful:
-        name = {"adam": "Adam", "sgdm": "momentum", "lion": "Lion"}[rule.stateful]
+        name = {"adam": "Adam", "sgdm": "Nesterov" if tuning.nesterov else "momentum", "lion": "Lion"}[rule.stateful]
         yield f"{name} in rank {rule.rank} ({structure.projection})" if rule.rank else name
     if rule.state_free:
         yield {"sgd": "SGD", "sign": "sign"}[rule.state_free] + (" on the rest" if rule.stateful else "")
     if rule.subsets:
         yield "step size per " + ("coordinate" if rule.subsets == "elements" else f"{rule.subset_size} values")
+    is_shared = rule.subsets not in (None, "elements")
+    guards = {"column": rule.column_guard, "subset": tuning.subset_guard and is_shared}
+    if names := [name for name, is_on in guards.items() if is_on]:
+        yield " and ".join(names) + " guard"
+    if tuning.max_step and record.plan.moves:
+        yield f"up to {tuning.max_step:g} lr"
+    if tuning.boost and isinstance(boost := record.state.get("boost"), Tensor) and boost > 1:
+        yield f"boost {int(boost)}"
     if record.plan.quantized:
         yield "8-bit"
     if rule.compensated:

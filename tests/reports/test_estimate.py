@@ -7,7 +7,7 @@ import torch
 
 import frugal_opt
 from frugal_opt.interop.model_shapes import PRESETS
-from frugal_opt.reports.estimate.costs import optimizer_names
+from frugal_opt.reports.estimate.costs import costs_of, optimizer_names
 from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
 from frugal_opt.reports.estimate.llama import Llama, from_fields
 from frugal_opt.reports.estimate.traced import Traced
@@ -123,6 +123,28 @@ def test_the_peak_is_within_a_tenth_of_the_allocators(name, settings, fields, ti
     estimate = Estimator(from_fields(tiny_fields | fields)).estimate(name, workload)
     assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.1)
     assert estimate.setup == measured.setup
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shapes"),
+    [
+        ("AdamSN", {"column_guard": True, "subset": "row"}, [(32, 8000)] * 4),
+        ("LeanAdamW", {}, [(32, 8000)] * 4),
+        ("LeanAdamW", {}, [(1024, 1376)]),
+    ],
+    ids=["columns", "a long basis", "scaled pieces"],
+)
+def test_the_scratch_of_guarded_matrices(name, options, shapes):
+    model = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+    options = options | {"role": "matrix"}
+    optimizer = build(name, model, **options)
+    for param in model:
+        param.grad = torch.randn_like(param)
+    with frugal_opt.profile(model, optimizer, force_refresh=name == "LeanAdamW", quiet=True) as measured:
+        optimizer.step()
+        optimizer.step()
+    costs = costs_of(name, model, Workload(device="cpu"), **options)
+    assert 0.9 < max(costs.step_scratch, costs.refresh_scratch) / measured.largest.scratch < 1.5
 
 
 def test_a_7b_model_fits_in_17_gb():

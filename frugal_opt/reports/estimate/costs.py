@@ -82,11 +82,13 @@ def _ours(lineup: Lineup, workload: Workload) -> Costs:
 
     def bucket_scratch(places: list[int], refresh: bool) -> int:
         records = [lineup.records[place] for place in places]
-        return max(*(steps[place] for place in places), scratch.of_whole_refresh(records, workload) if refresh else 0)
+        step = max(scratch.of_column_guard(records), *(steps[place] for place in places))
+        return max(step, scratch.of_whole_refresh(records, workload) if refresh else 0)
 
+    step_scratch = max(scratch.of_column_guard(lineup.records), *steps)
     refresh_scratch = scratch.of_whole_refresh(lineup.records, workload)
     return Costs(
-        sum(states), states, max(steps), refresh_scratch, bucket_scratch if workload.step_in_backward else None
+        sum(states), states, step_scratch, refresh_scratch, bucket_scratch if workload.step_in_backward else None
     )
 
 

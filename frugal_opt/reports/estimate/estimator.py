@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from frugal_opt.backward.buckets import Bucket
+from frugal_opt.backward.buckets import Bucket, gradient_bytes
 from frugal_opt.reports.estimate.costs import Costs, costs_of, local_bytes
 from frugal_opt.reports.estimate.llama import plain_llama
 from frugal_opt.reports.estimate.skeleton import Skeleton, layers_of
@@ -168,7 +168,7 @@ class _Walk:
 
         # A tied table gets the head's gradient first, and keeps it until its own arrives.
         gradients = sum(self.sizes[place] for place in self.tied)
-        bucket = Bucket([param.nbytes for param in self.params if param.requires_grad])
+        bucket = Bucket([gradient_bytes(param) for param in self.params if param.requires_grad])
         for stage in reversed(self.stages):
             gathered, working = self._gathered(stage, backward=True), float(tokens * token.layer_input)
             if stage.is_layer:
@@ -182,7 +182,7 @@ class _Walk:
                 gradients += 0 if adding else size
                 usages.append(self._at(held + working, gradients, gathered + adding))
                 if costs.bucket_scratch and size:
-                    due = bucket.add(place, self.params[place].nbytes)
+                    due = bucket.add(place, gradient_bytes(self.params[place]))
                     ends_layer = self.workload.shards > 1 and place == stage.places[0]
                     for places in filter(None, [*due, bucket.empty() if ends_layer else []]):
                         scratch = costs.bucket_scratch(places, refresh)

@@ -1,6 +1,7 @@
 """The bytes that a step or a refresh holds for a moment. The tests compare these formulas with the allocator."""
 
 import math
+from collections import Counter
 
 import torch
 
@@ -10,7 +11,7 @@ from frugal_opt.backward import clipping
 from frugal_opt.plan import Plan, make_plan
 from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.stepping import batched_refresh, refresh
+from frugal_opt.stepping import batched_refresh, column_guard, refresh
 from frugal_opt.stepping.record import ParameterRecord
 
 _FLOAT = 4
@@ -46,11 +47,20 @@ def of_step(record: ParameterRecord, workload: Workload) -> int:
     return _FLOAT * sum(quantized) + max(working, 9 * largest + 8 * _FLOAT * min(largest, _PIECE[workload.device]))
 
 
+def of_column_guard(records: list[ParameterRecord]) -> int:
+    """Matrices of one shape are measured together. Reading their gradients takes less than a step does."""
+    alike = Counter(record.plan.view.whole for record in records if record.plan.rule.column_guard)
+    most = max((count * batch * columns for (batch, _, columns), count in alike.items()), default=0)
+    return _FLOAT * column_guard.VALUES_A_COLUMN * most
+
+
 def of_refresh(record: ParameterRecord, workload: Workload) -> int:
     """The larger of a refresh alone, as the first one is, and of one in a batch."""
     if not record.plan.rule.rank:
         return 0
     copies = LOW_RANK[record.options.state.projection].gradient_copies
+    if record.plan.rule.column_guard and record.param.numel() > _PIECE[workload.device]:
+        copies += 1  # the next piece is scaled while the last is still held
     alone = _FLOAT * refresh.scratch_values(record) + copies * _piece(record, workload)
     return max(alone, _FLOAT * _in_batch(record, workload))
 
