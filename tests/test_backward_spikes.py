@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import frugal_opt
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.handle import NORM_KEY
+from frugal_opt.stepping import column_guard
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -187,6 +188,23 @@ def test_other_state_is_kept_too(options):
     if "state_dtype" in options:
         pytest.importorskip("bitsandbytes")
     assert_skips("LeanAdamW", options, torch.bfloat16, max_grad_norm=1.0)
+
+
+@pytest.mark.parametrize("bad", [math.nan, 1e19], ids=["NaN in one expert", "only the norm overflows"])
+def test_a_skipped_step_leaves_the_column_statistics_alone(bad):
+    params = [torch.nn.Parameter(torch.zeros(2, 40, 32)) for _ in range(2)]
+    optimizer = frugal_opt.AdamSN(params, role="matrix", column_guard=True)
+    handle = frugal_opt.step_in_backward(optimizer)
+    for step in range(column_guard.GAP):
+        backward(params, step, [1, 1])
+        optimizer.step()
+    before = tensors_of(optimizer, params[0]), optimizer.state[params[1]]["column_sq"].clone()
+    params[0].register_hook(lambda grad: grad.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(bad)))
+    backward(params, column_guard.GAP, [1, 1])
+    optimizer.step()
+    assert handle.skipped == 1
+    assert_same(tensors_of(optimizer, params[0]), before[0])
+    assert (optimizer.state[params[1]]["column_sq"] != before[1]).all()
 
 
 def started(name="LeanAdamW", **clipping):

@@ -49,9 +49,5 @@ def test_nothing_tests_for_a_projection_by_name():
         literals = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
         return re.search(r"projection('\])?$", ast.unparse(node.left)) and literals & {*PROJECTIONS}
 
-    comparisons = (
-        pair
-        for pair in nodes("frugal_opt", "kernels", "benchmarks", but=("benchmarks/sweeps/candidate.py",))
-        if isinstance(pair[1], ast.Compare)
-    )
+    comparisons = (pair for pair in nodes("frugal_opt", "kernels", "benchmarks") if isinstance(pair[1], ast.Compare))
     assert [name for name, node in comparisons if names_one(node)] == []

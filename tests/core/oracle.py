@@ -27,6 +27,10 @@ class Spec:
     step_size: str | None = None
     subset: str | int = "auto"
     subset_reduction: str = "mean"
+    nesterov: bool = False
+    column_guard: bool = False
+    subset_guard: bool = False
+    max_step: float | None = None
 
 
 def spec_for(name, role, options):
@@ -36,7 +40,8 @@ def spec_for(name, role, options):
         options["betas"] = (options.pop("momentum"), 0.0)
     if "alpha" in options:
         options["betas"] = (0.0, options.pop("alpha"))
-    token_scale, head_momentum = options.pop("embedding_lr_scale", 8.0), options.pop("head_momentum", False)
+    # By default, tables that feed no stack of layers get no boost.
+    token_scale, head_momentum = options.pop("embedding_lr_scale", 1.0), options.pop("head_momentum", False)
 
     if name == "GaLoreAdamW":
         side = {"std": "short", "reverse_std": "long", "full": "both"}[options.pop("proj_type", "std")]
@@ -58,7 +63,7 @@ def spec_for(name, role, options):
         "BAdam": {"update_gap": 50},
         "LeanAdamW": momentum
         | {"step_size": "average", "rank": 1 / 16, "projection": "tracking", "update_gap": 10, "on_refresh": "carry"}
-        | {"scale": 0.4},
+        | {"scale": 0.4, "side": "input", "nesterov": True, "column_guard": True, "subset_guard": True, "max_step": 4},
         "PartitionedOptimizer": {"state_free": "sgd"},
     }[name]
     spec = Spec(**(defaults | options))
@@ -66,7 +71,8 @@ def spec_for(name, role, options):
     if role == "matrix" or name == "BAdam" or (role == "head" and ("SN" in name or "SM" in name)):
         return spec
     if name == "LeanAdamW" and role != "dense":
-        spec = replace(spec, subset="row", side="columns", state_free_lr_scale=token_scale)
+        spec = replace(spec, subset="row", side="input", state_free_lr_scale=token_scale)
+        spec = replace(spec, subset_guard=False, max_step=spec.max_step and 7.5 * spec.max_step)
         if role == "embedding":
             return replace(spec, projection="empty")
         if head_momentum:
@@ -83,8 +89,6 @@ def subset_squares(grad, subset, reduction):
     """Each coordinate's `s`: the mean or the sum of the squares in its subset."""
     rows, columns = grad.shape
     place = torch.arange(rows * columns).reshape(rows, columns)
-    if subset == "auto":
-        subset = "row" if rows >= columns else "column"
     named = {"row": place // columns, "column": place % columns, "tensor": 0 * place}
     label = named[subset] if subset in named else place // subset
     sums = torch.bincount(label.flatten(), grad.flatten() ** 2)
@@ -103,7 +107,10 @@ class Oracle:
         self.basis = self.row_basis = None
         self.steps = self.age = 0
         self.transposed = (weight.shape[0] < weight.shape[1]) != (spec.side == "long" or spec.projection == "rows")
-        self.transposed &= spec.side != "columns"
+        self.transposed &= spec.side != "input"
+        is_wide = weight.shape[0] < weight.shape[1] and spec.side != "input"
+        self.subset = spec.subset if spec.subset != "auto" else "column" if is_wide else "row"
+        self.energy, self.measured, self.scales = 0, 0, torch.ones_like(self.weight)
         self.shared = torch.zeros_like(self.weight)
         self.undecided = torch.zeros_like(self.weight, dtype=torch.bool)  # a sign that rounding may decide
         self.restart()
@@ -124,6 +131,21 @@ class Oracle:
             share = rank / size if isinstance(rank, int) else rank
             return round(share * self.turn(self.weight).shape[1])
         return min(size, rank if isinstance(rank, int) else max(1, round(rank * size)))
+
+    def guard_columns(self, grad):
+        """Every tenth step, lines whose root mean square is above the median's are scaled down to it, or to eps."""
+        spec, is_low_rank = self.spec, self.spec.projection not in ("whole", "empty")
+        if self.steps % 10 and not (is_low_rank and self.basis is None):
+            return
+        keep = spec.betas[1] ** 10 if spec.step_size == "average" else 1
+        along = int(self.transposed if is_low_rank else self.subset == "column")
+        self.energy = keep * self.energy + grad.square().mean(along, keepdim=True)
+        if self.steps % 10 == 0:
+            self.measured = keep * self.measured + 1
+        if self.energy.any():
+            size = (self.energy / self.measured).sqrt()
+            usual = max(size[size > 0].median().item(), spec.eps)
+            self.scales = (usual / size).clamp(max=1).expand_as(grad)
 
     def choose(self, grad, drawn):
         """The new (basis, row basis). Random choices are read from `drawn`, the library's state."""
@@ -185,7 +207,7 @@ class Oracle:
         self.first = beta1 * self.first + (1 - beta1) * low
         direction = self.corrected(self.first, beta1, self.count)
         if self.spec.stateful == "sgdm":
-            return direction
+            return beta1 * direction + (1 - beta1) * low if self.spec.nesterov else direction
         self.second = beta2 * self.second + (1 - beta2) * low**2
         if self.spec.eps_before_correction:
             return direction / (self.second.sqrt() + self.spec.eps) / self.corrected(1, beta2, self.count) ** 0.5
@@ -204,29 +226,40 @@ class Oracle:
         """`active` is for blocks: whether this matrix is in the window."""
         spec = self.spec
         grad = -grad.double() if spec.maximize else grad.double()
+        shares_steps = spec.step_size and self.subset != 1
+        if spec.projection == "coordinates":  # either orientation is a fair draw
+            self.transposed = len(drawn["shifts"]) != len(grad)
+        if spec.column_guard and shares_steps:
+            self.guard_columns(grad)
+        # With a subspace, the step is the usual one for the weight W / root, whose gradient is G * root.
+        is_low_rank = spec.projection not in ("whole", "empty", "blocks")
+        guarded, root = grad * self.scales, self.scales.sqrt() if is_low_rank else 1
+        grad = grad * root if is_low_rank else guarded
         inside, remainder = 0, grad
         if spec.projection == "whole" or (spec.projection == "blocks" and active):
             inside, remainder = self.stateful(grad), 0 * grad
-        elif spec.projection not in ("empty", "blocks"):
+        elif is_low_rank:
             if (self.basis is None or self.age >= spec.update_gap) and grad.any():
-                if spec.projection == "coordinates":  # either orientation is a fair draw
-                    self.transposed = len(drawn["shifts"]) != len(grad)
                 self.refresh(self.turn(grad), drawn)
             if self.basis is not None:
                 self.age += 1
                 low = self.down(self.turn(grad))
                 inside, remainder = self.up(self.stateful(low)), grad - self.up(low)
-        update = spec.scale * inside + spec.state_free_lr_scale * self.state_free(remainder, grad)
+        update = root * (spec.scale * inside + spec.state_free_lr_scale * self.state_free(remainder, grad))
 
         self.steps += 1
         if spec.step_size:
-            squares, beta2 = subset_squares(grad, spec.subset, spec.subset_reduction), spec.betas[1]
+            squares, beta2 = subset_squares(guarded, self.subset, spec.subset_reduction), spec.betas[1]
             if spec.step_size == "sum":
                 self.shared = second = self.shared + squares
             else:
                 self.shared = beta2 * self.shared + (1 - beta2) * squares
                 second = self.corrected(self.shared, beta2, self.steps)
+            if spec.subset_guard and shares_steps:
+                second = torch.maximum(second, squares / 4)
             update = update / (second.sqrt() + spec.eps)
+        if spec.max_step:
+            update = update.clamp(-spec.max_step, spec.max_step)
         self.weight = self.weight * (1 - spec.lr * spec.weight_decay) - spec.lr * update
 
 

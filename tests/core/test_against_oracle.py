@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from core.oracle import Oracle, spec_for, window
+from core.support import takes
 
 import frugal_opt
 
@@ -60,9 +61,9 @@ class Pair:
         ]
         self.steps = 0
 
-    def step(self, factor=1.0, active=None, skip=()):
+    def step(self, factor=1.0, active=None, skip=(), edit=lambda grad: grad):
         for place, param in enumerate(self.params):
-            grad = factor * gradient(tuple(param.shape), 10 * self.steps + place).to(self.dtype)
+            grad = edit(factor * gradient(tuple(param.shape), 10 * self.steps + place).to(self.dtype))
             param.grad = None if place in skip else grad
         self.optimizer.step()
         for place, (param, oracles) in enumerate(zip(self.params, self.oracles, strict=True)):
@@ -162,7 +163,7 @@ def test_subspace_momentum(projection, on_refresh, precision):
 @pytest.mark.parametrize("on_refresh", ON_REFRESH)
 @pytest.mark.parametrize(
     ("projection", "side"),
-    [*itertools.product(LOW_RANK, ["short", "long"]), *((name, "both") for name in LOW_RANK[:3])],
+    [*itertools.product(LOW_RANK, ["short", "long", "input"]), *((name, "both") for name in LOW_RANK[:3])],
 )
 def test_galore(projection, side, on_refresh, precision):
     Pair("GaLore", precision, **ADAM, update_gap=2, projection=projection, side=side, on_refresh=on_refresh).run()
@@ -205,6 +206,56 @@ def test_frugal_rules(projection, stateful, state_free, precision):
 )
 def test_combinations_that_no_preset_has(parts, subset, precision):
     Pair("PartitionedOptimizer", precision, **ADAM, update_gap=2, subset=subset, **parts).run(3)
+
+
+GUARDS = {"column_guard": True, "subset_guard": True, "max_step": 1.5}
+
+
+def run_with_a_spike(pair):
+    """The spike comes late enough for the subset guard to act, and the columns are measured again after it."""
+    for factor in [1] * 8 + [8, 1, 1, 1]:
+        pair.step(factor)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_each_class_with_the_guards_that_it_offers(name, precision):
+    guards = {option: value for option, value in GUARDS.items() if takes(name, option)}
+    assert "max_step" in guards
+    run_with_a_spike(Pair(name, precision, **EVERY_ROLE, **CLASSES[name], **guards))
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        *({"projection": name} for name in [*LOW_RANK, "rows", "coordinates"]),
+        *({"projection": "svd", "side": side} for side in ("long", "input", "both")),
+        *({"projection": name, "subset": subset} for name in ("svd", "whole") for subset in SUBSETS[1:6]),
+        {"projection": "whole", "side": "input"},
+        {"projection": "svd", "rank": 1.0},
+        {"projection": "svd", "stateful": "adam", "nesterov": False, "state_free": None},
+        {"projection": "svd", "subset_reduction": "sum", "step_size": "sum"},
+    ],
+    ids=lambda parts: "-".join(map(str, parts.values())),
+)
+def test_guards_with_each_part(parts, precision):
+    common = {"stateful": "sgdm", "nesterov": True, "step_size": "average", "update_gap": 5, "on_refresh": "carry"}
+    run_with_a_spike(Pair("PartitionedOptimizer", precision, SHAPES[:2], **ADAM, **GUARDS, **common | parts))
+
+
+@pytest.mark.parametrize("idle", [0.0, 1e-6])
+@pytest.mark.parametrize("name", ["AdamSN", "LeanAdamW"])
+def test_the_column_guard_where_most_columns_are_idle(name, idle, precision):
+    pair = Pair(name, precision, shapes=[(13, 8)], **CLASSES[name], column_guard=True)
+    for _ in range(12):
+        pair.step(edit=lambda grad: torch.cat([grad[:, :3], idle * grad[:, 3:]], 1))
+
+
+def test_the_guards_are_read_at_each_step(precision):
+    pair = Pair("LeanAdamW", precision, **CLASSES["LeanAdamW"])
+    pair.run(8)
+    for name, value in {"subset_guard": False, "nesterov": False, "max_step": 0.5, "betas": (0.5, 0.7)}.items():
+        pair.change(**{name: value})
+        pair.step(8)
 
 
 @pytest.mark.parametrize("rank", [1, 0.01, 0.45, 1.0, 8, 100])

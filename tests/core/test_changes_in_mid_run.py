@@ -143,7 +143,11 @@ def test_options_that_do_not_shape_the_state(name, change, groups):
     assert_trains(optimizer, params, 1)
 
 
-@pytest.mark.parametrize(("name", "change"), [("AdamSNSM", {"rank": 3}), ("AdamSN", {"subset": "tensor"})], ids=str)
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("AdamSNSM", {"rank": 3}), ("AdamSN", {"subset": "tensor"}), ("AdamSN", {"column_guard": True})],
+    ids=str,
+)
 def test_options_that_shape_the_state_raise_and_the_remedy_works(name, change):
     model = new_model()
     optimizer = train(build(name, model), 1)

@@ -42,11 +42,31 @@ def test_foreign_state_counts_as_what_it_holds():
     assert frugal_opt.state_bytes(optimizer) == 4 * 10 + 4 * 5 + (8 + 4)
 
 
-def llama_1b():
-    width, mlp, vocabulary = 2048, 5461, 32_000
-    layer = [*[(width, width)] * 4, (mlp, width), (mlp, width), (width, mlp), (width,), (width,)]
-    shapes = [(vocabulary, width), *layer * 24, (width,), (vocabulary, width)]
-    return [torch.nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
+def test_the_guards_are_shown_where_they_act():
+    def methods(name, **options):
+        return {row.name: row.method for row in frugal_opt.describe(build(name, new_model(), **options)).parameters}
+
+    lean = methods("LeanAdamW")
+    assert lean["layers.0.2.weight"] == (
+        "Nesterov in rank 2 (tracking), SGD on the rest, step size per 40 values, column and subset guard, up to 4 lr"
+    )
+    assert lean["embed.weight"] == "SGD, step size per 32 values, column guard, up to 30 lr"
+    assert lean["layers.0.2.bias"] == "Adam"
+    assert "guard" not in str([methods("AdamSN"), methods("LeanAdamW", subset=1)["layers.0.2.weight"]])
+
+
+def llama(width=2048, mlp=5461, vocabulary=32_000, layers=24, keys=2048, dtype=torch.float32):
+    attention = [(width, width), (keys, width), (keys, width), (width, width)]
+    layer = [*attention, (mlp, width), (mlp, width), (width, mlp), (width,), (width,)]
+    shapes = [(vocabulary, width), *layer * layers, (width,), (vocabulary, width)]
+    return [torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes]
+
+
+def test_lean_keeps_within_its_sizes():
+    small, large = llama(), llama(4096, 14_336, 128_256, 32, 1024, torch.bfloat16)
+    assert sum(param.numel() for param in large) == 8_030_261_248  # Llama-3-8B
+    assert frugal_opt.describe(frugal_opt.LeanAdamW(small)).state_bytes <= 0.4 * sum(param.numel() for param in small)
+    assert frugal_opt.describe(frugal_opt.LeanAdamW(large)).state_bytes <= 1.4e9
 
 
 @pytest.mark.parametrize(
@@ -63,6 +83,6 @@ def llama_1b():
     ids=str,
 )
 def test_state_at_llama_1b(name, options, bytes_each):
-    params = llama_1b()
+    params = llama()
     total = frugal_opt.describe(getattr(frugal_opt, name)(params, **options)).state_bytes
     assert round(total / sum(param.numel() for param in params), 2) == bytes_each

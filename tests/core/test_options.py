@@ -60,7 +60,11 @@ BAD = COMMON | {
     "subset": ["rows", 0, 2.5, True],
     "subset_reduction": ["max"],
     "bias_correction": ["no"],
-    "embedding_lr_scale": [-1.0],
+    "embedding_lr_scale": [-1.0, "fresh"],
+    "nesterov": ["yes"],
+    "column_guard": [0.5],
+    "subset_guard": [2.0],
+    "max_step": [0, -1.0, INF, NAN, "4"],
     "head_momentum": [0.9],
 }
 
@@ -119,6 +123,15 @@ def test_a_group_may_carry_the_users_own_keys(name):
     assert own.items() <= group.items()
 
 
+@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "PartitionedOptimizer"])
+@pytest.mark.parametrize("value", [True, None, [2.0]], ids=str)
+def test_keys_that_the_core_uses_inside_are_still_the_users_own(name, value):
+    own = {"boost": value, "is_table": value} | ({} if takes(name, "nesterov") else {"nesterov": False})
+    optimizer, plain = (build(name, [{"params": new_model().parameters(), **keys}]) for keys in (own, {}))
+    assert_same(snapshot(train(optimizer, 3))["state"], snapshot(train(plain, 3))["state"])
+    assert_same(weights_of(optimizer), weights_of(plain))
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if takes(name, "amsgrad")])
 def test_takes_the_groups_of_an_adamw(name):
     groups = torch.optim.AdamW(new_model().parameters(), lr=0.01).param_groups
@@ -137,6 +150,9 @@ def test_takes_the_groups_of_its_own_kind(name):
         ("Frugal", {"rank": 8}, "rank=8.*'blocks'"),
         ("GaLore", {"side": "both", "projection": "topk"}, "side='both'.*'topk'"),
         ("PartitionedOptimizer", {"projection": "empty", "state_free": None}, "train nothing"),
+        ("PartitionedOptimizer", {"column_guard": True}, "needs a step_size"),
+        ("PartitionedOptimizer", {"subset_guard": True, "step_size": "sum", "state_free": "sign"}, "no state_free"),
+        ("PartitionedOptimizer", {"nesterov": True}, "nesterov=True.*'adam'"),
         ("BAdam", {"blocks": ["layer.0"]}, "'layer.0'"),
         ("BAdam", {"blocks": ["layers", "layers.0"]}, "two blocks"),
     ],

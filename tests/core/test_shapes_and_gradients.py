@@ -157,7 +157,7 @@ OPTIONS = {
     "rank": st.sampled_from([1, 2, 5, 1000, 0.01, 0.5, 1.0]),
     "density": st.sampled_from([0, 0.01, 0.3, 0.99, 1]),
     "projection": st.sampled_from(["svd", "power", "tracking", "random", "topk", "columns"]),
-    "side": st.sampled_from(["short", "long", "both"]),
+    "side": st.sampled_from(["short", "long", "input", "both"]),
     "proj_type": st.sampled_from(["std", "reverse_std", "left", "right", "full"]),
     "update_gap": st.integers(1, 3),
     "on_refresh": st.sampled_from(["reset", "keep", "carry"]),
@@ -170,6 +170,10 @@ OPTIONS = {
     "betas": st.sampled_from([(0.0, 0.0), (0.9, 0.999)]),
     "bias_correction": st.booleans(),
     "head_momentum": st.booleans(),
+    "nesterov": st.booleans(),
+    "column_guard": st.booleans(),
+    "subset_guard": st.booleans(),
+    "max_step": st.sampled_from([None, 0.5]),
 }
 MORE_PROJECTIONS = {
     "Frugal": ["blocks", "rows", "coordinates"],
@@ -186,6 +190,12 @@ def options_for(draw, name):
             options["rank"] = None
     if "side" in options and options["projection"] not in ("svd", "power", "tracking", "random"):
         options["side"] = "short"
+    if name == "LeanAdamW" and options["side"] != "short":
+        options["side"] = "input"
+    if name == "PartitionedOptimizer":
+        options["nesterov"] &= options["stateful"] == "sgdm"
+        if not options["step_size"] or options["state_free"] == "sign":
+            options["column_guard"] = options["subset_guard"] = False
     return options | {"role": draw(st.sampled_from([None, "matrix", "embedding", "head"]))}
 
 

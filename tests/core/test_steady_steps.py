@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import frugal_opt
 from benchmarks import host_cost
-from frugal_opt.stepping import batched_refresh, refresh, step_loop
+from frugal_opt.stepping import batched_refresh, column_guard, refresh, step_loop
 
 
 def lean(*shapes, dtype=torch.float32, **options):
@@ -296,6 +296,31 @@ def test_a_further_matrix_adds_at_most_four_calls_to_a_refresh(piece, monkeypatc
     monkeypatch.setitem(batched_refresh._PIECE, "cpu", piece)
     few, more = (host_cost.count_refresh(host_cost.parameters([(32, 400)] * count))[0] for count in (4, 12))
     assert more - few <= 4 * 8
+
+
+def test_measuring_the_columns_of_a_whole_model_never_waits():
+    params = host_cost.parameters([(100, 32), *[(32, 32)] * 4, (32, 48), (100, 32)])
+    optimizer = frugal_opt.LeanAdamW(params)
+    optimizer.step()
+    for state in optimizer.state.values():
+        state["step"].fill_(column_guard.GAP)
+    before = optimizer.state[params[0]]["column_sq"].clone()
+    with host_cost.Waits(optimizer) as waits:
+        optimizer.step()
+    assert waits.count == 0 and not torch.equal(optimizer.state[params[0]]["column_sq"], before)
+
+
+def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too():
+    def calls(count):
+        optimizer = frugal_opt.LeanAdamW(host_cost.parameters([(32, 400)] * count))
+        for _ in range(column_guard.GAP):
+            optimizer.step()
+        with host_cost.Calls() as counted:
+            optimizer.step()
+        assert all(state["subspace_age"] == 1 for state in optimizer.state.values())
+        return counted.count
+
+    assert calls(12) - calls(4) <= 4 * 8
 
 
 def test_the_count_of_waits_sees_a_refresh_that_reads_the_device(monkeypatch):

@@ -148,7 +148,7 @@ def state_is_sharded(name):
 
     total = torch.tensor(frugal_opt.state_bytes(optimizer))
     dist.all_reduce(total)
-    replicated = bytes_of("basis") + bytes_of("subset_sq")
+    replicated = sum(map(bytes_of, ("basis", "subset_sq", "column_sq", "column_scale")))
     whole = frugal_opt.state_bytes(single_optimizer)
     assert whole <= total <= whole + (dist.get_world_size() - 1) * replicated
     assert frugal_opt.state_bytes(optimizer) < whole
@@ -166,8 +166,28 @@ def reductions_are_batched_and_nothing_is_gathered(name):
         toy.feed(model, optimizer, range(1))
         all_reduce.reset_mock()
         toy.feed(model, optimizer, range(1))
-    assert 0 < all_reduce.call_count <= 3
+    assert all_reduce.call_count in ((0,) if name == "LeanAdamW" else (1, 2, 3))
     assert all(call.args[0].numel() < toy.WIDTH * toy.HIDDEN for call in all_reduce.call_args_list)
+
+
+def an_empty_shard_keeps_the_order_of_the_sums():
+    """On three ranks, the last holds nothing of the first matrix. Each gradient has its own large column."""
+    grads = [torch.randn(rows, 32, generator=torch.Generator().manual_seed(rows)) for rows in (2, 40)]
+    for column, grad in enumerate(grads):
+        grad[:, column] *= 100
+    results = []
+    for place in (_by_rows, torch.clone):
+        params = [torch.nn.Parameter(place(torch.zeros_like(grad))) for grad in grads]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = place(grad)
+        optimizer = frugal_opt.AdamSN(params, role="matrix", subset="row", column_guard=True, backend="cpu")
+        optimizer.step()
+        results.append([local(optimizer.state[param]["column_scale"]) for param in params])
+    torch.testing.assert_close(*results)
+
+
+def _by_rows(tensor):
+    return distribute_tensor(tensor, mesh_for("fsdp"), [Shard(0)], src_data_rank=None)
 
 
 def one_bad_shard_postpones_the_refresh_everywhere():

@@ -25,7 +25,8 @@ def test_hsdp(ranks, name):
 
 
 @pytest.mark.parametrize(
-    "name", some(toy.SETTINGS, "LeanAdamW", "BAdam", "Frugal-svd", "Frugal-coordinates", "GaLore-both")
+    "name",
+    some(toy.SETTINGS, "LeanAdamW", "BAdam", "Frugal-svd", "Frugal-coordinates", "GaLore-both", "AdamSNSM-guarded-svd"),
 )
 def test_tensor_parallel(ranks, name):
     ranks(4).run(scenarios.sharded_training_matches, name, "tp")
@@ -44,6 +45,17 @@ def test_clipping_in_backward_sees_the_whole_gradient(ranks, clip):
 @pytest.mark.parametrize("name", [*some(toy.CLASSES, *EACH_KERNEL), "Frugal-columns", "Frugal-rows", "Frugal-power"])
 def test_cpu_kernels_run_on_local_shards(ranks, name):
     ranks(3).run(scenarios.fused_backend_matches, name, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("size", "name", "layout"), [(3, "AdamSN-guarded", "fsdp"), (3, "LeanAdamW-short", "fsdp"), (4, "LeanAdamW", "tp")]
+)
+def test_guarded_kernels_run_on_a_share_of_the_columns(ranks, size, name, layout):
+    ranks(size).run(scenarios.fused_backend_matches, name, "cpu", layout, steps=range(12))
+
+
+def test_an_empty_shard_keeps_the_order_of_the_sums(ranks):
+    ranks(3).run(scenarios.an_empty_shard_keeps_the_order_of_the_sums)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is for machines with no GPU")
@@ -74,11 +86,11 @@ def test_mixed_precision_and_offload_on_gpus(ranks, name, offload):
 
 
 @pytest.mark.parametrize("name", toy.CLASSES)
-def test_only_bases_and_subset_vectors_are_replicated(ranks, name):
+def test_only_bases_and_vectors_are_replicated(ranks, name):
     ranks(3).run(scenarios.state_is_sharded, name)
 
 
-@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "AdamSNSM"])
+@pytest.mark.parametrize("name", ["LeanAdamW", "LeanAdamW-short", "AdamSN", "AdamSNSM"])
 def test_reductions_are_batched_and_nothing_is_gathered(ranks, name):
     ranks(3).run(scenarios.reductions_are_batched_and_nothing_is_gathered, name)
 

@@ -9,6 +9,7 @@ import frugal_opt
 
 VOCABULARY, WIDTH, HIDDEN, BATCH = 67, 40, 70, 12
 GAP = 2
+GUARDS = {"column_guard": True, "subset_guard": True, "max_step": 2.0}
 
 CLASSES = {
     "LeanAdamW": {"update_gap": GAP, "rank": 5},
@@ -34,6 +35,12 @@ VARIANTS = {
     "BAdam-random": {"block_order": "random", "update_gap": GAP},
     "GaLore-long": {"side": "long", "update_gap": GAP},
     "GaLore-both": {"side": "both", "update_gap": GAP, "on_refresh": "carry"},
+    "AdamSN-guarded": GUARDS,
+    "LeanAdamW-short": {"update_gap": GAP, "rank": 5, "side": "short"},
+    **{
+        f"AdamSNSM-guarded-{projection}": GUARDS | {"projection": projection, "update_gap": GAP}
+        for projection in ("svd", "topk")
+    },
     "AdamSNSM-rank-1": {"rank": 1, "projection": "random", "update_gap": GAP},
     **{f"AdamSNSM-{subset}": {"subset": subset, "update_gap": GAP} for subset in ("row", "column", "tensor", 7)},
 }
