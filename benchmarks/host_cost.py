@@ -64,13 +64,13 @@ def seconds(call: Any) -> float:
 
 
 def backward_pass(params: list[Any]) -> Callable[[], None]:
-    """Gives each parameter the gradient that it has now, in reverse order."""
+    """Gives each parameter a new gradient, in reverse order. A view of a kept one would have to be copied."""
     grads: list[Tensor] = [param.grad for param in params]
 
     def run() -> None:
         for param in params:
             param.grad = None
-        torch.autograd.backward([param.view_as(param) for param in params], grads)
+        torch.autograd.backward([-param for param in params], grads)
 
     return run
 
@@ -141,7 +141,9 @@ def all_costs(shapes: str, samples: int) -> dict[str, float]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", default="llama-1b", choices=SHAPES, help="for the counts (default: llama-1b, 7 GB)")
+    parser.add_argument(
+        "--shapes", default="llama-1b", choices=SHAPES, help="for the counts (default: llama-1b, 10 GB)"
+    )
     parser.add_argument("--samples", type=int, default=500, help="for the times (default: 500)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     args = parser.parse_args(argv)

@@ -48,8 +48,12 @@ def reports_for(contender: studies.Contender) -> dict[str, Report]:
 PUBLISHED = reports_for(studies.Contender("LeanAdamW", {}))
 
 
+def published_table(name: str, folder: Path = command.RESULTS) -> str:
+    return PUBLISHED[name].shown(folder)
+
+
 def update_docs(folder: Path) -> None:
-    PAGE.write_text(filled_page(PAGE, lambda name: PUBLISHED[name].shown(folder)), encoding="utf-8")
+    PAGE.write_text(filled_page(PAGE, lambda name: published_table(name, folder)), encoding="utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

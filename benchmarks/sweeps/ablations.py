@@ -43,4 +43,5 @@ _CHANGES = SAFEGUARDS | {
 def ablations(results: Results) -> Study[dict[str, list[Run]]]:
     """One change at a time."""
     runs = {label: _DEFAULTS.with_options(**change) for label, change in _CHANGES.items()}
-    return all_of({label: [run, replace(run, seed=1)] for label, run in runs.items()})
+    seeds = {label: [run, replace(run, seed=1)] for label, run in runs.items()}
+    return (yield from all_of(seeds))

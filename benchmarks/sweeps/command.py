@@ -67,8 +67,8 @@ def _complete(name: str, report: Report, args: argparse.Namespace) -> list[str]:
 
     def wanted() -> list[Any]:
         missing = advance(report.study(results), results)[0]
-        for corpus in {*map(_corpus_of, missing)} & {"novels", "cola"}:
-            if not (path := getattr(args, str(corpus))) or not path.exists():
+        for corpus, path in (("novels", args.novels), ("cola", args.cola)):
+            if corpus in map(_corpus_of, missing) and not (path and path.exists()):
                 raise ValueError(f"The study {name} needs --{corpus}, with a file or folder that exists.")
         return missing
 
