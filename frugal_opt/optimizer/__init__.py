@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from frugal_opt.foreign import wrappers
-from frugal_opt.optimizer import checkpoint, intake, option_checks
+from frugal_opt.optimizer import checkpoint, intake, option_checks, savings
 from frugal_opt.optimizer.roster import Choices, Roster
 from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, CommonOptions, RoleOptions
 from frugal_opt.projections import PROJECTIONS
@@ -153,6 +153,7 @@ class PartitionedOptimizer(Optimizer):
         self._constructing = False
         turns.take_over(self.param_groups)
         self._roster.lay_out()
+        savings.warn_of_none(type(self).__name__, self._roster.records, self._options_for)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):

@@ -13,6 +13,7 @@ from frugal_opt.foreign import wrappers
 from frugal_opt.layout.blocks import NO_BLOCK
 from frugal_opt.layout.evidence import Evidence
 from frugal_opt.optimizer import PartitionedOptimizer, roster_of
+from frugal_opt.reports import rates
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.record import ParameterRecord
@@ -67,6 +68,8 @@ class ParameterDescription:
     backend: str
     state_bytes: int  # once the parameter has stepped, over all shards
     evidence: str = ""  # what decided the role
+    rate: float | None = None  # of the next step, for the part of the gradient that has state
+    remainder_rate: float | None = None  # the same for the rest. Either is None where that part does not move
 
 
 class Description(str):
@@ -80,7 +83,7 @@ class Description(str):
 
 
 def describe(optimizer: Any) -> Description:
-    """Each parameter's role, evidence, rule, backend and state. It allocates nothing, and needs no step first."""
+    """Each parameter's role, evidence, rule, backend and state, and each role's rate. It needs no step first."""
     roster = roster_of(optimizer, "describe")
     records = roster.records
     parameters = tuple(map(_describe, records, layout.evidence_for(roster.groups, roster.module_findings)))
@@ -95,15 +98,21 @@ def describe(optimizer: Any) -> Description:
         f"for {count:,} parameters, {total / max(count, 1):.2f} bytes each"
     )
     header = ("parameter", "shape", "role", "evidence", "method", "backend", "state")
-    description = Description(f"{table(header, list(map(cells, parameters)), right_from=6)}\n{summary}")
+    rows = table(header, list(map(cells, parameters)), right_from=6)
+    description = Description(f"{rows}\n\n{rates.by_role(filter(_is_trained, records))}\n\n{summary}")
     description.parameters, description.state_bytes = parameters, total
     return description
+
+
+def _is_trained(record: ParameterRecord) -> bool:
+    return record.param.requires_grad or record.param.grad is not None or bool(record.state)
 
 
 def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescription:
     names = record.group.get("param_names", ())
     block = record.group["param_blocks"][record.index_in_group] if record.projection.turns_by == "layer" else NO_BLOCK
-    trained = record.param.requires_grad or record.param.grad is not None or bool(record.state)
+    trained = _is_trained(record)
+    rate = rates.rates_of(record) if trained else rates.Rates()
     backend = "-"
     if trained and record.plan.moves:
         choice = record.backend()
@@ -119,6 +128,8 @@ def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescripti
         backend=backend,
         state_bytes=record.plan.bytes if trained else 0,
         evidence=(Evidence.OPTION if is_set else evidence).value,
+        rate=rate.stateful,
+        remainder_rate=rate.remainder,
     )
 
 
@@ -139,7 +150,7 @@ def _phrases(record: ParameterRecord) -> Iterator[str]:
         yield " and ".join(names) + " guard"
     if tuning.max_step and record.plan.moves:
         yield f"up to {tuning.max_step:g} lr"
-    if tuning.boost and isinstance(boost := record.state.get("boost"), Tensor) and boost > 1:
+    if tuning.most_boost and isinstance(boost := record.state.get("boost"), Tensor) and boost > 1:
         yield f"boost {int(boost)}"
     if record.plan.quantized:
         yield "8-bit"

@@ -23,18 +23,28 @@ _MOST_LIKENESS_OF_NOISE = 2.0
 
 def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
     """A table's first step looks at its weights, and the state keeps what it found. The step has been counted."""
-    most = record.options.step.most_boost
-    if most is None:
+    if record.options.step.most_boost is None:
         return scalars
     if not counters.read(record.state, "boost"):
-        first = min(most, record.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH)
-        is_fresh = first > 1 and lockstep.run([_likeness(record)])[0] < _MOST_LIKENESS_OF_NOISE
-        counters.write(record.state, "boost", first if is_fresh else 1)
-    fading = min(1.0, math.sqrt(_FULL_STEPS / counters.read(record.state, "step")))
-    factor = max(1.0, counters.read(record.state, "boost") * fading)
+        counters.write(record.state, "boost", first_boost(record))
+    factor = faded(counters.read(record.state, "boost"), counters.read(record.state, "step"))
     if record.plan.rule.subspace != "whole":
         return scalars._replace(state_free_lr_scale=factor)
     return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
+
+
+def boost_of_noise(record: ParameterRecord) -> int:
+    return max(1, min(record.options.step.most_boost or 1, record.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH))
+
+
+def first_boost(record: ParameterRecord) -> int:
+    """It reads the weights, so every shard must ask."""
+    most = boost_of_noise(record)
+    return most if most > 1 and lockstep.run([_likeness(record)])[0] < _MOST_LIKENESS_OF_NOISE else 1
+
+
+def faded(boost: int, step: int) -> float:
+    return max(1.0, boost * min(1.0, math.sqrt(_FULL_STEPS / step)))
 
 
 def _likeness(record: ParameterRecord) -> Task[float]:

@@ -86,3 +86,48 @@ def test_state_at_llama_1b(name, options, bytes_each):
     params = llama()
     total = frugal_opt.describe(getattr(frugal_opt, name)(params, **options)).state_bytes
     assert round(total / sum(param.numel() for param in params), 2) == bytes_each
+
+
+def rates(optimizer):
+    return {row.role: (row.rate, row.remainder_rate) for row in frugal_opt.describe(optimizer).parameters}
+
+
+def test_each_roles_rate_is_shown_and_the_boost_is_foretold():
+    model = new_model()
+    optimizer = frugal_opt.LeanAdamW(model, lr=0.01)
+    expected = {"embedding": (None, 0.02), "matrix": (0.004, 0.01), "dense": (0.01, None), "head": (0.002, 0.02)}
+    assert rates(optimizer) == expected
+    lines = [line.split() for line in frugal_opt.describe(optimizer).splitlines()]
+    assert ["head", "1", "1.00e-02", "2.00e-03", "2.00e-02"] in lines
+    assert rates(train(optimizer, 1)) == expected
+
+    optimizer.param_groups[0]["lr"] = 0.02
+    optimizer.state[model.embed.weight]["step"].fill_(449)  # the boost has faded to two thirds
+    assert rates(optimizer)["embedding"] == (None, pytest.approx(0.02 * 2 * 2 / 3))
+
+
+def test_a_trained_table_is_foretold_no_boost_and_an_unread_one_a_bound():
+    model = new_model()
+    with torch.no_grad():
+        model.embed.weight += 3 * model.embed.weight[:, :1].clone()
+    assert rates(frugal_opt.LeanAdamW(model, lr=0.01))["embedding"] == (None, 0.01)
+    assert "up to 8.00e-02" in frugal_opt.describe(frugal_opt.LeanAdamW(llama(layers=2), lr=0.01))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamSN", {"subset_reduction": "sum"}),
+        ("GaLore", {"projection": "columns", "rank": 1.0}),
+        ("Frugal", {"density": 0, "state_free_lr_scale": 0.1}),
+    ],
+    ids=str,
+)
+def test_the_rate_is_how_far_a_gradient_of_ones_moves_a_weight(name, options):
+    param = torch.zeros(64, 36, requires_grad=True)
+    optimizer = getattr(frugal_opt, name)([param], lr=0.01, **options)
+    (rate,) = filter(None, rates(optimizer)["matrix"])
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert rate != 0.01
+    torch.testing.assert_close(param, torch.full_like(param, -rate))

@@ -51,7 +51,7 @@ def test_a_model_with_no_head_of_its_own_keeps_the_tied_rule():
     classifier["layer9"] = nn.Sequential(nn.Linear(32, 3))
     normed["norm"] = nn.LayerNorm(32)
     for model in (tied, classifier, normed):
-        assert "momentum" in methods(frugal_opt.LeanAdamW(model))["embed.weight"][1]
+        assert "Nesterov" in methods(frugal_opt.LeanAdamW(model))["embed.weight"][1]
 
 
 def test_has_head_gives_a_lone_table_the_untied_rule():

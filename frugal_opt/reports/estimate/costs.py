@@ -47,7 +47,9 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
     if name == "AdamW":
         return _torch_adamw(model, workload)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Small updates round away")  # nothing is trained here
+        warnings.filterwarnings(
+            "ignore", "Small updates round away|.* saves next to nothing"
+        )  # nothing is trained here
         optimizer = CLASSES[name](model, **options)
     # Given to the constructor, "8bit" would need bitsandbytes to be installed.
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]

@@ -1,0 +1,52 @@
+"""The effective learning rates: `lr` times each factor by which a role's options lengthen or shorten its step."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from frugal_opt import sharding
+from frugal_opt.reports.render.text import table
+from frugal_opt.stepping import boost, counters
+from frugal_opt.stepping.record import ParameterRecord
+
+
+class Rates(NamedTuple):
+    """Of the next step. A part that does not move has none."""
+
+    stateful: float | None = None
+    remainder: float | None = None
+    is_a_bound: bool = False  # the boost depends on weights that cannot be read from here
+
+
+def rates_of(record: ParameterRecord) -> Rates:
+    rule, tuning, lr = record.plan.rule, record.options.step, float(record.group["lr"])
+    if rule.subsets and not rule.subset_mean:
+        lr /= math.sqrt(rule.subset_size)
+    stateful, remainder, is_a_bound = tuning.scale, tuning.state_free_lr_scale, False
+    if tuning.most_boost is not None:
+        remainder, is_a_bound = _boost(record)
+        stateful *= remainder if rule.subspace == "whole" else 1
+    return Rates(lr * stateful if rule.stateful else None, lr * remainder if rule.state_free else None, is_a_bound)
+
+
+def _boost(record: ParameterRecord) -> tuple[float, bool]:
+    if record.state.get("boost"):
+        return boost.faded(counters.read(record.state, "boost"), counters.read(record.state, "step") + 1), False
+    if record.param.is_meta or sharding.is_sharded(record.param):  # the other ranks may not be asking
+        return boost.boost_of_noise(record), boost.boost_of_noise(record) > 1
+    return boost.first_boost(record), False
+
+
+def by_role(records: Iterable[ParameterRecord]) -> str:
+    """A table with a row for each role, or several where its parameters' rates differ."""
+    alike = Counter((record.role, float(record.group["lr"]), rates_of(record)) for record in records)
+
+    def cell(rate: float | None, is_a_bound: bool = False) -> str:
+        return "-" if rate is None else f"{'up to ' * is_a_bound}{rate:.2e}"
+
+    rows = [
+        [role, str(count), cell(lr), cell(stateful, is_a_bound and remainder is None), cell(remainder, is_a_bound)]
+        for (role, lr, (stateful, remainder, is_a_bound)), count in alike.items()
+    ]
+    return table(["role", "tensors", "lr", "rate with state", "rate of the remainder"], rows)
