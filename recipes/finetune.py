@@ -66,7 +66,7 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("This recipe trains on one device. For several, see docs/distributed.md.")
     run = RunFolder(Path(out).expanduser().absolute())
-    settings, stored = settings_for(run, with_absolute_paths(with_preset(given, "finetune")), resume)
+    settings, stored = settings_for(run, given, resume)
     if stored and (summary := run.read_summary()):
         return summary
     check_optimizer(settings)
@@ -100,11 +100,14 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
         return run.write_summary(summary | {"initial_validation": stored["initial_validation"]})
 
 
-def settings_for(run: RunFolder, given: dict[str, Any], resume: bool) -> tuple[Settings, dict[str, Any]]:
+def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[Settings, dict[str, Any]]:
     """The settings, and the content of settings.json if the run has begun."""
+    given = with_absolute_paths(with_preset(flags, "finetune"))
     if run.is_resumed(resume, given.keys() - set(FREE_ON_RESUME)):
         with run.stored_settings() as stored:
             settings = Settings(**stored["settings"])
+        # A setting that the preset has gained since the run began is no contradiction.
+        given = {name: value for name, value in given.items() if name in flags or name in stored["settings"]}
         return resumed_settings(settings, given, FREE_ON_RESUME), stored
     settings = Settings(**given)
     return replace(settings, device=check_device(settings.device), model=settings.model_name), {}

@@ -78,6 +78,7 @@ class Settings:
     mixed_precision: str = setting("no", "hardware", "compute in this over float32 weights", choices=("no", "bfloat16"))
     step_in_backward: bool = setting(False, "hardware", "update each parameter as its gradient arrives, and free that")
     activation_checkpointing: bool = setting(False, "hardware", "recompute activations in the backward pass")
+    chunked_loss: bool = setting(False, "hardware", "for causal-lm, compute head and loss in pieces, to hold no logits")
 
     def __post_init__(self) -> None:
         check_values(self)

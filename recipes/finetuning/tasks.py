@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from common.chunked_loss import check_chunked_loss, chunk_loss
 from common.errors import InputError
 from common.paths import token_cache_folder
 from corpus.batches import validation_batches
@@ -151,5 +152,8 @@ def _language_modelling(settings: Settings) -> Task:
     if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
         raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
     check_length(model, tokenizer, settings.seq_len, settings)
+    if settings.chunked_loss:
+        check_chunked_loss(model)
+        chunk_loss(model)
     train = _Windows(corpus, settings.seq_len, start)
     return Task(model, tokenizer, train, validation, transformers.default_data_collator, "perplexity", corpus.digest)

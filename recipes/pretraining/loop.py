@@ -24,8 +24,11 @@ def mean_loss(model: Any, windows: torch.Tensor, settings: Settings) -> torch.Te
     is_mixed = settings.mixed_precision != "no"
     dtype = getattr(torch, settings.mixed_precision) if is_mixed else None
     with torch.autocast(windows.device.type, dtype=dtype, enabled=is_mixed):
-        logits = model(input_ids=windows[:, :-1], use_cache=False).logits  # (sequences, length, vocabulary)
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+        inputs, targets = windows[:, :-1], windows[:, 1:]
+        if settings.chunked_loss:
+            return model(input_ids=inputs, labels=inputs, shift_labels=targets, use_cache=False).loss
+        logits = model(input_ids=inputs, use_cache=False).logits  # (sequences, length, vocabulary)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
 def lr_factor(step: int, settings: Settings) -> float:

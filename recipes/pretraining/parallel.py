@@ -76,6 +76,8 @@ def shard(skeleton: Any, settings: Settings, device: torch.device) -> None:
         pinned = device.type == "cuda" and not settings.step_in_backward
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=pinned)
     ends = [] if skeleton.config.tie_word_embeddings else [skeleton.model.embed_tokens, skeleton.lm_head]
+    if settings.chunked_loss:
+        ends = ends[:1]  # the loss reads the head outside the head's own forward, so the root must gather it
     for module in [*skeleton.model.layers, *ends, skeleton]:
         fully_shard(module, **options)
 
@@ -84,8 +86,9 @@ def replicate(model: Any, device: torch.device) -> DistributedDataParallel:
     replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
     # DDP's first pass has other buckets, and a gradient that is not yet in its bucket is averaged with other rounding.
     # With both settled here, the first step after a resume is the one that an unbroken run takes.
+    ids = torch.zeros(1, 1, dtype=torch.long, device=device)
     for is_first in (True, False):
-        replica(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=False).logits.sum().backward()
+        replica(input_ids=ids, labels=ids, shift_labels=ids, use_cache=False).loss.backward()
         model.zero_grad(set_to_none=is_first)
     return replica
 

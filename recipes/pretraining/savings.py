@@ -12,13 +12,13 @@ from .settings import Settings
 # These are arguments of the optimizer's class.
 CLASS_SAVINGS = ("rounding", "state_dtype", "freeze_inactive", "master_weights")
 # The trainer carries these out. They too may follow one optimizer's name.
-TRAINER_SAVINGS = ("weights_dtype", "step_in_backward", "backward_clip")
+TRAINER_SAVINGS = ("weights_dtype", "step_in_backward", "backward_clip", "chunked_loss")
 _SAVINGS = (*TRAINER_SAVINGS, *CLASS_SAVINGS)
 _DEFAULTS = Settings()
 
 
 def applies(saving: str, value: Any, optimizer: str) -> bool:
-    if value == getattr(_DEFAULTS, saving):
+    if value == getattr(_DEFAULTS, saving) or saving == "chunked_loss":
         return True
     if saving in ("freeze_inactive", "master_weights"):
         return optimizer == "BAdam"

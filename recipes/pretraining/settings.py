@@ -79,6 +79,7 @@ class Settings:
         "with --step-in-backward, clip by the last step's global norm, or each tensor by its own",
         choices=("global", "tensor"),
     )
+    chunked_loss: bool = setting(False, "memory", "compute head and loss in pieces, so the whole logits never exist")
     freeze_inactive: bool = setting(False, "memory", "BAdam computes gradients for its active block alone")
     master_weights: bool = setting(False, "memory", "BAdam trains the active block of a 16-bit model in float32")
 

@@ -116,6 +116,41 @@ def test_the_7b_preset_needs_a_model_and_its_switches_turn_off(modelling, tmp_pa
     assert main(flags(modelling | own)) == 0
 
 
+def test_the_7b_preset_classifies_too(classifying, tmp_path):
+    assert finetune(tmp_path, **classifying, preset="7b-24gb", task="classification", steps=2)["status"] == "finished"
+
+
+@pytest.mark.parametrize("own", [{"grad_accumulation": 2}, {"step_in_backward": True}, {"lora_rank": 4}], ids=str)
+def test_the_chunked_loss_trains_as_the_ordinary_one_and_no_logits_are_made(modelling, tmp_path, monkeypatch, own):
+    expected = finetune(tmp_path / "ordinary", **modelling | own)
+    widths, linear = [], torch.nn.Linear.forward
+
+    def note_width(layer, hidden):
+        if torch.is_grad_enabled():
+            widths.append(layer.out_features)
+        return linear(layer, hidden)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", note_width)
+    summary = finetune(tmp_path / "chunked", **modelling | own, chunked_loss=True)
+    assert summary["validation"] == pytest.approx(expected["validation"], rel=1e-4)
+    assert max(widths) < MICRO_LLAMA["vocab_size"]
+
+
+def test_a_preset_run_from_before_the_chunked_loss_resumes_without_it(modelling, tmp_path, monkeypatch, capsys):
+    settings = modelling | {"preset": "7b-24gb"}
+    finetune(tmp_path / "whole", **settings, chunked_loss=False)
+    with monkeypatch.context() as patch:
+        signal_after("transformers.Trainer.training_step", 3, signal.SIGTERM, patch.setattr)
+        assert main(flags(settings | {"out": tmp_path / "run", "no_chunked_loss": True})) == 143
+    stored = json.loads((path := tmp_path / "run" / "settings.json").read_text())
+    del stored["settings"]["chunked_loss"]
+    path.write_text(json.dumps(stored))
+    command = flags(settings | {"out": tmp_path / "run", "resume": True})
+    assert main([*command, "--chunked-loss"]) == 2 and "--chunked-loss True" in capsys.readouterr().err
+    assert main(command) == 0
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+
+
 def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):
     plain = open_task(Settings(**modelling))
     tokenizer, folder = plain.tokenizer, shutil.copytree(modelling["model"], tmp_path / "model")

@@ -62,6 +62,8 @@ def two_ranks(plain, tmp_path_factory):
     commands = {
         "ddp": plain | {"optimizer": ("AdamW", LEAN), "grad_accumulation": 2},
         "fsdp": plain | FSDP | {"grad_accumulation": 2, "activation_checkpointing": True},
+        "chunked ddp": plain | {"chunked_loss": True},
+        "chunked fsdp": plain | FSDP | {"chunked_loss": True, "grad_accumulation": 2},
         "stopped": plain | FSDP | {"stop_after": 3},
         "own cache": plain | {"steps": 1, "last_rank": {"cache_dir": folder / "other cache"}},
         "typo": plain | {"stpes": 3},
@@ -91,6 +93,11 @@ def test_two_ranks_end_where_one_process_does_and_only_the_first_speaks(two_rank
     assert codes == [0, 0] and f"2 ranks with {name}" in first and "fullest rank" in first and second == ""
     assert_close_run(folder / run, one_process)
     assert "rank 0 of 2" in (folder / name / "memory.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["chunked ddp", "chunked fsdp"])
+def test_the_chunked_loss_on_two_ranks_ends_where_the_ordinary_one_does_alone(two_ranks, one_process, name):
+    assert_close_run(two_ranks[0] / name, one_process)
 
 
 def test_fsdp_shards_the_weights_and_the_checkpoint(two_ranks):
