@@ -32,6 +32,7 @@ from common.devices import check_device
 from common.errors import InputError
 from common.flags import resumed_settings, with_preset
 from common.memory import PeakMemory
+from common.optimizer_spec import earlier_defaults
 from common.paths import with_absolute_paths
 from common.perplexity import perplexity
 from common.run_folder import RunFolder, Summary, installed_versions
@@ -108,7 +109,11 @@ def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[S
             settings = Settings(**stored["settings"])
         # A setting that the preset has gained since the run began is no contradiction.
         given = {name: value for name, value in given.items() if name in flags or name in stored["settings"]}
-        return resumed_settings(settings, given, FREE_ON_RESUME), stored
+        settings = resumed_settings(settings, given, FREE_ON_RESUME)
+        if earlier := earlier_defaults(settings.optimizer, stored["format_version"]):
+            name, _, own = settings.optimizer.partition(":")
+            settings = replace(settings, optimizer=f"{name}:{','.join(filter(None, [*earlier, own]))}")
+        return settings, stored
     settings = Settings(**given)
     return replace(settings, device=check_device(settings.device), model=settings.model_name), {}
 

@@ -86,10 +86,17 @@ def test_the_loss_does_not_jump(name, options):
     assert losses[-1] < loss
 
 
-@pytest.mark.parametrize("name", ["LeanAdamW", "RMSPropSN"])
-def test_it_does_jump_without_converting(name):
-    model, _, loss = copy.deepcopy(run_of_adamw())
-    assert max(held_out_losses(model, getattr(frugal_opt, name)(model), range(200, 215))) > 1.02 * loss
+@pytest.mark.parametrize(("name", "options"), [("LeanAdamW", {"embedding_lr_scale": 8.0}), ("RMSPropSN", {})], ids=str)
+def test_longer_steps_than_adamws_jump_only_without_converting(name, options):
+    def highest_loss(converts):
+        model, state_dict, loss = copy.deepcopy(run_of_adamw())
+        optimizer = getattr(frugal_opt, name)(model, **options)
+        if converts:
+            frugal_opt.convert(state_dict, optimizer)
+        return max(held_out_losses(model, optimizer, range(200, 215))) / loss
+
+    assert highest_loss(converts=True) < 1.01
+    assert highest_loss(converts=False) > 1.02
 
 
 @every_variant
@@ -158,6 +165,22 @@ def test_a_class_without_momentum_gets_the_corrected_moment_with_damping(name, o
     frugal_opt.convert(adamw, optimizer)
     corrected = adamw.state[weight]["exp_avg_sq"] / (1 - 0.95**STEPS)
     torch.testing.assert_close(optimizer.state[weight]["subset_sq"], pool(corrected) * (1 + 0.8) / (1 - 0.8))
+
+
+@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "AdamSNSM"])
+@pytest.mark.parametrize("small", [1.0, 1e-12], ids=["one large column", "most columns idle"])
+def test_the_guard_starts_as_a_run_on_the_same_gradients_has_it(name, small):
+    weights, options = [parameter(48, 32, dtype=torch.float64) for _ in range(2)], {"column_guard": True}
+    adamw, (converted, own) = torch.optim.AdamW(weights[:1]), (build(name, [each], **options) for each in weights)
+    for weight in weights:
+        weight.grad = weight.detach() * torch.tensor([100.0] + [small] * 31)
+    for _ in range(25):
+        adamw.step()
+        own.step()
+    frugal_opt.convert(adamw, converted)
+    assert converted.state[weights[0]]["column_scale"][0] < 0.02
+    for key in ("column_sq", "column_scale", "subset_sq"):
+        torch.testing.assert_close(converted.state[weights[0]][key], own.state[weights[1]][key], rtol=1e-6, atol=0)
 
 
 def test_a_low_rank_second_moment_is_no_less_than_its_momentum_implies():

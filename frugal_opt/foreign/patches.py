@@ -16,6 +16,7 @@ class Target(NamedTuple):
 
 
 _CLIP_GRAD = "torch.nn.utils.clip_grad"
+_DCP = "torch.distributed.checkpoint"
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _TRITON = "triton.runtime.interpreter"
 
@@ -37,6 +38,11 @@ TARGETS = {
     "trainer_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "Trainer logs the norm that this returns"),
     "trainer_train": Target("transformers", "Trainer.train", "callbacks are not told of an exception"),
     "trainer_load": Target("transformers", "Trainer._load_optimizer_and_scheduler", "no callback precedes a load"),
+    # For good, once an optimizer's state dict may be a template. They pass other optimizers' state through.
+    "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
+    "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),
+    "dcp_full": Target(f"{_DCP}.state_dict", "_distribute_state_dict", "a key that only an older file has is an error"),
+    "dcp_broadcast": Target("torch.distributed._state_dict_utils", "_distribute_tensors", "it needs today's shapes"),
     # During a launch under Triton's interpreter.
     "triton_options": Target(_TRITON, "interpreter_builder.options", "no setting turns its overflow checks off"),
 }
@@ -48,6 +54,10 @@ def owner_of(name: str) -> Any:
     for part in TARGETS[name].path.split(".")[:-1]:
         owner = getattr(owner, part, None)
     return owner
+
+
+def exists(name: str) -> bool:
+    return hasattr(owner_of(name), TARGETS[name].path.rpartition(".")[2])
 
 
 def replace(name: str, make: Callable[[Any], Any], instance: Any = None) -> Undo:

@@ -20,7 +20,8 @@ from frugal_opt.optimizer.option_checks import SCHEDULER_KEYS
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import TensorSpec
 from frugal_opt.specs.scalars import NO_SCALARS
-from frugal_opt.stepping import counters, preparation, refresh
+from frugal_opt.specs.view import COLUMNS
+from frugal_opt.stepping import column_guard, counters, preparation, refresh
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.record import ParameterRecord
 
@@ -98,10 +99,14 @@ def _fill_state(record: ParameterRecord, saved: Saved) -> None:
     counters.write(record.state, "step", step)
     if not step:
         return
+    if "boost" in record.plan.counters:  # the table has been trained, even if its weights are yet to be loaded
+        counters.write(record.state, "boost", 1)
 
     # Each moment is stored so that our bias correction, if there is one, gives what AdamW's gave.
     scalars, rule = scalars_for(record.options, 0.0, step, step), record.plan.rule
     theirs1, theirs2 = (1 - float(beta) ** step for beta in saved.group["betas"])
+    if rule.column_guard:  # first, since every moment is of the gradient times its scales
+        column_guard.fill(record, _local_copy(record, saved, "exp_avg_sq").div_(theirs2), step)
     low_first = None
     if rule.stateful:
         sign = -1 if saved.group.get("maximize") else 1  # torch keeps the negated gradient's
@@ -109,13 +114,14 @@ def _fill_state(record: ParameterRecord, saved: Saved) -> None:
         if rule.rank:
             refresh.refresh([(record, first)], budget=0)
             first = low_first = _projected(record, first, power=1)
+        else:
+            first = _guarded(record, first, power=1)
         record.write("exp_avg", first)
         del first
 
     if rule.stateful == "adam":
         second = _local_copy(record, saved, "exp_avg_sq").mul_(scalars.correction2 / theirs2)
-        if low_first is not None:
-            second = _projected(record, second, power=2)
+        second = (_projected if rule.rank else _guarded)(record, second, power=2)
         if low_first is not None and "basis" in record.state:
             # Squaring the basis treats coordinates as independent. Along the momentum's own directions they are not.
             second = second.maximum((low_first / scalars.correction1).square_().mul_(scalars.correction2))
@@ -157,10 +163,19 @@ def _as_gradient(record: ParameterRecord, values: Tensor) -> Job:
     return Job(values, values, state, record.plan.rule, record.shard.view, NO_SCALARS, 0, start)
 
 
+def _guarded(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
+    """For a moment that stays as large as its weight."""
+    if record.plan.rule.column_guard:
+        view = record.shard.view
+        view.of(moment).mul_(record.read("column_scale").view(view.shape[0], 1, view.shape[COLUMNS]) ** power)
+    return moment
+
+
 def _projected(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
     job = _as_gradient(record, moment)
-    bases = {name: basis.to(moment.dtype) ** power for name, basis in job.state.items() if name.endswith("basis")}
-    low = reference.project(replace(job, state=job.state | bases)).low
+    names = job.state.keys() & {"basis", "row_basis", "column_scale"}  # the factors of `down`
+    factors = {name: job.state[name].to(moment.dtype) ** power for name in names}
+    low = reference.project(replace(job, state=job.state | factors)).low
     assert low is not None
     (low,) = lockstep.run([record.shard.sum(low, *record.low_axes)])
     return low[:, :, record.rank_span()] if record.has_sharded_rank else low

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from frugal_opt.foreign import wrappers
-from frugal_opt.optimizer import checkpoint, intake, option_checks, savings
+from frugal_opt.optimizer import checkpoint, intake, option_checks, savings, templates, versions
 from frugal_opt.optimizer.roster import Choices, Roster
 from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, CommonOptions, RoleOptions
 from frugal_opt.projections import PROJECTIONS
@@ -49,6 +49,11 @@ def roster_of(optimizer: Any, caller: str) -> Roster:
     if not isinstance(core, PartitionedOptimizer):
         raise TypeError(f"{caller} needs one of frugal_opt's optimizers, but got {type(core).__name__}.")
     return core._roster
+
+
+def _preset_of(optimizer: Optimizer) -> type:
+    """Subclasses and wrappers share checkpoints with the class that defines the mathematics."""
+    return next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("frugal_opt."))
 
 
 class PartitionedOptimizer(Optimizer):
@@ -184,9 +189,7 @@ class PartitionedOptimizer(Optimizer):
         option_checks.reject_unknown_group_keys(type(self).__name__, group, self.defaults)
         self._roster.check_options(group)
         self._roster.check_parameters(group)
-        # Subclasses and wrappers share checkpoints with the class that defines the mathematics.
-        preset = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("frugal_opt."))
-        group.update(optimizer=preset.__name__, format_version=checkpoint.FORMAT_VERSION)
+        group.update(optimizer=_preset_of(self).__name__, format_version=versions.FORMAT_VERSION)
         turns.start_cursor(group)
 
     @overload
@@ -202,6 +205,8 @@ class PartitionedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if not self.state:  # this may be the step with which torch begins a load
+            templates.patch_loaders()
         self._roster.finish_step()
         return loss
 
@@ -209,8 +214,14 @@ class PartitionedOptimizer(Optimizer):
         self._roster.confirm_refreshes()
         return super().__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        preset = _preset_of(self)
+        versions.upgrade_pickled(vars(self), preset.__name__, inspect.signature(preset).parameters)
+
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
+        templates.patch_loaders()
         self._roster.confirm_refreshes()
         with contextlib.suppress(ValueError):  # a bad option stops the next step, but never a save
             self._roster.prepare_to_save()
@@ -233,5 +244,6 @@ class PartitionedOptimizer(Optimizer):
         if any(map(checkpoint.is_by_name, state_dict["param_groups"])):
             turns.refuse_dropped_state(records)
         self._roster.replace(groups, checkpoint.restore_states(records))
+        versions.pass_on_first_rule(groups, self.defaults)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

@@ -12,20 +12,19 @@ from frugal_opt.foreign.wrappers import unwrapped
 from frugal_opt.layout import LAYOUT_KEYS, label
 from frugal_opt.layout.blocks import NO_BLOCK
 from frugal_opt.layout.roles import ROLES
+from frugal_opt.numerics.quantization import SCALE_SUFFIX
+from frugal_opt.optimizer import versions
 from frugal_opt.specs import Group
 from frugal_opt.specs.view import COLUMNS
-from frugal_opt.stepping import counters, turns
+from frugal_opt.stepping import boost, counters, turns
 from frugal_opt.stepping.record import ParameterRecord
-
-# Kept in each group: torch.distributed.checkpoint drops every other place.
-FORMAT_VERSION = 1
 
 # These describe this process, not the training, so a checkpoint does not replace them.
 _LOCAL_KEYS = ("params", "backend", "foreach", "fused")
 
 # Each has one entry a parameter.
 _LISTS = ("param_names", "param_trained", *LAYOUT_KEYS)
-_SECOND_MOMENTS = ("exp_avg_sq", "subset_sq")
+_SECOND_MOMENTS = ("exp_avg_sq", "subset_sq", "column_sq")
 # Rounding to bfloat16 or 8 bits may take an entry of a unit vector a little over 1.
 _LARGEST_BASIS_ENTRY = 1.01
 
@@ -36,7 +35,7 @@ def merge_groups(groups: list[Group], state_dict: dict[str, Any]) -> list[Group]
         raise ValueError("This is not an optimizer's state dict: it needs the keys 'state' and 'param_groups'.")
     saved_groups = state_dict["param_groups"]
     for saved in saved_groups:
-        _check_version(saved)
+        versions.check(saved)
     if len(saved_groups) != len(groups):
         raise ValueError(
             f"The checkpoint has {len(saved_groups)} parameter groups, but this optimizer has {len(groups)}. "
@@ -51,6 +50,7 @@ def merge_groups(groups: list[Group], state_dict: dict[str, Any]) -> list[Group]
         if damage := _group_damage(saved):
             raise ValueError(f"Group {number} of the checkpoint is damaged: {damage}. Resume from an earlier one.")
         first += len(group["params"])
+        saved = versions.upgraded_group(saved, group["optimizer"], group)
         kept = {name: value for name, value in saved.items() if name not in _LOCAL_KEYS}
         if _implies_head(group, saved):
             kept["has_head"] = True
@@ -103,20 +103,6 @@ def _group_damage(saved: Group) -> str | None:
     return None
 
 
-def _check_version(saved: Group) -> None:
-    version = saved.get("format_version")
-    if version is None:
-        raise ValueError(
-            "This checkpoint was not written by frugal_opt. To go on from a torch.optim.AdamW checkpoint, "
-            "call frugal_opt.convert(state_dict, optimizer)."
-        )
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"The checkpoint has format version {version}, but this frugal_opt reads version {FORMAT_VERSION}. "
-            "Upgrade frugal_opt."
-        )
-
-
 def _check_parameters(group: Group, saved: Group, number: int, first: int) -> None:
     # Another class's state may fit by chance, and would then go on under other mathematics.
     if saved.get("optimizer", group["optimizer"]) != group["optimizer"]:
@@ -150,7 +136,7 @@ def _check_parameters(group: Group, saved: Group, number: int, first: int) -> No
 
 
 def saved_states(state_dict: dict[str, Any], groups: list[Group]) -> dict[Tensor, dict[str, Any]]:
-    """Each of these groups' parameters with its state as it was saved."""
+    """Each of these groups' parameters with its saved state, in today's format."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     if stray := state_dict["state"].keys() - set(keys):
         raise ValueError(
@@ -158,7 +144,11 @@ def saved_states(state_dict: dict[str, Any], groups: list[Group]) -> dict[Tensor
             "If it went through JSON, turn its keys back into integers."
         )
     params = (param for group in groups for param in group["params"])
-    return {param: state_dict["state"].get(key, {}) for param, key in zip(params, keys, strict=True)}
+    states = {param: dict(state_dict["state"].get(key, {})) for param, key in zip(params, keys, strict=True)}
+    for group, saved in zip(groups, state_dict["param_groups"], strict=True):
+        if versions.is_old(saved):
+            versions.upgrade_states(group, states)
+    return states
 
 
 @torch.no_grad()
@@ -166,6 +156,7 @@ def restore_states(records: list[ParameterRecord]) -> dict[Tensor, dict[str, Any
     """Private copies of a preview's saved states, made once all of them are known to fit."""
     records = [_as_saved(record) for record in records if record.state]
     for record in records:
+        _drop_leftovers(record)
         if misfit := record.state_mismatch():
             raise ValueError(
                 f"The checkpoint does not fit {record.label}: {misfit}. Load it into a model with the same dtype as "
@@ -181,10 +172,19 @@ def _as_saved(record: ParameterRecord) -> ParameterRecord:
     return turns.in_turn(record, record.state["exp_avg"].numel() > 0) if turns.has_changed_turn(record) else record
 
 
+def _drop_leftovers(record: ParameterRecord) -> None:
+    """To a full state dict torch adds what only the loading optimizer has: the guard's state, or 8-bit scales."""
+    for name in record.state.keys() - record.plan.tensors.keys():
+        if name in ("column_sq", "column_scale") or name.removesuffix(SCALE_SUFFIX) in record.plan.tensors:
+            del record.state[name]
+
+
 def _damage(record: ParameterRecord, saved: dict[str, Any]) -> str | None:
     for name in record.plan.counters:
         if flaw := counters.flaw(name, saved[name]):
             return flaw
+    if saved.get("boost", 0) > boost.MOST:
+        return f"its 'boost' is above {boost.MOST}"
     for name in record.plan.tensors:
         if flaw := _bad_values(name, sharding.local(saved[name])):
             return f"its {name!r} holds {flaw}"
@@ -210,6 +210,8 @@ def _bad_values(name: str, tensor: Tensor) -> str | None:
         return "NaN"
     if name.startswith(_SECOND_MOMENTS):  # as in AdamW, these overflow in a run that goes on
         return "a negative value" if least < 0 else None
+    if name == "column_scale" and (least < 0 or most > 1):
+        return "a value outside 0 to 1"
     if "basis" in name and max(-least, most) > _LARGEST_BASIS_ENTRY:
         return "a value that no unit vector has"
     return "an infinity" if math.isinf(least) or math.isinf(most) else None

@@ -15,8 +15,8 @@ from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import Allowed, one_of
+from frugal_opt.stepping import boost
 
-_MOST_BOOST = 8
 _TABLE_STEP = 7.5  # as a multiple of `max_step`
 
 
@@ -80,7 +80,7 @@ class LeanAdamW(Preset):
             return RoleOptions.of(group, **parts)
         factor, most_boost = group["embedding_lr_scale"], None
         if factor == "auto":
-            factor, most_boost = 1.0, _MOST_BOOST if feeds_layers(self.param_groups) else 1
+            factor, most_boost = 1.0, boost.MOST if feeds_layers(self.param_groups) else 1
         # A rare token has to make up in one step for all those in which it was absent, so it is held back less.
         limits = {"subset_guard": False, "max_step": group["max_step"] and _TABLE_STEP * group["max_step"]}
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.

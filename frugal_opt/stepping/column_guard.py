@@ -50,8 +50,7 @@ def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Ta
         squares = torch.zeros_like(old)
     squares = yield from shard.sum(squares, ROWS)
 
-    # It remembers as long as v does, and restarts with it. It is a sum, since little but its ratios matters.
-    keep = first.options.step.betas[1] ** GAP if first.options.state.step_size == "average" else 1.0
+    keep = _keep(first)
     whole = old.new_zeros(len(old), shard.view.whole[COLUMNS])
     whole[:, own] = squares.add_(old, alpha=keep if step else 0)
     whole = yield from shard.sum(whole, COLUMNS)
@@ -61,13 +60,33 @@ def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Ta
         skips = torch.stack([no if record.skip is None else record.skip for record in records])
         counts &= ~skips[:, None].expand(-1, stack).reshape(-1, 1)
 
-    # Where most columns are nearly idle, scaling the others below eps would stall them too.
-    least = first.options.step.eps * math.sqrt(shard.view.whole[ROWS] * _weight_of(step // GAP + 1, keep))
+    least = _least_root(first, _weight_of(step // GAP + 1, keep))
     earlier = torch.stack(scales).view_as(old)
     # Scales that a user has zeroed would stop the matrix.
     renewed = torch.where(counts, scales_for(whole, least)[:, own], earlier.masked_fill_(earlier == 0, 1))
     both = torch.cat([torch.where(counts, whole[:, own], old), renewed])
     torch._foreach_copy_(stored + scales, both.view(2 * len(records), *stored[0].shape).unbind())
+
+
+def fill(record: ParameterRecord, mean_squares: Tensor, step: int) -> None:
+    """Writes the state as if each measurement so far had found these mean squares of this shard's gradient."""
+    shard, own, keep = record.shard, record.shard.span(COLUMNS), _keep(record)
+    weight = _weight_of(math.ceil(step / GAP), keep) if keep < 1 else 1.0  # a v that sums starts from one step too
+    whole = mean_squares.new_zeros(shard.view.shape[0], shard.view.whole[COLUMNS])
+    whole[:, own] = shard.view.of(mean_squares).sum(ROWS) * weight
+    whole = lockstep.run([shard.sum(whole, ROWS, COLUMNS)])[0].nan_to_num_()
+    record.write("column_sq", whole[:, own])
+    record.write("column_scale", scales_for(whole, _least_root(record, weight))[:, own])
+
+
+def _keep(record: ParameterRecord) -> float:
+    """It remembers as long as v does, and restarts with it. It is a sum, since little but its ratios matters."""
+    return record.options.step.betas[1] ** GAP if record.options.state.step_size == "average" else 1.0
+
+
+def _least_root(record: ParameterRecord, weight: float) -> float:
+    """Where most columns are nearly idle, scaling the others below eps would stall them too."""
+    return record.options.step.eps * math.sqrt(record.shard.view.whole[ROWS] * weight)
 
 
 def _weight_of(measurements: int, keep: float) -> float:

@@ -19,7 +19,9 @@ from .errors import InputError, explained
 
 Summary = dict[str, Any]
 
-FORMAT_VERSION = 1
+# Version 2 has the same fields. The version says which defaults of the optimizer they go with, so a run keeps its own.
+SETTINGS_VERSION = 2
+_SUMMARY_VERSION = 1
 _LOCK = ".lock"
 _SETTINGS = "settings.json"
 # What a run that was killed before it stored its settings can leave behind.
@@ -87,13 +89,13 @@ class RunFolder:
                 (self.path / name).unlink()
 
     def write_settings(self, fields: dict[str, Any]) -> None:
-        storage.write_json(self.path / _SETTINGS, fields, FORMAT_VERSION)
+        storage.write_json(self.path / _SETTINGS, fields, fields.get("format_version", SETTINGS_VERSION))
 
     @contextmanager
     def stored_settings(self) -> Iterator[dict[str, Any]]:
         """A field that the caller misses or does not know is blamed on the file."""
         with explained(f"{self.path / _SETTINGS} is not that of this recipe", "Check --out.", (KeyError, TypeError)):
-            yield storage.read_json(self.path / _SETTINGS, FORMAT_VERSION)
+            yield storage.read_json(self.path / _SETTINGS, SETTINGS_VERSION)
 
     def write_description(self, text: str) -> None:
         """Keep what each parameter gets. On another machine `backend="auto"` may choose, and so round, differently."""
@@ -104,12 +106,12 @@ class RunFolder:
 
     def write_summary(self, summary: Summary) -> Summary:
         """The last thing that a run writes: with it the run counts as ended. Returns what a resumed run would."""
-        storage.write_json(self.path / "summary.json", summary, FORMAT_VERSION)
-        return storage.read_json(self.path / "summary.json", FORMAT_VERSION)
+        storage.write_json(self.path / "summary.json", summary, _SUMMARY_VERSION)
+        return storage.read_json(self.path / "summary.json", _SUMMARY_VERSION)
 
     def read_summary(self) -> Summary | None:
         path = self.path / "summary.json"
-        return storage.read_json(path, FORMAT_VERSION) if path.exists() else None
+        return storage.read_json(path, _SUMMARY_VERSION) if path.exists() else None
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
         with self._metrics.open("ab") as log:

@@ -129,8 +129,8 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 
 def check_version(fields: Any, version: int, path: Path | str) -> None:
     found = fields.get("format_version") if isinstance(fields, dict) else None
-    if found != version:
+    if found not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {found}, and this release reads version {version}. "
+            f"{path} has format version {found}, and this release reads up to version {version}. "
             "Use the release of frugal-opt that wrote it."
         )

@@ -1,9 +1,10 @@
 """All that defines a run. It is the content of settings.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from common.run_folder import RunFolder
+from common.optimizer_spec import earlier_defaults
+from common.run_folder import SETTINGS_VERSION, RunFolder
 
 from .settings import Settings
 
@@ -15,8 +16,16 @@ class RunPlan:
     versions: dict[str, str]
     # The cache entry and the digest of its tokens, once the text is tokenized.
     tokens: dict[str, str] | None = None
+    format_version: int = SETTINGS_VERSION
 
     @classmethod
     def read(cls, run: RunFolder) -> "RunPlan":
         with run.stored_settings() as stored:
-            return cls(Settings(**stored["settings"]), stored["model_config"], stored["versions"], stored["tokens"])
+            rest = (stored[name] for name in ("model_config", "versions", "tokens", "format_version"))
+            return cls(Settings(**stored["settings"]), *rest)
+
+    def under_its_rule(self) -> "RunPlan":
+        """For one optimizer's training: with the defaults that the run began with, below the options that it gives."""
+        (spec,) = self.settings.optimizer
+        options = (*earlier_defaults(spec, self.format_version), *self.settings.option)
+        return replace(self, settings=replace(self.settings, option=options))

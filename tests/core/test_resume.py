@@ -71,7 +71,7 @@ def test_a_checkpoint_is_plain_values_and_is_not_aliased(name, options):
     saved = train(build(name, new_model(), **options), 3).state_dict()
     assert all(is_plain(value) for group in saved["param_groups"] for value in group.values())
     assert all(type(value) is torch.Tensor for state in saved["state"].values() for value in state.values())
-    assert all(group["format_version"] == 1 for group in saved["param_groups"])
+    assert all(group["format_version"] == 2 for group in saved["param_groups"])
     before, optimizer = copy.deepcopy(saved), build(name, new_model())
     optimizer.load_state_dict(saved)
     train(optimizer, 5, 3)
@@ -237,6 +237,9 @@ def test_indices_out_of_range_are_refused():
         ({}, "exp_avg_sq", -1.0, "a negative value"),
         ({"step_size": "sum"}, "subset_sq", torch.nan, "'subset_sq' holds NaN"),
         ({"projection": "columns"}, "slots", 0, "rising order"),
+        ({"step_size": "sum", "column_guard": True}, "column_sq", -1.0, "'column_sq' holds a negative value"),
+        ({"step_size": "sum", "column_guard": True}, "column_scale", torch.nan, "'column_scale' holds NaN"),
+        ({"step_size": "sum", "column_guard": True}, "column_scale", 2.0, "outside 0 to 1"),
     ],
 )
 def test_values_that_no_run_makes_are_refused(options, name, value, message):
@@ -246,6 +249,21 @@ def test_values_that_no_run_makes_are_refused(options, name, value, message):
     saved = start().state_dict()
     saved["state"][0][name][-2:] = value
     assert_refused(start(), saved, message)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda states: states[0]["boost"].fill_(1000), "embed.weight.*'boost' is above 8"),
+        (lambda states: states[0]["boost"].fill_(torch.nan), "embed.weight.*'boost' is nan"),
+        (lambda states: states[0].pop("boost"), "embed.weight.*boost"),
+        (lambda states: states[1].pop("column_scale"), "layers.0.0.weight.*column_scale"),
+    ],
+)
+def test_a_damaged_boost_or_guard_is_refused(spoil, message):
+    saved = through_disk(train(build("LeanAdamW", new_model()), 1).state_dict())
+    spoil(saved["state"])
+    assert_refused(train(build("LeanAdamW", new_model()), 3), saved, message)
 
 
 def test_a_second_moment_that_overflowed_loads():

@@ -141,9 +141,9 @@ def test_a_run_of_format_1_resumes(stored, tmp_path):
 
 def test_a_newer_format_is_refused(stored, tmp_path, capsys):
     path = tmp_path / "run" / "settings.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
     assert stored() == 2
-    assert "format version 2" in capsys.readouterr().err
+    assert "format version 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "progress.json"])

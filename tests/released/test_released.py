@@ -9,12 +9,15 @@ import pytest
 import torch
 
 import frugal_opt
+from frugal_opt.optimizer.versions import ADDED_OPTIONS, FIRST_RULE
 from tests.released import surface
 
 RELEASE = Path(__file__).parent / "0.1.0"
 RELEASED = json.loads((RELEASE / "surface.json").read_text())
 WEIGHTS = torch.load(RELEASE / "weights.pt", weights_only=True)
 PICKLES = pickle.loads((RELEASE / "optimizers.pickle").read_bytes())
+# LeanAdamW has new defaults, on purpose. This is the only one that the release offered as an option.
+NEW_DEFAULTS = {"LeanAdamW": {"embedding_lr_scale": "'auto'"}}
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +36,20 @@ def assert_takes_the_same_calls(released, current):
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_signatures(name, today):
-    assert_takes_the_same_calls(RELEASED["signatures"][name], today["signatures"][name])
+    new = NEW_DEFAULTS.get(name, {})
+    released = [[each, kind, new.get(each, default)] for each, kind, default in RELEASED["signatures"][name]]
+    assert_takes_the_same_calls(released, today["signatures"][name])
 
 
 @pytest.mark.parametrize("name", RELEASED["modules"])
 def test_a_class_keeps_its_path_and_its_options(name, today):
     assert getattr(importlib.import_module(RELEASED["modules"][name]), name) is getattr(frugal_opt, name)
-    assert RELEASED["defaults"][name].items() <= today["defaults"][name].items()
+    assert (RELEASED["defaults"][name] | NEW_DEFAULTS.get(name, {})).items() <= today["defaults"][name].items()
+
+
+@pytest.mark.parametrize("name", RELEASED["modules"])
+def test_an_old_checkpoint_has_a_value_for_each_new_option(name, today):
+    assert today["defaults"][name].keys() - RELEASED["defaults"][name].keys() <= ADDED_OPTIONS.keys()
 
 
 @pytest.mark.parametrize("name", RELEASED["members"])
@@ -59,7 +69,8 @@ def test_flags(script):
 @pytest.mark.parametrize("backend", ["torch", "auto"])
 @pytest.mark.parametrize("case", WEIGHTS)
 def test_weights_on_fixed_gradients(case, backend):
-    torch.testing.assert_close(surface.go_on(surface.start(case, backend=backend), range(surface.STEPS)), WEIGHTS[case])
+    optimizer = surface.start(case, backend=backend, **FIRST_RULE if case.startswith("LeanAdamW") else {})
+    torch.testing.assert_close(surface.go_on(optimizer, range(surface.STEPS)), WEIGHTS[case])
 
 
 @pytest.mark.parametrize("name", RELEASED["modules"])

@@ -1,0 +1,68 @@
+"""Only a table that starts as noise, at the end of a stack of layers, takes longer steps, and only at first."""
+
+import pytest
+import torch
+from core.support import assert_same, noise, parameter, through_disk, train, weights_of
+
+import frugal_opt
+
+LR, TOKENS = 1e-3, 600
+
+
+def language_model(width=128, layers=1):
+    layer = [*[(width, width)] * 4, (2 * width, width), (width, 2 * width), (width,)]
+    return [parameter(*shape) for shape in [(TOKENS, width), *layer * layers, (TOKENS, width)]]
+
+
+def lean(params, **options):
+    ends = {0: "embedding", len(params) - 1: "head"}
+    groups = [{"params": [param], "role": ends.get(place)} for place, param in enumerate(params)]
+    return frugal_opt.LeanAdamW(groups, LR, weight_decay=0, max_step=None, **options)
+
+
+def as_if_trained(params):
+    for table in (params[0], params[-1]):
+        table.data += noise((TOKENS, 1), 1)  # a direction that the tokens share
+    return params
+
+
+def moves(params, step, **options):
+    """Of every parameter in one step, with the run's count moved on to `step`."""
+    optimizer = train(lean(params, **options), 1)
+    for state in optimizer.state.values():
+        state["step"].fill_(step - 1)
+    for param in params:  # the boost is not measured again
+        param.data.zero_()
+    return weights_of(train(optimizer, 2, 1))
+
+
+@pytest.mark.parametrize("head_momentum", [False, True])
+@pytest.mark.parametrize(
+    ("width", "step", "boost"), [(64, 2, 4), (128, 200, 8), (256, 2, 8), (128, 800, 4), (128, 20_000, 1)]
+)
+def test_the_boost_follows_the_width_and_fades(width, step, boost, head_momentum):
+    auto, fixed = (
+        moves(language_model(width), step, embedding_lr_scale=scale, head_momentum=head_momentum)
+        for scale in ("auto", boost)
+    )
+    torch.testing.assert_close(auto, fixed, rtol=0, atol=1e-4 * LR)
+
+
+@pytest.mark.parametrize("make", [lambda: as_if_trained(language_model()), lambda: language_model(layers=0)])
+def test_a_trained_table_and_one_that_feeds_no_layers_get_none(make):
+    assert_same(moves(make(), 2), moves(make(), 2, embedding_lr_scale=1))
+
+
+def test_a_resumed_run_keeps_the_boost_that_its_first_step_found():
+    saver, params = train(lean(language_model()), 1), as_if_trained(language_model())
+    resumed = lean(params)
+    resumed.load_state_dict(through_disk(saver.state_dict()))
+    assert [int(train(resumed, 2, 1).state[params[place]]["boost"]) for place in (0, -1)] == [8, 8]
+    assert "boost 8" in frugal_opt.describe(resumed).parameters[0].method
+
+
+def test_a_run_taken_over_from_adamw_gets_none():
+    params = language_model()
+    optimizer = lean(params)
+    frugal_opt.convert(train(torch.optim.AdamW(params), 1), optimizer)
+    assert [int(train(optimizer, 2, 1).state[params[place]]["boost"]) for place in (0, -1)] == [1, 1]

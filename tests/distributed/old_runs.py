@@ -1,0 +1,60 @@
+"""Ways to load a run of format version 1 into a LeanAdamW with today's defaults, on one rank or on each of several.
+
+Release 0.1.0 wrote the sample: `get_optimizer_state_dict` in both forms after three steps of `toy.feed`, and the
+weights that four more steps made of a new model's.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from core.support import new_model
+from distributed import scenarios, toy
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+
+import frugal_opt
+
+SAMPLE = Path(__file__).parent.parent / "data" / "lean-run-v1.pt"
+
+
+def sample(name):
+    return torch.load(SAMPLE, weights_only=True)[name]
+
+
+def start():
+    model = scenarios.shard(new_model())[0] if dist.is_initialized() else new_model()
+    return model, frugal_opt.LeanAdamW(model)
+
+
+def load_folder(folder, form, prepare):
+    model, optimizer = start()
+    options = StateDictOptions(flatten_optimizer_state_dict=form == "flattened")
+    if prepare:
+        frugal_opt.prepare_load(optimizer, folder)
+    loaded = {"optimizer": get_optimizer_state_dict(model, optimizer, options=options)}
+    dcp.load(loaded, checkpoint_id=folder)
+    set_optimizer_state_dict(model, optimizer, loaded["optimizer"], options=options)
+    return model, optimizer
+
+
+def assert_goes_on(model, optimizer):
+    toy.feed(model, optimizer, range(3, 7))
+    torch.testing.assert_close(toy.weights(model), sample("later"), **scenarios.FLOAT32)
+
+
+def a_folder_goes_on(folder, form, prepare):
+    """Through a second checkpoint too, which has version 2 and the old rule."""
+    model, optimizer = load_folder(folder / "old", form, prepare)
+    options = StateDictOptions(flatten_optimizer_state_dict=form == "flattened")
+    dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer, options=options)}, checkpoint_id=folder / "new")
+    assert_goes_on(model, optimizer)
+    assert_goes_on(*load_folder(folder / "new", form, prepare))
+
+
+def a_full_state_dict_goes_on(form, broadcast):
+    model, optimizer = start()
+    # torch itself cannot take a flattened one as `full_state_dict`.
+    options = StateDictOptions(full_state_dict=form == "nested", broadcast_from_rank0=broadcast)
+    set_optimizer_state_dict(model, optimizer, {} if broadcast and dist.get_rank() else sample(form), options=options)
+    assert_goes_on(model, optimizer)
