@@ -19,7 +19,7 @@ sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its kern
 sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this script has a `common` too
 
 from benchmarks.common.pages import filled_page  # noqa: E402
-from benchmarks.proving import small_training, studies, tables  # noqa: E402
+from benchmarks.proving import micro_batches, small_training, studies, tables  # noqa: E402
 from benchmarks.sweeps import command  # noqa: E402
 from benchmarks.sweeps.command import Report  # noqa: E402
 from benchmarks.sweeps.runs import Record  # noqa: E402
@@ -40,6 +40,10 @@ def reports_for(contender: studies.Contender) -> dict[str, Report]:
         "pretraining": Report(functools.partial(studies.pretraining, contender=contender), tables.pretraining),
         "finetuning": Report(
             functools.partial(studies.finetuning, contender=contender), tables.finetuning, "finetuning.jsonl"
+        ),
+        "micro-batches": Report(functools.partial(micro_batches.pretraining, contender=contender), tables.pretraining),
+        "micro-batches-finetuning": Report(
+            functools.partial(micro_batches.finetuning, contender=contender), tables.finetuning, "finetuning.jsonl"
         ),
     }
     return reports | {"safeguards": Report(studies.safeguards, tables.safeguards, **small)}

@@ -13,7 +13,7 @@ from benchmarks.sweeps.contenders import spelt_out
 from benchmarks.sweeps.runs import Results, Run, Setting
 from benchmarks.sweeps.search import Study, descend, rate, together, walk
 
-_LARGE_BATCH = replace(SMALL, steps=SMALL.steps // 8, batch_size=SMALL.batch_size * 8)
+LARGE_BATCH = replace(SMALL, steps=SMALL.steps // 8, batch_size=SMALL.batch_size * 8)
 _USUAL_OPTIONS = {"betas": [0.9, 0.95], "weight_decay": 0.1}
 _SCHEDULES = ("decaying", "constant")
 _FIRST_STEP = 4  # of the ladder of rates
@@ -34,11 +34,11 @@ class Match(NamedTuple):
 Matches = dict[str, Match]
 
 
-def _by_label(results: Results, searches: dict[str, Study[Any]]) -> Study[dict[str, Any]]:
+def by_label(results: Results, searches: dict[str, Study[Any]]) -> Study[dict[str, Any]]:
     return dict(zip(searches, (yield from together(*searches.values(), results=results)), strict=True))
 
 
-def _played(adamw: list[Any], contender: list[Any]) -> Study[Match]:
+def played(adamw: list[Any], contender: list[Any]) -> Study[Match]:
     yield [*adamw, *contender]
     return Match(adamw, contender)
 
@@ -46,10 +46,10 @@ def _played(adamw: list[Any], contender: list[Any]) -> Study[Match]:
 def _short_run(results: Results, contender: Contender, label: str, **changes: Any) -> Study[Match]:
     one_rate, tuned = yield from studies.tuning(results, *studies.SETTINGS[label])
     ours = Run(one_rate.setting, contender.name, one_rate.lr, spelt_out(contender.name, **contender.options))
-    return (yield from _played(studies.seeds_of(tuned, **changes), studies.seeds_of(ours, **changes)))
+    return (yield from played(studies.seeds_of(tuned, **changes), studies.seeds_of(ours, **changes)))
 
 
-def _longer_run(results: Results, contender: Contender, setting: Setting) -> Study[Match]:
+def longer_run(results: Results, contender: Contender, setting: Setting) -> Study[Match]:
     def adamw(step: int, lead: int = 0) -> Run:
         return Run(setting, "AdamW", rate(step), _USUAL_OPTIONS | ({"ends_lr": rate(step + lead)} if lead else {}))
 
@@ -60,7 +60,7 @@ def _longer_run(results: Results, contender: Contender, setting: Setting) -> Stu
     yield [adamw(body, 4)]
     tuned = min(adamw(best), adamw(body, 2), adamw(body, 4), key=results.perplexity)
     ours = Run(setting, contender.name, rate(best), _USUAL_OPTIONS | spelt_out(contender.name, **contender.options))
-    return (yield from _played(*([run, replace(run, seed=1)] for run in (tuned, ours))))
+    return (yield from played(*([run, replace(run, seed=1)] for run in (tuned, ours))))
 
 
 def pretraining(results: Results, contender: Contender) -> Study[Matches]:
@@ -69,16 +69,16 @@ def pretraining(results: Results, contender: Contender) -> Study[Matches]:
         "Novels, short": _short_run(results, contender, "Width 128", validations=6),  # the comparison's own runs
         "Standard library, short": _short_run(results, contender, "Standard library"),
     }
-    for kind, setting in (("20 tokens a parameter", SMALL), ("8 times the batch", _LARGE_BATCH)):
+    for kind, setting in (("20 tokens a parameter", SMALL), ("8 times the batch", LARGE_BATCH)):
         for text, corpus in (("Novels", "novels"), ("Standard library", "stdlib")):
-            searches[f"{text}, {kind}"] = _longer_run(results, contender, replace(setting, corpus=corpus))
-    return _by_label(results, searches)
+            searches[f"{text}, {kind}"] = longer_run(results, contender, replace(setting, corpus=corpus))
+    return by_label(results, searches)
 
 
 def _finetuned(results: Results, contender: Contender, task: tasks.Task, doublings: int) -> Study[Match]:
     run = (yield from tasks.tuning(results, task))[1 + doublings]
     spec = tasks.spec_of(contender.name, **contender.options)
-    return (yield from _played(tasks.seeds_of(run, task), tasks.seeds_of(run, task, optimizer=spec)))
+    return (yield from played(tasks.seeds_of(run, task), tasks.seeds_of(run, task, optimizer=spec)))
 
 
 def finetuning(results: Results, contender: Contender) -> Study[Matches]:
@@ -90,7 +90,7 @@ def finetuning(results: Results, contender: Contender) -> Study[Matches]:
         "DistilGPT2 at twice the rate": (tasks.DISTILGPT2, 1),
         "CoLA, Matthews correlation": (tasks.COLA, 0),
     }
-    return _by_label(results, {label: _finetuned(results, contender, *each) for label, each in settings.items()})
+    return by_label(results, {label: _finetuned(results, contender, *each) for label, each in settings.items()})
 
 
 def small_loss(results: Results, run: SmallRun) -> float:
@@ -105,9 +105,7 @@ def _small_job(results: Results, contender: Contender, job: str, schedule: str) 
     (best,) = yield from walk(adamw, lambda run: small_loss(results, run), _FIRST_STEP)
     options = spelt_out(contender.name, **contender.options)
     return (
-        yield from _played(
-            adamw(best), [replace(run, optimizer=contender.name, options=options) for run in adamw(best)]
-        )
+        yield from played(adamw(best), [replace(run, optimizer=contender.name, options=options) for run in adamw(best)])
     )
 
 
@@ -118,7 +116,7 @@ def small_jobs(results: Results, contender: Contender) -> Study[Matches]:
         for job in SMALL_JOBS
         for schedule in _SCHEDULES
     }
-    return _by_label(results, searches)
+    return by_label(results, searches)
 
 
 def safeguards(results: Results) -> Study[dict[str, Matches]]:
@@ -126,8 +124,8 @@ def safeguards(results: Results) -> Study[dict[str, Matches]]:
 
     def with_change(change: dict[str, Any]) -> Study[Matches]:
         jobs = ("tabular", "large-feature", "autoencoder")
-        return _by_label(
+        return by_label(
             results, {job: _small_job(results, Contender("LeanAdamW", change), job, "decaying") for job in jobs}
         )
 
-    return _by_label(results, {label: with_change(change) for label, change in SAFEGUARDS.items()})
+    return by_label(results, {label: with_change(change) for label, change in SAFEGUARDS.items()})

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,12 @@ def train(run: Run, data: Path | None, compiled: bool = True) -> Record:
     setting = run.setting
     precision = setting.mixed_precision if has_fast_products(setting.mixed_precision) else "emulated bfloat16"
     shared = {field.name: getattr(setting, field.name) for field in fields(Settings) if hasattr(setting, field.name)}
+    options = dict(run.options)
+    if count := options.pop("micro_batches", None):
+        shared |= {"micro_steps": True, "grad_accumulation": count}
     recipe = Settings(**shared, seed=run.seed)
     corpus, model = _corpus(data, setting.vocabulary, recipe.cache), _model(setting, run.seed)
-    optimizers = contenders.build(run, model)
+    optimizers = contenders.build(replace(run, options=options), model)
     loop = Loop(model, optimizers, recipe, torch.device("cpu"), _loss(precision == "emulated bfloat16", compiled))
     validated_steps = {round(setting.steps * count / run.validations) for count in range(1, run.validations + 1)}
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt import sharding
+from frugal_opt.backward.agreement import Agreement
 from frugal_opt.backward.clip_history import EPS, ClipHistory
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
@@ -22,7 +23,11 @@ CPU_PIECE, _TINY = 2**18, 2**11
 
 
 class Clipper:
-    """A step is `open`, any number of `take`, and `finish`. The result does not depend on the order of arrivals."""
+    """A step is `open`, any number of `take`, and `finish`. The result does not depend on the order of arrivals.
+
+    Limits and norms are those of a whole step. One of k micro-batches counts at sqrt(k) times its norm, which is the
+    norm of the sum if the others are as large and unrelated to it.
+    """
 
     def __init__(self, max_grad_norm: float | None, clip: str) -> None:
         if clip not in ("global", "tensor"):
@@ -35,7 +40,10 @@ class Clipper:
         self.last_norm: Tensor | None = None
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
         self._norms: list[Tensor] = []
-        self._places: list[int] = []  # in the optimizer, of each value in `_norms`
+        self._places: list[
+            tuple[int, int]
+        ] = []  # of each value in `_norms`: its micro-step, and where in the optimizer
+        self._agreement, self._parts = Agreement(), 1
         self._count = 0
         self._opened_for: Any = None
         self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
@@ -69,7 +77,11 @@ class Clipper:
             norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
         places = tuple([record.index_in_optimizer for record in records])
         self._norms.append(norms)
-        self._places += places
+        self._places += zip([record.part.earlier for record in records], places, strict=True)
+        self._parts = records[0].part.parts
+        if self._parts > 1:
+            self._agreement.add(records, grads)
+            norms = norms * math.sqrt(self._parts)
 
         # On a CPU, flags and factors can be read with no wait. That spares the work where they change nothing.
         skips = _is_not_finite(norms)
@@ -92,15 +104,22 @@ class Clipper:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
         if not self._norms:
             return
-        found, places = torch.cat([norms.to(self._zero) for norms in self._norms]), tuple(self._places)
-        self._norms, self._places = [], []
-        norms = found.new_zeros(self._count).index_copy_(0, _index(places, found.device), found)
+        found = torch.cat([norms.to(self._zero) for norms in self._norms])
+        places = tuple([earlier * self._count + place for earlier, place in self._places])
+        agreement, self._agreement, self._norms, self._places = self._agreement, Agreement(), [], []
+        norms = found.new_zeros(self._parts * self._count).index_copy_(0, _index(places, found.device), found)
         self.skipped = self.skipped + _is_not_finite(norms).sum()
-        if is_whole:
-            self.last_norm = torch.linalg.vector_norm(norms)
-            if self.history:
-                self.history.learn(norms, self.last_norm)
-                self._opened_for = None
+        if not is_whole:
+            return
+        largest = norms
+        if self._parts > 1:
+            by_pass = norms.view(self._parts, self._count)
+            largest = by_pass.amax(0) * math.sqrt(self._parts)
+            norms = torch.linalg.vector_norm(by_pass, dim=0) * agreement.factors(self._count, found)
+        self.last_norm = torch.linalg.vector_norm(norms)
+        if self.history:
+            self.history.learn(largest, self.last_norm)
+            self._opened_for = None
 
     def restart(self, saved: Any, like: Tensor | None) -> None:
         """Goes on from what `history.saved()` gave."""

@@ -26,13 +26,19 @@ _TAKEN = "step_in_backward is already on for these parameters. Call remove() on 
 _live_handles: list["BackwardHandle"] = []
 
 
-def step_in_backward(optimizer: Any, max_grad_norm: float | None = None, clip: str = "global") -> "BackwardHandle":
+def step_in_backward(
+    optimizer: Any, max_grad_norm: float | None = None, clip: str = "global", *, micro_batches: int = 1
+) -> "BackwardHandle":
     """Updates parameters during `backward()` and frees their gradients. Keep calling `step()` and the scheduler.
 
     The whole gradient's norm is not known until the pass is over. So with `max_grad_norm`, `clip="global"` scales by
     the last step's global norm and stops a spike by each tensor's own recent norms, while `clip="tensor"` clips each
     tensor to `max_grad_norm`. A gradient that is not finite is skipped, and counted in the handle's `skipped`.
     GradScaler, DDP, DeepSpeed and torch's clipping functions are refused.
+
+    With `micro_batches=k`, the loop is the accumulating one: k backward passes of the loss divided by k, and then one
+    `step()`. Each pass takes a part of the step at once and frees its gradients. That is another algorithm than
+    accumulation, which `handle.accumulate` gives exactly. The rate and the other options stay those of the whole step.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
@@ -48,7 +54,12 @@ def step_in_backward(optimizer: Any, max_grad_norm: float | None = None, clip: s
     clipper = Clipper(max_grad_norm, clip)
     # accelerate's wrapper knows its scaler, and which micro-batch is the last.
     guards.refuse_scaler(getattr(optimizer, "scaler", None))
-    return BackwardHandle(wrappers.unwrap(optimizer), clipper, getattr(optimizer, "gradient_state", None))
+    gradient_state = getattr(optimizer, "gradient_state", None)
+    if micro_batches != 1 and (steps := getattr(gradient_state, "num_steps", 1)) not in (1, micro_batches):
+        raise ValueError(
+            f"micro_batches={micro_batches!r} must equal accelerate's gradient_accumulation_steps={steps}."
+        )
+    return BackwardHandle(wrappers.unwrap(optimizer), clipper, gradient_state, micro_batches)
 
 
 class BackwardHandle:
@@ -57,7 +68,7 @@ class BackwardHandle:
     A copy or a pickle of it, as of a module that holds it, is a removed handle.
     """
 
-    def __init__(self, optimizer: Optimizer, clipper: Clipper, gradient_state: Any) -> None:
+    def __init__(self, optimizer: Optimizer, clipper: Clipper, gradient_state: Any, micro_batches: int) -> None:
         # A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
         self._optimizer: Any = weakref.proxy(optimizer)
         self._roster = cast(Roster, weakref.proxy(roster_of(optimizer, "step_in_backward")))
@@ -67,7 +78,9 @@ class BackwardHandle:
         self._complaint: str | None = None
         self._has_warned = False
         self._unchecked: list[Tensor] = []
+        self._deferring: dict[str, Any] | None = None  # accelerate's own options, while ours stand in their place
 
+        self._stepper.split_steps(micro_batches)
         clip_history.parse(optimizer.param_groups[0].get(NORM_KEY))
         self._claim(self._params())
         guards.refuse_late_averaging(self._params())
@@ -84,6 +97,7 @@ class BackwardHandle:
         ]
         self._finalizer: Any = weakref.finalize(optimizer, self._unhook)
         self._after_load(optimizer)
+        self.micro_batches = micro_batches
 
     def __getstate__(self) -> dict[str, Any]:
         return {"grad_norm": self.grad_norm, "skipped": self.skipped}
@@ -102,6 +116,25 @@ class BackwardHandle:
         """How many gradients, one a tensor and step, were left out as not finite. `optimizer.step()` adds to it."""
         return self._clipper.skipped
 
+    @property
+    def micro_batches(self) -> int:
+        """The most backward passes in a step. It may be set between steps, as for an epoch's short last group."""
+        return self._stepper.micro_batches if self._is_live else 1
+
+    @micro_batches.setter
+    def micro_batches(self, count: int) -> None:
+        if not self._is_live:
+            return
+        self._stepper.split_steps(count)
+        if count > 1 and self._gradient_state is not None and self._deferring is None:
+            # Otherwise accelerate would have FSDP2 hold whole gradients until the last micro-batch.
+            self._deferring = self._gradient_state.plugin_kwargs
+            self._gradient_state.plugin_kwargs = self._deferring | {"sync_each_batch": True}
+
+    @property
+    def _is_live(self) -> bool:
+        return bool(self._finalizer and self._finalizer.alive)
+
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
         """Backward passes in this block only add to the gradients. The first one after it steps on the sum."""
@@ -113,7 +146,7 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Returns the optimizer to ordinary steps."""
-        if self._finalizer and self._finalizer.alive:
+        if self._is_live:
             self._roster.on_new_parameters = None
             self._optimizer.param_groups[0].pop(NORM_KEY, None)
             self._finalizer()
@@ -124,6 +157,8 @@ class BackwardHandle:
         self._stepper.open_step()
         self._stepper.keep_only([])
         self._unchecked = []
+        if self._deferring is not None:
+            self._gradient_state.plugin_kwargs = self._deferring
         _live_handles.remove(self)
         guards.remove_guards(self._stepper)
 
@@ -144,7 +179,8 @@ class BackwardHandle:
         self._unchecked += self._stepper.watch(self._optimizer.param_groups[-1]["params"])
 
     def _is_last_pass(self) -> bool:
-        return not self._accumulating and getattr(self._gradient_state, "sync_gradients", True)
+        is_due = self._stepper.micro_batches > 1 or getattr(self._gradient_state, "sync_gradients", True)
+        return is_due and not self._accumulating
 
     def _before_pass(self) -> None:
         if self._unchecked:  # this searches the whole heap, so it runs once for any number of added groups

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,13 +18,23 @@ from frugal_opt.backward import fsdp, segments
 from frugal_opt.backward.buckets import Bucket, buckets_for, gradient_bytes
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.optimizer.roster import Roster
-from frugal_opt.stepping import preparation
+from frugal_opt.stepping import micro_steps, preparation, turns
+from frugal_opt.stepping.micro_steps import MicroStep
 from frugal_opt.stepping.record import ParameterRecord
 
 _SECOND_PASS = (
     "step_in_backward has already updated the weights in an earlier backward pass, and optimizer.step() has not been "
     "called since. To accumulate gradients, run every backward pass but the last under `with handle.accumulate():`, "
-    "which keeps all gradients in memory. Otherwise call optimizer.step() first. This pass has changed no weight."
+    "which keeps all gradients in memory, or pass micro_batches to step_in_backward, which takes a small step in each "
+    "pass. Otherwise call optimizer.step() first. This pass has changed no weight."
+)
+_TOO_MANY_PASSES = (
+    "step_in_backward has micro_batches={count}, and this is one backward pass more. Call optimizer.step() after at "
+    "most {count} passes, also to give a group up, or raise micro_batches. This pass has changed no weight."
+)
+_NO_MICRO_STEPS = (
+    "step_in_backward cannot take a step in micro-batches: {label} {obstacle}, or accumulate the gradients, with "
+    "handle.accumulate() or without step_in_backward."
 )
 _SECOND_GRADIENT = (
     "step_in_backward has already taken the gradient of {label}, and now it has another. If a backward pass was cut "
@@ -63,11 +74,23 @@ class Stepper:
         self._seats: dict[int, tuple[ParameterRecord, Bucket, int, torch.device | None]] = {}
         self._buckets: list[Bucket] = []
         self._seated_for: object = None
+        self.micro_batches = 1
         self.open_step()
 
     @property
     def has_taken_gradients(self) -> bool:
-        return bool(self._taken)
+        return bool(self._taken or self._parts_taken)
+
+    def split_steps(self, micro_batches: int) -> None:
+        if type(micro_batches) is not int or micro_batches < 1:
+            raise ValueError(f"micro_batches={micro_batches!r} is not allowed. It must be a whole number, 1 or more.")
+        if micro_batches == self.micro_batches:
+            return
+        if self.has_taken_gradients:
+            raise RuntimeError("micro_batches cannot change within a step. Set it after optimizer.step().")
+        if micro_batches > 1:
+            refuse_micro_steps(self._roster.records)
+        self.micro_batches = micro_batches
 
     def watches(self, params: Iterable[Tensor]) -> bool:
         return any(id(param) in self._hooks for param in params)
@@ -91,8 +114,13 @@ class Stepper:
                 self._hooks.pop(key).remove()
 
     def open_step(self) -> None:
+        self._passes = 0
+        self._parts_taken: Counter[int] = Counter()
+        self._stepped: set[int] = set()  # and given no gradient by autograd since
+        self._open_pass()
+
+    def _open_pass(self) -> None:
         self._taken: set[int] = set()  # stepped, or waiting in a bucket
-        self._stepped: set[int] = set()
         self._held: set[int] = set()
         self._graph_tasks: set[int] = set()
         self._pass_is_over = self._has_segments = False
@@ -107,9 +135,9 @@ class Stepper:
             if key in self._taken or (self._pass_is_over and self._taken):
                 if key not in self._held:
                     param.grad = None
-                label = "" if self._pass_is_over else self._seats[key][0].label
-                raise RuntimeError(_SECOND_GRADIENT.format(label=label) if label else _SECOND_PASS)
+                raise RuntimeError(self._why_no_more(key))
             if param.grad is None or not self._is_last_pass():
+                self._stepped.discard(key)
                 return
             self.await_end_of_pass()
             if key in self._held or ((self._has_segments or not self._taken) and segments.expects_more(param)):
@@ -127,12 +155,19 @@ class Stepper:
                     for alike in [bucket for bucket in self._buckets if bucket.stream == stream]:
                         self._step_early(alike.empty())
 
+    def _why_no_more(self, key: int) -> str:
+        if not self._pass_is_over:
+            return _SECOND_GRADIENT.format(label=self._seats[key][0].label)
+        return _TOO_MANY_PASSES.format(count=self.micro_batches) if self.micro_batches > 1 else _SECOND_PASS
+
     def _begin_pass(self) -> None:
         self._before_pass()
         self._has_segments = segments.are_open() or len(self._graph_tasks) > 1
         self._records, self._rates, self._pass_is_over = self._roster.begin_step(), self._read_rates(), False
         params = [record.param for record in self._records]
         if self._seated_for != (marks := (self._records, [(param.requires_grad, param.device) for param in params])):
+            if self.micro_batches > 1:
+                refuse_micro_steps(self._records)
             buckets = buckets_for(self._records)
             self._seats = {
                 id(param): (record, bucket, gradient_bytes(param), None if param.is_cpu else param.device)
@@ -155,10 +190,17 @@ class Stepper:
                 trim(0)
 
     def _step(self, records: list[ParameterRecord]) -> None:
-        self._clipper.take(records)
-        self._roster.step(records)
+        for record in records:
+            record.part = MicroStep(self._parts_taken[id(record.param)], self.micro_batches)
+        try:
+            self._clipper.take(records)
+            self._roster.step(records)
+        finally:
+            for record in records:
+                record.part = micro_steps.WHOLE_STEP
         for record in records:
             record.param.grad = None
+            self._parts_taken[id(record.param)] += 1
 
     def await_end_of_pass(self) -> None:
         task = torch._C._current_graph_task_id()
@@ -174,6 +216,18 @@ class Stepper:
             for bucket in self._buckets:
                 self._step_early(bucket.empty())
             self._pass_is_over = True
+            if self.micro_batches > 1 and (self._taken or self._held):
+                self._end_micro_batch()
+
+    def _end_micro_batch(self) -> None:
+        """What a reentrant segment shares is final now, and cannot wait for `step()`."""
+        if not self._taken:
+            self._begin_pass()
+        self._step_early([record for record in self._records if id(record.param) in self._held])
+        self._taken |= self._held
+        self._held, self._passes, self._pass_is_over = set(), self._passes + 1, True
+        if self._passes < self.micro_batches:
+            self._open_pass()
 
     def abandon_broken_pass(self, cleared: Iterable[Tensor]) -> None:
         """The steps that it took stand. What waits is not stepped: the next forward pass may already have run."""
@@ -203,6 +257,12 @@ class Stepper:
             self._clipper.open([record.param for record in records])
             self._step(rest)
         return next(iter(complaints), None)
+
+
+def refuse_micro_steps(records: list[ParameterRecord]) -> None:
+    for record in records:
+        if obstacle := micro_steps.obstacle(turns.in_turn(record, True).plan):
+            raise ValueError(_NO_MICRO_STEPS.format(label=record.label, obstacle=obstacle))
 
 
 @functools.cache

@@ -30,7 +30,8 @@ def configure_trainer(
 
     `learning_rate`, `weight_decay` and `adam_*` come from the `TrainingArguments`, unless `options` name them. With
     `step_in_backward`, `max_grad_norm` is applied as `clip` says (see `frugal_opt.step_in_backward`), and the true norm
-    is logged. Resuming from a checkpoint that AdamW wrote converts it, with a warning.
+    is logged. `gradient_accumulation_steps` then becomes its `micro_batches`. Resuming from a checkpoint that AdamW
+    wrote converts it, with a warning.
     """
     from transformers import Trainer
 

@@ -1,5 +1,6 @@
 """Keeps `step_in_backward` on while a Trainer trains. This imports transformers."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,21 @@ from transformers import TrainerCallback
 from frugal_opt.backward import guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.handle import NORM_KEY, BackwardHandle, step_in_backward
+from frugal_opt.backward.stepper import refuse_micro_steps
 from frugal_opt.foreign import patches
+from frugal_opt.optimizer import roster_of
+
+_MICRO_STEPS = (
+    "frugal_opt: with step_in_backward=True, each of a step's %d micro-batches takes a part of the step at once and "
+    "frees its gradients. That is another algorithm than accumulating them. For that, leave step_in_backward out."
+)
 
 
 class StepInBackward(TrainerCallback):
     def __init__(self, trainer: Any, clip: str) -> None:
         self._trainer, self._clip = weakref.proxy(trainer), clip
         self._handle: BackwardHandle | None = None
-        self._norm_to_log = torch.zeros(())
+        self._norm_to_log, self._has_said = torch.zeros(()), False
         self._check()
 
     def _max_grad_norm(self) -> float | None:
@@ -25,12 +33,6 @@ class StepInBackward(TrainerCallback):
         return max_grad_norm if max_grad_norm and max_grad_norm > 0 else None
 
     def _check(self) -> Clipper:
-        if (steps := self._trainer.args.gradient_accumulation_steps) > 1:
-            raise ValueError(
-                f"step_in_backward=True saves nothing with gradient_accumulation_steps={steps}, since accumulating "
-                "keeps every gradient in memory. Set it to 1 and use activation checkpointing to fit a larger "
-                "batch, or do without step_in_backward."
-            )
         guards.refuse_scaler(self._trainer.accelerator.scaler)
         return Clipper(self._max_grad_norm(), self._clip)
 
@@ -38,13 +40,24 @@ class StepInBackward(TrainerCallback):
         """A distributed checkpoint restores only the keys that the new optimizer has, and loads before we attach."""
         if self._check().history:
             optimizer.param_groups[0][NORM_KEY] = None
+        if self._trainer.args.gradient_accumulation_steps > 1:
+            refuse_micro_steps(roster_of(optimizer, "configure_trainer").records)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.stop()  # auto_find_batch_size begins again within one train()
         self._check()
-        self._handle = step_in_backward(self._trainer.optimizer, self._max_grad_norm(), self._clip)
+        trainer, count = self._trainer, self._trainer.args.gradient_accumulation_steps
+        self._handle = step_in_backward(trainer.optimizer, self._max_grad_norm(), self._clip, micro_batches=count)
+        if count > 1 and trainer.is_world_process_zero() and not self._has_said:
+            logging.getLogger("frugal_opt").warning(_MICRO_STEPS, count)
+            self._has_said = True
         # Trainer asks for the norm before the step and reads it after, by when this tensor has been filled.
         self._unpatch = patches.wrap("trainer_clip", lambda *_, **__: self._norm_to_log, self._trainer.accelerator)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        """An epoch's last group may be short, and Trainer then divides the loss by fewer."""
+        if self._handle:
+            self._handle.micro_batches = self._trainer.current_gradient_accumulation_steps
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         if self._handle and self._handle.grad_norm is not None:

@@ -185,7 +185,8 @@ class Roster:
         if not records:
             return
         preparation.refuse_capture()
-        squad = self._last_squads.get(key := tuple([record.preparation for record in records]))
+        key = tuple([record.preparation for record in records])
+        squad = self._squads.get(key) or self._last_squads.get(key)
         with torch._C._DisableAutocast():  # the step's arithmetic is float32 even inside a user's autocast block
             if not (squad and squad.fingerprint.holds(self._optimizer.state)):
                 if not self._prepare(records, may_be_dry_run):

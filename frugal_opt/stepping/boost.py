@@ -30,7 +30,7 @@ def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
         counters.write(record.state, "boost", first_boost(record))
     factor = faded(counters.read(record.state, "boost"), counters.read(record.state, "step"))
     if record.plan.rule.subspace != "whole":
-        return scalars._replace(state_free_lr_scale=factor)
+        return scalars._replace(state_free_lr_scale=scalars.state_free_lr_scale * factor)
     return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
 
 

@@ -28,7 +28,7 @@ def update(records: list[ParameterRecord], grads: list[Tensor], guarded: list[in
         known = record.preparation
         # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
         is_new = not (known.moment_step if known.subspace_age is None else known.subspace_age).value
-        if is_new or known.step.value % GAP < 1:
+        if (is_new or known.step.value % GAP < 1) and not record.part.earlier:
             tuning, step = record.options.step, max(0, int(known.step.value))
             alike[record.batch_key(grads[at]), tuning.betas[1], tuning.eps, step].append(at)
     if alike:
@@ -52,7 +52,7 @@ def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Ta
 
     keep = _keep(first)
     whole = old.new_zeros(len(old), shard.view.whole[COLUMNS])
-    whole[:, own] = squares.add_(old, alpha=keep if step else 0)
+    whole[:, own] = squares.mul_(first.part.parts).add_(old, alpha=keep if step else 0)
     whole = yield from shard.sum(whole, COLUMNS)
     counts = whole.isfinite().all(1, keepdim=True)
     if any(record.skip is not None for record in records):

@@ -22,6 +22,7 @@ from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.fingerprint import Fingerprint
+from frugal_opt.stepping.micro_steps import WHOLE_STEP, MicroStep
 
 # The tensors that describe a subspace are whole on every shard. Each runs along this axis of the view.
 SUBSPACE_AXES = {"basis": COLUMNS, "slots": COLUMNS, "row_basis": ROWS, "shifts": ROWS}
@@ -61,6 +62,7 @@ class ParameterRecord:
     states: dict[Tensor, dict[str, Any]]
     preparation: Any = None  # a `Preparation`, from the first step on
     skip: Tensor | None = None  # as in `Job`, for the next step. A skipped step is still counted
+    part: MicroStep = WHOLE_STEP  # anything else only while step_in_backward steps it
     unconfirmed: Any = None  # its last refresh in a batch, until the host has read how that went
 
     @property

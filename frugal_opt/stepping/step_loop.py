@@ -17,6 +17,7 @@ from frugal_opt.specs.view import COLUMNS, ROWS
 from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, refresh, turns
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.fingerprint import Fingerprint
+from frugal_opt.stepping.micro_steps import MicroStep
 from frugal_opt.stepping.record import SUBSPACE_AXES, ParameterRecord
 
 _ROUNDING_KEY = 0
@@ -61,7 +62,8 @@ class Squad:
             inputs.scalars[at] = boost.boosted(moving[at], inputs.scalars[at])
         for at in self._noisy:
             step = counters.read(moving[at].state, "step")
-            inputs.noise_keys[at] = turns.random_key(moving[at], _ROUNDING_KEY, step) >> 32
+            purpose = _ROUNDING_KEY - moving[at].part.earlier  # each micro-step has noise of its own
+            inputs.noise_keys[at] = turns.random_key(moving[at], purpose, step) >> 32
         for record in records:
             record.skip = None
 
@@ -83,7 +85,7 @@ def _refresh(records: list[ParameterRecord]) -> None:
     alone: list[tuple[ParameterRecord, Tensor]] = []
     for record in records:
         age = record.preparation.subspace_age
-        if age is None:
+        if age is None or record.part.earlier:
             continue
         if record.unconfirmed:
             batched_refresh.confirm(record)
@@ -103,28 +105,36 @@ def _refresh(records: list[ParameterRecord]) -> None:
 def _count_step(records: list[ParameterRecord]) -> list[StepScalars]:
     """Returns each one's scalars. Parameters of one group and role share theirs, if their counts agree."""
     scalars: list[StepScalars] = []
-    shared: dict[tuple[int, float, float], StepScalars] = {}
-    options, usual = None, None  # the last record's, if its counts need nothing but to go up by one
+    shared: dict[tuple[int, float, float, MicroStep], StepScalars] = {}
+    options, part, usual = None, None, None  # the last record's, if its counts need nothing but to go up by one
     for record in records:
         known = record.preparation
-        if record.options is options and known.step.value == usual == known.moment_step.value:
+        if record.options is options and record.part == part and known.step.value == usual == known.moment_step.value:
             known.step.value = known.moment_step.value = usual + 1
             scalars.append(scalars[-1])
             continue
-        step, moment_step = known.step.value // 1 + 1, known.moment_step.value // 1 + 1  # a loop may have scaled them
-        if moment_step != step or step <= 1:
-            step, moment_step = _follow_edits(record, max(step, 1), max(moment_step, 1))
-        options, usual = record.options, None
+        options, part, usual = record.options, record.part, None
+        step, moment_step = _counts_with_this_step(record)
         if step <= counters.LARGEST_IN_FLOAT32:
             known.step.value, known.moment_step.value = step, moment_step
-            usual = step - 1 if step == moment_step > 1 else None
+            usual = step - 1 if step == moment_step > 1 and not part.earlier else None
         else:
             counters.write(record.state, "step", int(step))
             counters.write(record.state, "moment_step", int(moment_step))
-        if (key := (id(options), step, moment_step)) not in shared:
-            shared[key] = scalars_for(options, float(record.group["lr"]), int(step), int(moment_step))
+        if (key := (id(options), step, moment_step, part)) not in shared:
+            shared[key] = scalars_for(options, float(record.group["lr"]), int(step), int(moment_step), part)
         scalars.append(shared[key])
     return scalars
+
+
+def _counts_with_this_step(record: ParameterRecord) -> tuple[float, float]:
+    known = record.preparation
+    step, moment_step = known.step.value // 1, known.moment_step.value // 1  # a loop may have scaled them
+    if record.part.earlier:  # the first micro-step has counted it
+        return max(step, 1), max(moment_step, 1)
+    if moment_step != step or step <= 0:
+        return _follow_edits(record, max(step + 1, 1), max(moment_step + 1, 1))
+    return step + 1, moment_step + 1
 
 
 def _follow_edits(record: ParameterRecord, step: float, moment_step: float) -> tuple[float, float]:

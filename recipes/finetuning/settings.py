@@ -77,6 +77,7 @@ class Settings:
     weights_dtype: str = setting("float32", "hardware", "of weights and gradients", choices=("float32", "bfloat16"))
     mixed_precision: str = setting("no", "hardware", "compute in this over float32 weights", choices=("no", "bfloat16"))
     step_in_backward: bool = setting(False, "hardware", "update each parameter as its gradient arrives, and free that")
+    micro_steps: bool = setting(False, "hardware", "step in backward in each micro-batch, as --step-in-backward does")
     activation_checkpointing: bool = setting(False, "hardware", "recompute activations in the backward pass")
     chunked_loss: bool = setting(False, "hardware", "for causal-lm, compute head and loss in pieces, to hold no logits")
 
@@ -84,8 +85,8 @@ class Settings:
         check_values(self)
         if self.batch_size % self.grad_accumulation:
             raise InputError(f"--grad-accumulation {self.grad_accumulation} must divide --batch-size.")
-        if self.step_in_backward and self.grad_accumulation > 1:
-            raise InputError("Stepping in backward saves nothing with --grad-accumulation. Add --no-step-in-backward.")
+        if self.micro_steps:
+            object.__setattr__(self, "step_in_backward", True)
         if self.model == "":
             raise InputError("Name the pretrained model with --model: a hub name or a folder.")
         if self.data is None and self.task not in TASKS:

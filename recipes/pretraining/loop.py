@@ -53,7 +53,10 @@ class Loop:
         self.in_backward: Any = None
         if settings.step_in_backward:
             (optimizer,) = optimizers
-            self.in_backward = frugal_opt.step_in_backward(optimizer, settings.clip or None, settings.backward_clip)
+            count = settings.grad_accumulation if settings.micro_steps else 1
+            self.in_backward = frugal_opt.step_in_backward(
+                optimizer, settings.clip or None, settings.backward_clip, micro_batches=count
+            )
 
     def take_step(self, corpus: Corpus, step: int) -> tuple[float, float]:
         """With the rates, the batch and the dropout of `step`, counted from 1, so that a resumed run repeats them."""
@@ -70,7 +73,7 @@ class Loop:
         model, settings, scaler, in_backward = self.trained, self.settings, self.scaler, self.in_backward
         total = torch.zeros((), device=batch.device)
         for number, micro_batch in enumerate(batch.tensor_split(settings.grad_accumulation), 1):
-            more = number < settings.grad_accumulation
+            more = number < settings.grad_accumulation and not settings.micro_steps
             with parallel.deferred_sync(model, more), in_backward.accumulate(more) if in_backward else nullcontext():
                 loss = self.loss(model, micro_batch, settings) * (len(micro_batch) / settings.batch_size)
                 scaler.scale(loss * ranks.count()).backward()  # the ranks' gradients are averaged, and must add up

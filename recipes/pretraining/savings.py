@@ -12,7 +12,7 @@ from .settings import Settings
 # These are arguments of the optimizer's class.
 CLASS_SAVINGS = ("rounding", "state_dtype", "freeze_inactive", "master_weights")
 # The trainer carries these out. They too may follow one optimizer's name.
-TRAINER_SAVINGS = ("weights_dtype", "step_in_backward", "backward_clip", "chunked_loss")
+TRAINER_SAVINGS = ("weights_dtype", "micro_steps", "step_in_backward", "backward_clip", "chunked_loss")
 _SAVINGS = (*TRAINER_SAVINGS, *CLASS_SAVINGS)
 _DEFAULTS = Settings()
 
@@ -70,8 +70,10 @@ def savings_notes(spec: str, settings: Settings) -> list[str]:
         notes.append("has float32 weights, so master weights change nothing")
     if own.weights_dtype == "float32" and own.rounding == "kahan":
         notes.append("has float32 weights, so Kahan compensation changes nothing")
-    if own.step_in_backward and own.grad_accumulation > 1:
-        notes.append("holds all gradients between micro-batches, so stepping in backward saves little")
+    if own.step_in_backward and own.grad_accumulation > 1 and not own.micro_steps:
+        notes.append(
+            "holds all gradients between micro-batches, so stepping in backward saves little: see --micro-steps"
+        )
     return notes
 
 

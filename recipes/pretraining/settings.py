@@ -73,6 +73,7 @@ class Settings:
         None, "memory", "dtype of the state (default: follows the weights)", choices=("float32", "bfloat16", "8bit")
     )
     step_in_backward: bool = setting(False, "memory", "update each parameter as its gradient arrives, and free that")
+    micro_steps: bool = setting(False, "memory", "step in backward in each micro-batch, and accumulate no gradient")
     backward_clip: str = setting(
         "global",
         "memory",
@@ -107,6 +108,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_values(self)
+        if self.micro_steps:
+            object.__setattr__(self, "step_in_backward", True)
 
     def given_options(self, spec: str) -> dict[str, Any]:
         """The options after the optimizer's name, over those of --option."""

@@ -54,3 +54,20 @@ def test_step_in_backward_follows_accumulate(name):
     with pytest.raises(RuntimeError, match="pass max_grad_norm to step_in_backward"):
         train(run, range(1))
     handle.remove()
+
+
+def test_micro_batches_are_those_of_a_plain_loop():
+    run = prepared("LeanAdamW")
+    with pytest.raises(ValueError, match="must equal accelerate's gradient_accumulation_steps=2"):
+        frugal_opt.step_in_backward(run[2], micro_batches=3)
+    frugal_opt.step_in_backward(run[2], max_grad_norm=1.0, micro_batches=MICRO_BATCHES)
+
+    optimizer = new_optimizer("LeanAdamW", (model := llama()).parameters())
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0, micro_batches=MICRO_BATCHES)
+    for step in range(SAVED_AT):
+        for index in range(MICRO_BATCHES):
+            (model(**batch(MICRO_BATCHES * step + index)).loss / MICRO_BATCHES).backward()
+        optimizer.step()
+        scheduler.step()
+    assert_same(train(run, range(SAVED_AT), clip=False), weights(model))

@@ -61,6 +61,21 @@ def test_step_in_backward(name, tmp_path):
     assert_resumes(name, tmp_path, in_backward={"max_grad_norm": 0.5})
 
 
+def test_micro_batches_are_those_of_a_plain_loop(tmp_path):
+    mode = {"max_grad_norm": 1.0, "micro_batches": 2}
+    module = fit("LeanAdamW", tmp_path, SAVED_AT, in_backward=mode, accumulate_grad_batches=2).lightning_module
+
+    optimizer = new_optimizer("LeanAdamW", model := llama())
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    frugal_opt.step_in_backward(optimizer, **mode)
+    for step in range(SAVED_AT):
+        for index in range(2):
+            (model(**batch(2 * step + index)).loss / 2).backward()
+        optimizer.step()
+        scheduler.step()
+    assert_same(weights(module), weights(model))
+
+
 def test_step_in_backward_after_the_rate_finder_and_with_weight_averaging(tmp_path):
     averaging = pytest.importorskip("lightning.pytorch.callbacks").WeightAveraging
     early, ordinary = (

@@ -67,6 +67,36 @@ def test_step_in_backward_resumes_with_clipping(name, tmp_path):
     assert_resumes(make, tmp_path)
 
 
+@classes("LeanAdamW")
+def test_micro_batches_resume(name, tmp_path):
+    def make(folder):
+        arguments = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 4, "max_grad_norm": 0.5}
+        return configured(folder, name, {"step_in_backward": True}, **arguments)
+
+    assert_resumes(make, tmp_path)
+
+
+def test_accumulation_steps_become_micro_batches(tmp_path, caplog):
+    """An epoch's 8 batches make groups of 3, 3 and 2."""
+    arguments = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 4, "max_steps": 4}
+    arguments |= {"learning_rate": 1e-4, "max_grad_norm": 0}
+    exact = configured(tmp_path, "SGDSM", {"momentum": 0.0}, **arguments)
+    early = configured(tmp_path, "SGDSM", {"momentum": 0.0, "step_in_backward": True}, **arguments)
+    held = []
+    early.model.register_forward_pre_hook(
+        lambda model, _: held.append(sum(param.grad is not None for param in model.parameters()))
+    )
+    exact.train()
+    early.train()
+    assert held == [0] * 11
+    assert caplog.text.count("another algorithm") == 1
+    assert logged(early, "learning_rate") == logged(exact, "learning_rate")
+    assert logged(early, "grad_norm") == pytest.approx(logged(exact, "grad_norm"), rel=0.01)
+    start, ours, theirs = (torch.nn.utils.parameters_to_vector(weights(m)) for m in (llama(), early.model, exact.model))
+    assert 0 < (ours - theirs).norm() < 0.01 * (theirs - start).norm()
+    assert not early.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+
+
 def test_badam_with_every_saving_resumes(tmp_path):
     options = {"step_in_backward": True, "freeze_inactive": True, "master_weights": True}
     assert_resumes(
@@ -175,8 +205,9 @@ def test_resuming_from_trainers_own_adamw_converts_it(tmp_path):
 
 
 def test_what_cannot_work_is_refused_before_training(tmp_path):
-    with pytest.raises(ValueError, match="gradient_accumulation_steps=2"):
-        configured(tmp_path, options={"step_in_backward": True}, gradient_accumulation_steps=2)
+    options = {"step_in_backward": True, "stateful": "lion"}
+    with pytest.raises(ValueError, match="cannot take a step in micro-batches"):
+        configured(tmp_path, "Frugal", options, gradient_accumulation_steps=2).create_optimizer()
     trainer = new_trainer(tmp_path)
     with pytest.raises(ValueError, match="needs step_in_backward=True"):
         frugal_opt.configure_trainer(trainer, clip="tensor")

@@ -151,6 +151,20 @@ def test_a_preset_run_from_before_the_chunked_loss_resumes_without_it(modelling,
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("switch", [{"preset": "7b-24gb"}, {"micro_steps": True}])
+def test_accumulation_with_steps_in_backward_holds_no_gradients(modelling, tmp_path, monkeypatch, switch):
+    held, training_step = [], transformers.Trainer.training_step
+
+    def counting(trainer, model, *args):
+        loss = training_step(trainer, model, *args)
+        held.append(sum(param.grad is not None for param in model.parameters()))
+        return loss
+
+    monkeypatch.setattr(transformers.Trainer, "training_step", counting)
+    assert main(flags(modelling | switch | {"steps": 2, "grad_accumulation": 2, "out": tmp_path})) == 0
+    assert held == [0] * 4
+
+
 def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):
     plain = open_task(Settings(**modelling))
     tokenizer, folder = plain.tokenizer, shutil.copytree(modelling["model"], tmp_path / "model")

@@ -102,6 +102,14 @@ def test_stepping_in_backward_takes_the_same_steps_and_logs_the_true_norm(
     assert ("saves little" in format_table([summary])) == (accumulation > 1)
 
 
+def test_micro_steps_hold_no_gradients_between_passes(micro, tmp_path, memory_page, bucket_bytes):
+    bucket_bytes(1024)
+    (summary,) = pretrain(tmp_path, **micro | {"optimizer": LEAN, "grad_accumulation": 2}, micro_steps=True)
+    largest = strict_json((tmp_path / "memory.json").read_text())["largest"]
+    assert 0 < largest["gradients"] < largest["weights"] / 2
+    assert "saves little" not in format_table([summary])
+
+
 def test_the_kind_of_clipping_reaches_the_optimizer(micro, tmp_path):
     settings = micro | {"optimizer": LEAN, "clip": 0.1, "steps": 3, "step_in_backward": True}
     for kind in ("global", "tensor"):
