@@ -1,6 +1,7 @@
 """Memory-efficient optimizers that drop in for `torch.optim.AdamW`. The names below are the whole public surface."""
 
 from frugal_opt.backward.handle import step_in_backward
+from frugal_opt.interop.chunked_loss import chunk_loss
 from frugal_opt.interop.conversion import convert
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.interop.trainer import configure_trainer
@@ -29,6 +30,7 @@ __all__ = [
     "LeanAdamW",
     "PartitionedOptimizer",
     "RMSPropSN",
+    "chunk_loss",
     "configure_trainer",
     "convert",
     "describe",

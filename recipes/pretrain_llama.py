@@ -28,7 +28,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' p
 
 from common import ranks
 from common.activations import checkpoint_activations
-from common.chunked_loss import chunk_loss
 from common.command_line import run_command
 from common.cpu_precision import slow_products_note
 from common.flags import with_preset
@@ -89,7 +88,7 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
     if settings.activation_checkpointing:
         checkpoint_activations(model)
     if settings.chunked_loss:
-        chunk_loss(model)
+        frugal_opt.chunk_loss(model)
     if strategy == "fsdp":
         parallel.shard(model, settings, device)
     memory = PeakMemory(device)

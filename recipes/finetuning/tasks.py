@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from common.chunked_loss import check_chunked_loss, chunk_loss
-from common.errors import InputError
+import frugal_opt
+from common.errors import InputError, explained
 from common.paths import token_cache_folder
 from corpus.batches import validation_batches
 from corpus.readers import SUPPORTED
@@ -153,7 +153,7 @@ def _language_modelling(settings: Settings) -> Task:
         raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
     check_length(model, tokenizer, settings.seq_len, settings)
     if settings.chunked_loss:
-        check_chunked_loss(model)
-        chunk_loss(model)
+        with explained("--chunked-loss does not work here", "Add --no-chunked-loss.", ValueError):
+            frugal_opt.chunk_loss(model)
     train = _Windows(corpus, settings.seq_len, start)
     return Task(model, tokenizer, train, validation, transformers.default_data_collator, "perplexity", corpus.digest)

@@ -8,9 +8,8 @@ import transformers
 from recipe_helpers import LEAN, metrics
 
 import frugal_opt
-from common import chunked_loss
-from common.chunked_loss import IGNORED, check_chunked_loss, chunk_loss
-from common.errors import InputError
+from frugal_opt.interop import chunked_loss
+from frugal_opt.interop.chunked_loss import IGNORED, chunk_loss
 from pretrain_llama import pretrain
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 301, "head_dim": 16}
@@ -49,7 +48,6 @@ def batch():
 
 def chunked(model):
     model = copy.deepcopy(model)
-    check_chunked_loss(model)
     chunk_loss(model)
     return model
 
@@ -126,14 +124,32 @@ def test_stepping_in_backward_moves_the_weights_as_with_the_ordinary_loss(name):
 
 def test_a_cap_under_another_name_is_refused_though_the_logits_are_too_small_to_show_it():
     model = build("recurrent_gemma", {"initializer_range": 0.001, "lru_width": 32, "block_types": ["attention"]})
-    with pytest.raises(InputError, match=r"RecurrentGemmaForCausalLM, which changes its logits.*--no-chunked-loss"):
-        check_chunked_loss(model)
+    with pytest.raises(ValueError, match=r"RecurrentGemmaForCausalLM.*changes its logits"):
+        chunk_loss(model)
 
 
 def test_a_model_that_computes_its_loss_itself_is_refused():
     model = build("bart", {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32})
-    with pytest.raises(InputError, match=r"BartForCausalLM.*--no-chunked-loss"):
-        check_chunked_loss(model)
+    with pytest.raises(ValueError, match=r"BartForCausalLM cannot be computed in pieces"):
+        chunk_loss(model)
+
+
+def test_another_kind_of_model_is_refused():
+    with pytest.raises(ValueError, match="no causal language model"):
+        chunk_loss(torch.nn.Linear(4, 4))
+
+
+def test_the_trial_leaves_training_as_it_was_and_a_copy_has_its_own_weights():
+    model = build("llama", {"attention_dropout": 0.5}).train()
+    random_state = torch.get_rng_state()
+    chunk_loss(model)
+    chunk_loss(model)
+    assert torch.equal(torch.get_rng_state(), random_state) and all(part.training for part in model.modules())
+    twin = copy.deepcopy(model)
+    output = twin(**batch())
+    output.loss.backward()
+    assert output.logits.numel() == 0
+    assert twin.lm_head.weight.grad is not None and model.lm_head.weight.grad is None
 
 
 @pytest.mark.usefixtures("no_plots")

@@ -9,6 +9,8 @@ that gradient and the loss in 16 bits, copies a 16-bit head to float32 on a CPU,
 """
 
 import functools
+import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +18,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .errors import InputError, explained
-
 IGNORED = -100
 TOKENS_IN_A_PIECE = 256
 ENTRIES_IN_A_PIECE = 2048
-
-_REMEDY = "Add --no-chunked-loss."
 
 
 @dataclass(frozen=True)
@@ -34,8 +32,8 @@ class Squash:
 
     @classmethod
     def of(cls, config: Any) -> "Squash":
-        """Cohere and Falcon-H1 multiply, Granite divides and Gemma 2 caps. `check_chunked_loss` catches any other."""
-        fields = config.get_text_config().to_dict()
+        """Cohere and Falcon-H1 multiply, Granite divides and Gemma 2 caps. `_mismatch` catches any other."""
+        fields = vars(config.get_text_config())
         factor = fields.get("logit_scale") or fields.get("lm_head_multiplier") or 1.0
         return cls(factor / (fields.get("logits_scaling") or 1.0), fields.get("final_logit_softcapping"))
 
@@ -127,58 +125,79 @@ class _HeadGradient(torch.autograd.Function):
 
 
 def chunk_loss(model: Any) -> None:
-    """From now on a call with `labels=` returns the same loss, and empty logits. Other calls are as they were.
+    """Makes a causal language model of transformers compute its loss in pieces, so the whole logits never exist.
 
-    The model's own `forward` still runs, and adds any loss of its own, such as a router's. Under FSDP2 the head must
-    belong to the root, which keeps it gathered until the backward pass ends.
+    From now on a call with `labels=` returns the same loss and gradients, and empty logits. Other calls are as they
+    were. The model's own `forward` still runs, and adds any loss of its own, such as a router's. Call this before
+    wrapping the model. Under FSDP2 the head must belong to the root, which keeps it gathered until the pass ends.
+
+    It tries both losses on four tokens first, and raises ValueError for a model whose loss it would get wrong.
     """
-    model.forward = _chunked_forward(model)
+    if hasattr(model, "_unchunked_forward"):
+        return
+    if obstacle := obstacle_to_chunking(model) or _mismatch(model):
+        raise ValueError(f"The loss of {type(model).__name__} cannot be computed in pieces: {obstacle}.")
+
+    @functools.wraps(type(model).forward)  # Trainer reads the signature
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return _call_chunked(self, self._unchunked_forward, *arguments, **keywords)
+
+    # Both are bound methods, so that a deep copy of the model runs on its own weights.
+    model._unchunked_forward, model.forward = model.forward, types.MethodType(forward, model)
 
 
-def _chunked_forward(model: Any) -> Any:
-    ordinary, head, squash = model.forward, model.get_output_embeddings(), Squash.of(model.config)
+def obstacle_to_chunking(model: Any) -> str | None:
+    """What can be seen without running the model."""
+    if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
+        return "it is no causal language model of transformers"
+    return None if type(model.get_output_embeddings()) is torch.nn.Linear else "its head is not a plain linear layer"
 
-    @functools.wraps(ordinary)  # Trainer reads the signature
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        if keywords.get("labels") is None:
-            return ordinary(*arguments, **keywords)
-        reached_head: list[Tensor] = []
 
-        def skip_head(hidden: Tensor) -> Tensor:
-            reached_head.append(hidden)
-            return hidden.new_empty(len(hidden), 0, head.out_features)
+def _call_chunked(model: Any, ordinary: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if keywords.get("labels") is None:
+        return ordinary(*arguments, **keywords)
+    head, squash = model.get_output_embeddings(), Squash.of(model.config)
+    reached_head: list[Tensor] = []
 
-        def loss(logits: Tensor, labels: Tensor, *_: Any, **given: Any) -> Tensor:
-            if (targets := given.get("shift_labels")) is None:
-                targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
-            count = given.get("num_items_in_batch")
-            total = summed_loss(reached_head.pop(), head, targets, squash)
-            return total / ((targets != IGNORED).sum() if count is None else count)
+    def skip_head(hidden: Tensor) -> Tensor:
+        reached_head.append(hidden)
+        return hidden.new_empty(len(hidden), 0, head.out_features)
 
-        # Both are shadowed on the instance, for this call alone.
-        head.forward, model.loss_function = skip_head, loss
-        try:
-            return ordinary(*arguments, **keywords)
-        finally:
-            del head.forward, model._loss_function
+    def loss(logits: Tensor, labels: Tensor, *_: Any, **given: Any) -> Tensor:
+        if (targets := given.get("shift_labels")) is None:
+            targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        count = given.get("num_items_in_batch")
+        total = summed_loss(reached_head.pop(), head, targets, squash)
+        return total / ((targets != IGNORED).sum() if count is None else count)
 
-    return forward
+    # Both are shadowed on the instance, for this call alone.
+    head.forward, model.loss_function = skip_head, loss
+    try:
+        return ordinary(*arguments, **keywords)
+    finally:
+        del head.forward, model._loss_function
 
 
 @torch.no_grad()
-def check_chunked_loss(model: Any) -> None:
-    """Refuses a model, as loaded, whose loss is not the cross-entropy of its head's squashed output."""
-    head, problem = model.get_output_embeddings(), f"--chunked-loss cannot compute the loss of {type(model).__name__}"
-    if type(head) is not torch.nn.Linear:
-        raise InputError(f"{problem}, whose head is not a plain linear layer. {_REMEDY}")
-    ids = torch.arange(1, 5, device=head.weight.device)[None]
+def _mismatch(model: Any) -> str | None:
+    """Whether its loss is anything but the cross-entropy of its head's squashed output."""
+    head, modes = model.get_output_embeddings(), {part: part.training for part in model.modules()}
+    if head.weight.is_meta:
+        return None
+    ids = torch.arange(1, 5, device=head.weight.device)[None] % head.out_features
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     # A cap hardly shows on small logits, so the head's output is replaced by some that are large.
     ramp = torch.linspace(-200, 200, head.out_features).to(head.weight).repeat(*ids.shape, 1)
-    with explained(problem, _REMEDY):
+    try:
+        model.eval()  # dropout would make the two differ, and use up the user's random numbers
         with head.register_forward_hook(lambda *_: ramp.clone()):
             logits = model(**inputs).logits.float()
         is_same = torch.allclose(logits, Squash.of(model.config).logits(ramp), rtol=2 * torch.finfo(ramp.dtype).eps)
-        is_same = is_same and torch.allclose(_chunked_forward(model)(**inputs).loss, model(**inputs).loss, rtol=1e-2)
-    if not is_same:
-        raise InputError(f"{problem}, which changes its logits or its loss in a way of its own. {_REMEDY}")
+        chunked = _call_chunked(model, model.forward, **inputs).loss
+        is_same = is_same and torch.allclose(chunked, model(**inputs).loss, rtol=1e-2)
+    except Exception as error:  # a model that computes its own loss trips over the empty logits in its own way
+        return f"trying it raised {type(error).__name__} ({str(error).rstrip('.')})"
+    finally:
+        for part, is_training in modes.items():
+            part.training = is_training
+    return None if is_same else "it changes its logits or its loss in a way of its own"
