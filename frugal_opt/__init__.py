@@ -10,6 +10,7 @@ from frugal_opt.presets.badam import BAdam, unfreeze
 from frugal_opt.presets.frugal import Frugal
 from frugal_opt.presets.galore import GaLore, GaLoreAdamW
 from frugal_opt.presets.lean import LeanAdamW
+from frugal_opt.presets.muon import LeanMuon
 from frugal_opt.presets.subset_norm import AdaGradSN, AdamSN, RMSPropSN
 from frugal_opt.presets.subspace_momentum import SGDSM, AdaGradSNSM, AdamSNSM
 from frugal_opt.reports.inspection import describe, state_bytes
@@ -28,6 +29,7 @@ __all__ = [
     "GaLore",
     "GaLoreAdamW",
     "LeanAdamW",
+    "LeanMuon",
     "PartitionedOptimizer",
     "RMSPropSN",
     "chunk_loss",

@@ -29,6 +29,8 @@ class StateOptions(NamedTuple):
     subset: Annotated[str | int, either(one_of("auto", "row", "column", "tensor"), COUNT)] = "auto"
     subset_reduction: Annotated[str, one_of("mean", "sum")] = "mean"
     column_guard: Annotated[bool, FLAG] = False
+    orthogonalize: Annotated[bool, FLAG] = False
+    state_bits: Annotated[int | None, one_of(None, 4, 8, 32)] = None
     is_table: bool = False  # only a preset sets it. A table keeps its boost in the state
     state_dtype: Annotated[str | None, one_of(None, "float32", "bfloat16", "8bit")] = None
     rounding: Annotated[str, one_of("auto", "stochastic", "nearest", "kahan")] = "auto"
@@ -49,6 +51,7 @@ class StepOptions(NamedTuple):
     nesterov: Annotated[bool, FLAG] = False
     subset_guard: Annotated[bool, FLAG] = False
     max_step: Annotated[float | None, either(allowed.NONE, allowed.POSITIVE)] = None
+    update_rms: Annotated[float, NOT_NEGATIVE] = 0.25
     most_boost: int | None = None  # only a preset sets it, for a table whose weights decide how long its steps are
     update_gap: Annotated[int, COUNT] = 200
     on_refresh: Annotated[str, one_of("reset", "keep", "carry")] = "reset"
@@ -102,6 +105,8 @@ ALLOWED: dict[str, Allowed] = {
     if hasattr(hint, "__metadata__")
 }
 _DEFAULTS = StateOptions._field_defaults | StepOptions._field_defaults | _GroupOptions._field_defaults
+# For the roles that a class does not compress.
+UNCOMPRESSED = {"orthogonalize": False, "state_bits": None}
 COMMON_DEFAULTS = {name: _DEFAULTS[name] for name in CommonOptions.__annotations__}
 
 
@@ -131,7 +136,7 @@ class RoleOptions(NamedTuple):
     def adamw(cls, group: Mapping[str, Any], **fixed: Any) -> "RoleOptions":
         """Exactly `torch.optim.AdamW`, whatever else the group says."""
         plain = {"projection": "whole", "stateful": "adam", "step_size": None, "bias_correction": True, "scale": 1.0}
-        return cls.of(group, **(plain | {"max_step": None} | fixed))
+        return cls.of(group, **(plain | {"max_step": None} | UNCOMPRESSED | fixed))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

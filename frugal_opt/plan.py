@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from frugal_opt.numerics import packing
 from frugal_opt.numerics.quantization import BLOCK_SIZE, MIN_QUANTIZED_SIZE, SCALE_SUFFIX
 from frugal_opt.options import StateOptions
 from frugal_opt.projections import PROJECTIONS
@@ -37,7 +38,9 @@ class Plan(NamedTuple):
 
     @property
     def is_noisy(self) -> bool:
-        return self.rule.stochastic_weight or self.rule.stochastic_state or bool(self.quantized)
+        return (
+            self.rule.stochastic_weight or self.rule.stochastic_state or bool(self.quantized or self.rule.packed_bits)
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,6 +55,7 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
         name
         for name, spec in tensors.items()
         if options.state_dtype == "8bit" and _is_large_state(name, rule) and math.prod(spec.shape) >= MIN_QUANTIZED_SIZE
+        if not (name == "exp_avg" and options.state_bits)
     )
     working_dtypes = tuple((name, torch.float32 if name in quantized else spec.dtype) for name, spec in tensors.items())
     for name in quantized:
@@ -143,6 +147,8 @@ def _rule(options: StateOptions, view: View, dtype: torch.dtype, state_dtype: to
     subsets, subset_size = _subsets(options, view)
     compensated = dtype.itemsize == 2 and (options.rounding == "kahan" or (options.master_weights and active))
     stochastic = options.rounding != "nearest"
+    orthogonal = options.orthogonalize and all(view.shape)
+    is_packed = options.state_bits in (4, 8) and subspace == "whole" and all(view.shape)
     return UpdateRule(
         subspace=subspace,
         rank=rank,
@@ -154,7 +160,9 @@ def _rule(options: StateOptions, view: View, dtype: torch.dtype, state_dtype: to
         stochastic_weight=stochastic and dtype == torch.bfloat16 and not compensated,
         stochastic_state=stochastic and (state_dtype == torch.bfloat16 or compensated),
         compensated=compensated,
-        column_guard=options.column_guard and subsets not in (None, "elements"),
+        column_guard=options.column_guard and (orthogonal or subsets not in (None, "elements")),
+        packed_bits=options.state_bits if options.state_bits and is_packed else 0,
+        orthogonal=orthogonal,
     )
 
 
@@ -190,6 +198,13 @@ def _tensors(
         tensors["shifts"] = per_matrix(torch.int32, (rows, None))
 
     exact = arithmetic_dtype(dtype)
+    if rule.packed_bits:
+        down, across = (COLUMNS, ROWS) if view.transposed else (ROWS, COLUMNS)
+        codes, scales = packing.widths(view.shape[across], rule.packed_bits)
+        tensors["exp_avg"] = per_matrix(torch.int8, (view.shape[down], down), (codes, across))
+        tensors[packing.SCALES] = per_matrix(exact, (view.shape[down], down), (scales, across))
+    elif rule.stateful and options.state_bits:
+        tensors["exp_avg"] = moment._replace(dtype=exact)
     match rule.subsets:
         case "rows":
             tensors["subset_sq"] = per_matrix(exact, (rows, ROWS))

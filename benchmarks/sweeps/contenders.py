@@ -28,8 +28,8 @@ def spelt_out(optimizer: str, **options: Any) -> dict[str, Any]:
 def build(run: Run, model: Any) -> list[Optimizer]:
     """The options `ends_lr` and `head_lr` are the rates of embedding and head, and of the head alone."""
     options = {"lr": run.lr, "weight_decay": 0.0, **run.options}
-    if run.optimizer == "LeanAdamW":
-        return [frugal_opt.LeanAdamW(model.parameters(), seed=run.seed, **options)]
+    if run.optimizer in ("LeanAdamW", "LeanMuon"):
+        return [getattr(frugal_opt, run.optimizer)(model.parameters(), seed=run.seed, **options)]
 
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     ends_lr = options.pop("ends_lr", run.lr)

@@ -8,6 +8,7 @@
 
 Under the column guard, with D its scales, G D stands for G in v and wherever G is used as it is, while
 down(G) = G D^(1/2) P and up(L) = L P^T D^(1/2). A root on each side keeps the step one of descent.
+Orthogonalisation is no backend's work: `stepping/orthogonal.py` puts it between two of these steps.
 
 `project` reads G, `update` works on the small tensors, and `apply` writes W. Shards add their sums between the first
 two. State that is as large as the weight is updated in `apply`, piece by piece.
@@ -22,7 +23,8 @@ from torch import Tensor
 
 from frugal_opt.backends import maps
 from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs, square_jobs
-from frugal_opt.numerics.rounding import round_stochastically
+from frugal_opt.numerics import packing
+from frugal_opt.numerics.rounding import noise, round_stochastically
 from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import Piece, Triple, View, pieces
@@ -113,10 +115,12 @@ def apply(job: Job, direction: Direction) -> None:
     if rule.subspace == "two_sided":
         direction = _to_rows(direction, maps.basis_of(job, dtype, "row_basis"))
 
-    for piece in pieces(weights):
+    for piece in pieces(weights, packing.BLOCK_SIZE if rule.packed_bits and view.transposed else 1):
         start = (view.start[0] + piece[0].start, view.start[1] + piece[1].start, view.start[2])
         grad = subspace.guarded(grads[piece].to(dtype), piece)
-        if rule.subspace == "whole":
+        if rule.packed_bits:
+            change = _stateful_in_few_bits(job, grad, piece, start)
+        elif rule.subspace == "whole":
             moments = {name: view.of(job.state[name])[piece] for name in MOMENTS if name in job.state}
             change = _stateful(job, grad, moments, start)
         elif rule.subspace == "empty":
@@ -192,6 +196,28 @@ def _stateful(job: Job, grad: Tensor, stored: Mapping[str, Tensor], start: Tripl
                 direction.add_(grad, alpha=scalars.nesterov_scale)
     for name, moment in moments.items():
         _store(job, name, stored[name], moment, start)
+    return direction
+
+
+def _stateful_in_few_bits(job: Job, grad: Tensor, piece: Piece, start: Triple) -> Tensor:
+    """The direction comes from the momentum as it is before rounding."""
+    bits, view = job.rule.packed_bits, job.view
+
+    def turned(matrices: Tensor) -> Tensor:
+        return matrices.mT if view.transposed else matrices
+
+    # Blocks run along the stored rows, so a piece of a transposed view is some whole blocks of each.
+    spans = map(slice, packing.widths(piece[1].start, bits), packing.widths(piece[1].stop, bits))
+    codes, scales = (
+        job.state[name].view(*view.stored[:2], -1)[(piece[0], slice(None), span) if view.transposed else piece]
+        for name, span in zip(("exp_avg", packing.SCALES), spans, strict=True)
+    )
+    momentum = turned(packing.unpack(codes, scales, turned(grad).shape[2], bits))
+    second = {name: view.of(job.state[name])[piece] for name in MOMENTS[1:] if name in job.state}
+    direction = _stateful(job, grad, {"exp_avg": momentum, **second}, start)
+    draws = noise(grad.shape, start, job.noise_key, "exp_avg", grad.device)
+    for stored, new in zip((codes, scales), packing.pack(turned(momentum), turned(draws), bits), strict=True):
+        stored.copy_(new if job.skip is None else torch.where(job.skip, stored, new))
     return direction
 
 

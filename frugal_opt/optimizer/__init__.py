@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from frugal_opt.foreign import wrappers
 from frugal_opt.optimizer import checkpoint, intake, option_checks, savings, templates, versions
 from frugal_opt.optimizer.roster import Choices, Roster
-from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, CommonOptions, RoleOptions
+from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, UNCOMPRESSED, CommonOptions, RoleOptions
 from frugal_opt.projections import PROJECTIONS
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import OPTIONAL_RANK, Allowed, one_of
@@ -63,6 +63,7 @@ class PartitionedOptimizer(Optimizer):
         R = G - up(L)
         U = scale * up(stateful(L)) + state_free_lr_scale * state_free(R)
         U = U / (sqrt(v) + eps)                  only with a `step_size`, where each subset shares one v
+        U = update_rms * sqrt(long side) * NewtonSchulz(U)          only with `orthogonalize`
         W = W * (1 - lr * weight_decay) - lr * U
 
     Any combination is allowed, and each parameter group may have its own. With the defaults this is AdamW. A role
@@ -113,6 +114,9 @@ class PartitionedOptimizer(Optimizer):
         column_guard: bool = False,
         subset_guard: bool = False,
         max_step: float | None = None,
+        orthogonalize: bool = False,
+        update_rms: float = 0.25,
+        state_bits: int | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
@@ -121,8 +125,8 @@ class PartitionedOptimizer(Optimizer):
         if role in group["compress"]:
             return RoleOptions.of(group)
         if PROJECTIONS[group["projection"]].subspace == "empty":
-            return RoleOptions.of(group, subset=1)
-        return RoleOptions.of(group, projection="whole", subset=1, scale=1.0)
+            return RoleOptions.of(group, subset=1, **UNCOMPRESSED)
+        return RoleOptions.of(group, projection="whole", subset=1, scale=1.0, **UNCOMPRESSED)
 
     def _role(self, group: Group, position: int) -> str:
         return group["role"] or group["param_roles"][position]

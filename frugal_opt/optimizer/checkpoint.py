@@ -79,14 +79,14 @@ def _have_same_names(ours: list[str], theirs: list[str]) -> bool:
 
 
 def _implies_head(group: Group, saved: Group) -> bool:
-    """LeanAdamW notes `has_head` only where it is False, and this optimizer may have seen less than the saved one."""
+    """A lean class notes `has_head` only where it is False, and this one may have seen less than the saved one."""
 
     def has_embedding(group: Group) -> bool:
         roles: list[str] = [group["role"]] if group.get("role") else group.get("param_roles", [])
         return "embedding" in roles
 
     is_unaware = group.get("has_head") is False or not has_embedding(group)
-    return group["optimizer"] == "LeanAdamW" and "has_head" not in saved and has_embedding(saved) and is_unaware
+    return "head_momentum" in group and "has_head" not in saved and has_embedding(saved) and is_unaware
 
 
 def _group_damage(saved: Group) -> str | None:

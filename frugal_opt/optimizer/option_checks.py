@@ -87,8 +87,9 @@ def _check_combination(options: Group) -> None:
     if options["state_dtype"] == "8bit":
         quantization.bitsandbytes()
     is_shared = options.get("step_size", True) and options.get("state_free") != "sign"
-    for name in ("column_guard", "subset_guard"):
-        if options.get(name) and not is_shared:
+    is_orthogonal = options.get("orthogonalize") and options.get("state_free") != "sign"
+    for name, has_use in (("column_guard", is_shared or is_orthogonal), ("subset_guard", is_shared)):
+        if options.get(name) and not has_use:
             raise ValueError(
                 f"{name}=True protects a shared step size. It needs a step_size, and no state_free='sign'."
             )
@@ -102,6 +103,11 @@ def _check_combination(options: Group) -> None:
             f"rank={options['rank']!r} has no meaning with projection={name!r}. "
             f"{'Set density' if projection.turns_by else 'Leave it out'}, "
             f"or choose a projection among {', '.join(map(repr, LOW_RANK))}."
+        )
+    if options.get("state_bits") and projection.subspace != "whole":
+        raise ValueError(
+            f"state_bits={options['state_bits']!r} is for full-size momentum, which projection={name!r} does not keep. "
+            "Use projection='whole', or set state_dtype in its place."
         )
     if (side := options.get("side", "short")) not in projection.sides:
         fitting = [repr(other) for other in LOW_RANK if side in PROJECTIONS[other].sides]

@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 
 # The options that version 2 gave to a class of version 1, each with the value at which it changes nothing.
 ADDED_OPTIONS = {"side": "short", "nesterov": False, "column_guard": False, "subset_guard": False, "max_step": None}
+ADDED_OPTIONS |= {"orthogonalize": False, "update_rms": 0.25, "state_bits": None}
 
 # Only this class's defaults changed. With these options a new run takes the steps of version 1.
 CHANGED_CLASS = "LeanAdamW"

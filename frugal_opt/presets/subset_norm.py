@@ -17,7 +17,7 @@ class AdamSN(Preset):
         v = b2 v + (1 - b2) mean(G ** 2 over the subset)
         U = M / (sqrt(v) + eps)                  M and v bias-corrected
 
-    Layer matrices and the head are compressed. The rest gets AdamW.
+    Layer matrices and the head are compressed. The rest gets AdamW. `state_bits` keeps M in 4 or 8 bits.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
@@ -42,6 +42,7 @@ class AdamSN(Preset):
         column_guard: bool = False,
         subset_guard: bool = False,
         max_step: float | None = None,
+        state_bits: int | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

@@ -5,6 +5,7 @@ from frugal_opt.presets.badam import BAdam
 from frugal_opt.presets.frugal import Frugal
 from frugal_opt.presets.galore import GaLore, GaLoreAdamW
 from frugal_opt.presets.lean import LeanAdamW
+from frugal_opt.presets.muon import LeanMuon
 from frugal_opt.presets.subset_norm import AdaGradSN, AdamSN, RMSPropSN
 from frugal_opt.presets.subspace_momentum import SGDSM, AdaGradSNSM, AdamSNSM
 
@@ -21,6 +22,7 @@ CLASSES: dict[str, type[PartitionedOptimizer]] = {
         GaLore,
         GaLoreAdamW,
         LeanAdamW,
+        LeanMuon,
         PartitionedOptimizer,
         RMSPropSN,
     )

@@ -7,6 +7,8 @@ import torch
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
+AFTER_PRODUCTS = ("compensation", "column_scale")  # the state that `UpdateRule.after_products` has a use for
+
 Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided"]
 Subsets = Literal["rows", "columns", "tensor", "runs", "elements"]
 
@@ -25,7 +27,8 @@ class UpdateRule(NamedTuple):
         two_sided    moments (batch, rank, rank), `basis`, and `row_basis` (batch, rows, rank)
     With subsets there is `subset_sq`, which is float32 (batch, rows) for "rows". With compensation there is
     `compensation`, shaped like the stored weight. With the column guard there are float32 `column_scale` and
-    `column_sq`, both (batch, columns). A backend reads the first, and has no use for the second.
+    `column_sq`, both (batch, columns). A backend reads the first, and has no use for the second. With
+    `packed_bits`, `exp_avg` and `exp_avg_scale` are laid out as `numerics/packing.py` says.
     """
 
     subspace: Subspace
@@ -39,7 +42,24 @@ class UpdateRule(NamedTuple):
     stochastic_weight: bool = False
     stochastic_state: bool = False  # applies to every bfloat16 state tensor that a step writes
     compensated: bool = False
-    column_guard: bool = False  # only with subsets that are shared, and never with a sign
+    column_guard: bool = False  # only with subsets that are shared or before products, and never with a sign
+    packed_bits: int = 0  # 4 or 8, only in the whole space
+    orthogonal: bool = False  # a backend never sees this, but the two rules below
+
+    def before_products(self) -> "UpdateRule":
+        """Writes the direction into an operand, which stands in for the weight."""
+        return self._replace(orthogonal=False, stochastic_weight=False, compensated=False)
+
+    def after_products(self) -> "UpdateRule":
+        """Moves the weight along the operand, which stands in for the gradient."""
+        return UpdateRule(
+            "empty",
+            state_free="sgd",
+            stochastic_weight=self.stochastic_weight,
+            stochastic_state=self.compensated and self.stochastic_state,
+            compensated=self.compensated,
+            column_guard=self.column_guard,
+        )
 
     @property
     def subset_weight(self) -> float:

@@ -81,7 +81,7 @@ def fill(record: ParameterRecord, mean_squares: Tensor, step: int) -> None:
 
 def _keep(record: ParameterRecord) -> float:
     """It remembers as long as v does, and restarts with it. It is a sum, since little but its ratios matters."""
-    return record.options.step.betas[1] ** GAP if record.options.state.step_size == "average" else 1.0
+    return record.options.step.betas[1] ** GAP if record.options.state.step_size != "sum" else 1.0
 
 
 def _least_root(record: ParameterRecord, weight: float) -> float:

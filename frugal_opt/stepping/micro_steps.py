@@ -49,6 +49,10 @@ def obstacle(plan: Plan) -> str | None:
     """Why a parameter cannot take micro-steps, and what would let it."""
     if plan.rule.stateful == "lion":
         return "takes Lion's sign, which no change of the rate fits to a smaller batch. Use stateful='adam'"
+    if plan.rule.orthogonal:
+        return "is orthogonalised, and every pass would pay for those products again. Use LeanAdamW"
+    if plan.rule.packed_bits:
+        return "has momentum in a few bits, which every pass would round again. Use state_bits=32"
     if plan.quantized:
         return "has 8-bit state, which every pass would unpack and round again. Use state_dtype='bfloat16'"
     has_narrow_state = any(spec.dtype.itemsize == 2 for spec in plan.tensors.values())

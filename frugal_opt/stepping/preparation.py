@@ -61,6 +61,8 @@ def untrainable(dtype: torch.dtype) -> str | None:
 def check_shards(record: ParameterRecord) -> None:
     """A shard is addressed by where it begins. Only a rule that treats all rows alike can do without that."""
     rule = record.plan.rule
+    if (rule.orthogonal or rule.packed_bits) and any(record.shard.groups):
+        raise NotImplementedError(f"{record.label} is sharded, which orthogonalize and state_bits do not support.")
     scattered = sharding.interleaved_axes(record.param, record.plan.view)
     if not scattered or not (rule.rank or rule.subsets not in (None, "elements")):
         return

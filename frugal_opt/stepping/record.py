@@ -10,7 +10,7 @@ from torch import Tensor
 from frugal_opt import backends, sharding
 from frugal_opt.backends.job import Job, Signature
 from frugal_opt.layout import label
-from frugal_opt.numerics import quantization
+from frugal_opt.numerics import newton_schulz, quantization
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.options import RoleOptions
 from frugal_opt.plan import Plan
@@ -18,6 +18,7 @@ from frugal_opt.projections import PROJECTIONS
 from frugal_opt.projections.traits import Projection
 from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
+from frugal_opt.specs.rule import AFTER_PRODUCTS
 from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
@@ -79,6 +80,10 @@ class ParameterRecord:
         return PROJECTIONS[self.options.state.projection]
 
     @property
+    def operand_dtype(self) -> torch.dtype:
+        return newton_schulz.operand_dtype(self.param.dtype, local(self.param).device)
+
+    @property
     def subset_axes(self) -> tuple[int, ...]:
         return _SUBSET_AXES.get(self.plan.rule.subsets, ())
 
@@ -128,6 +133,7 @@ class ParameterRecord:
         name, state = self.backend().name if self.plan.moves else "torch", self.state
         backend = backends.route(name, self.options.step.backend, local(self.param).device)
         is_simple = not (self._works_on_copies() or self.needs_reduction or 0 in self.shard.view.shape)
+        is_simple = is_simple and not self.plan.rule.orthogonal  # its operand lies elsewhere at each step
         self.preparation = Preparation(
             Fingerprint([self.param], self.states),
             backend,
@@ -142,13 +148,24 @@ class ParameterRecord:
         return Job(*tensors, self.plan.rule, self.shard.view, scalars, noise_key, self.moment_box()[1], skip)
 
     def backend(self) -> backends.Choice:
-        param = self.param
-        grad_dtype = param.dtype if param.grad is None else param.grad.dtype
-        signature = Signature(self.plan.rule, local(param).device, param.dtype, grad_dtype, self.plan.working_dtypes)
         try:
-            return backends.choose(self.options.step.backend, signature)
+            choices = [backends.choose(self.options.step.backend, signature) for signature in self._signatures()]
         except ValueError as error:
             raise ValueError(f"Cannot step {self.label}: {error}") from None
+        return next((choice for choice in choices if choice.note), choices[0])
+
+    def _signatures(self) -> list[Signature]:
+        """One for each job of a step."""
+        param, rule, dtypes = self.param, self.plan.rule, self.plan.working_dtypes
+        device, grad_dtype = local(param).device, param.dtype if param.grad is None else param.grad.dtype
+        if not rule.orthogonal:
+            return [Signature(rule, device, param.dtype, grad_dtype, dtypes)]
+        before = tuple(entry for entry in dtypes if entry[0] != "compensation")
+        after = tuple(entry for entry in dtypes if entry[0] in AFTER_PRODUCTS)
+        return [
+            Signature(rule.before_products(), device, self.operand_dtype, grad_dtype, before),
+            Signature(rule.after_products(), device, param.dtype, self.operand_dtype, after),
+        ]
 
     def new_state(self) -> dict[str, Any]:
         tensors = {

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import COLUMNS, ROWS
-from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, refresh, turns
+from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, orthogonal, refresh, turns
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.fingerprint import Fingerprint
 from frugal_opt.stepping.micro_steps import MicroStep
@@ -155,22 +156,46 @@ def _restart_step_count(record: ParameterRecord) -> bool:
 
 
 def _step_one_by_one(records: list[ParameterRecord], inputs: Inputs) -> None:
-    """Each job is made anew, and only one parameter's 8-bit state is ever held in float32."""
+    """Each job is made anew."""
+    entries = [*zip(records, zip(*inputs, strict=True), strict=True)]
+    budget = refresh.budget_for(records)
+    _run(((record, record.job(*own)) for record, own in entries if not record.plan.rule.orthogonal), budget)
+    entries = [entry for entry in entries if entry[0].plan.rule.orthogonal]
+    for wave in orthogonal.waves([record for record, _ in entries]) if entries else ():
+        _step_orthogonally([entries[at] for at in wave], budget)
+
+
+def _step_orthogonally(entries: list[tuple[ParameterRecord, Any]], budget: int) -> None:
+    """Each record comes with its own `Inputs`."""
+    records = [record for record, _ in entries]
+    operands = [*map(orthogonal.new_operand, records)]
+    both = [*zip(entries, operands, strict=True)]
+    _run(((record, orthogonal.first_job(record.job(*own), operand)) for (record, own), operand in both), budget)
+    orthogonal.orthogonalize_(records, operands, [scalars.eps for _, (_, scalars, *_) in entries])
+    batches: dict[backends.Route, list[Job]] = defaultdict(list)
+    for (record, (_, *own)), operand in both:
+        if operand.numel():
+            batches[record.preparation.backend].append(orthogonal.second_job(record, operand, *own))
+    for backend, jobs in batches.items():
+        backend.call("step", jobs)
+
+
+def _run(entries: Iterable[tuple[ParameterRecord, Job]], budget: int) -> None:
+    """Takes each job as it is made, so that only one parameter's 8-bit state is ever held in float32."""
     batches: dict[backends.Route, list[Job]] = defaultdict(list)
     reduced: list[tuple[Task[None], int]] = []
-    for record, grad, scalars, noise_key, skip in zip(records, *inputs, strict=True):
-        job = record.job(grad, scalars, noise_key, skip)
+    for record, job in entries:
         if record.needs_reduction:
             stack, rows, _ = record.plan.view.whole
             reduced.append((_step_with_reductions(record, job), 3 * stack * rows * (job.rule.rank + 1)))
         elif record.plan.quantized:
             record.preparation.backend.call("step", [job])
             _requantize(record, job)
-        elif grad.numel():
+        elif job.grad.numel():
             batches[record.preparation.backend].append(job)
     for backend, jobs in batches.items():
         backend.call("step", jobs)
-    for wave in lockstep.waves(reduced, refresh.budget_for(records)):
+    for wave in lockstep.waves(reduced, budget):
         lockstep.run(wave)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import frugal_opt
 
 CLASSES = [value for name in frugal_opt.__all__ if isinstance(value := getattr(frugal_opt, name), type)]
-ADAM_FAMILY = ["AdamSN", "AdamSNSM", "Frugal", "GaLore", "BAdam", "LeanAdamW", "PartitionedOptimizer"]
+ADAM_FAMILY = ["AdamSN", "AdamSNSM", "Frugal", "GaLore", "BAdam", "LeanAdamW", "LeanMuon", "PartitionedOptimizer"]
 GAP = 2
 
 # Without these, the two classes would compress nothing.

@@ -1,0 +1,49 @@
+"""Momentum in 4 or 8 bits, in a layout that a kernel reads in one pass and that a shard of rows holds whole.
+
+Each stored row is cut into blocks of 64 values, of which the last may be short. A block has one float32 scale, and
+
+    value = code * scale        code in [-top, top], top = 7 or 127, scale = the block's largest magnitude / top
+
+so nothing is clipped and zero is exact. Codes are two's complement, in int8. At 4 bits an even column takes the low
+half of a byte and the next column the high half. Each row begins a new byte, and a half that is left over is zero.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+BLOCK_SIZE = 64
+SCALES = "exp_avg_scale"
+
+
+def widths(columns: int, bits: int) -> tuple[int, int]:
+    """How many bytes of codes and how many scales these columns take."""
+    return math.ceil(columns * bits / 8), math.ceil(columns / BLOCK_SIZE)
+
+
+def unpack(codes: Tensor, scales: Tensor, columns: int, bits: int) -> Tensor:
+    if bits == 4:
+        codes = torch.stack([(codes << 4) >> 4, codes >> 4], dim=-1).flatten(-2)
+    return _blocks(codes).to(scales.dtype).mul_(scales[..., None]).flatten(-2)[..., :columns]
+
+
+def pack(values: Tensor, noise: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The codes and the scales. `noise` is uniform in [0, 65536), which leaves the rounding without bias."""
+    top, columns = 2 ** (bits - 1) - 1, values.shape[-1]
+    blocks = _blocks(values)
+    scales = blocks.abs().amax(-1).div_(top)
+    inverses = scales.clamp(min=torch.finfo(scales.dtype).tiny).reciprocal_()
+    levels = (blocks * inverses[..., None]).flatten(-2)[..., :columns]
+    # A block that is not finite keeps that in its scale.
+    codes = levels.add_(noise, alpha=2**-16).floor_().nan_to_num_(0).clamp_(-top, top).to(torch.int8)
+    if bits == 4:
+        codes = pad(codes, (0, columns % 2))
+        codes = (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
+    return codes, scales
+
+
+def _blocks(values: Tensor) -> Tensor:
+    missing = -values.shape[-1] % BLOCK_SIZE
+    return (pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, BLOCK_SIZE))

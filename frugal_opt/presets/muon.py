@@ -1,0 +1,70 @@
+"""Muon with its momentum in 4 bits, and LeanAdamW's rules for all that is no layer's matrix."""
+
+import inspect
+from typing import ClassVar, Unpack
+
+from torch import Tensor
+
+from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.options import UNCOMPRESSED, CommonOptions, RoleOptions
+from frugal_opt.presets.ends import WithLeanEnds
+from frugal_opt.presets.lean import LeanAdamW
+from frugal_opt.specs import Group
+from frugal_opt.specs.allowed import Allowed, one_of
+
+_OF_THE_ENDS = {
+    name: option.default
+    for name, option in inspect.signature(LeanAdamW).parameters.items()
+    if option.kind is option.KEYWORD_ONLY and name not in ("embedding_lr_scale", "head_momentum")
+}
+
+
+class LeanMuon(WithLeanEnds):
+    """Muon as a drop-in for `torch.optim.AdamW`, at AdamW's rate, in about half a byte of state a parameter.
+
+        matrices            M = b1 M + (1 - b1) G
+                            U = update_rms * sqrt(long side) * NewtonSchulz(b1 M + (1 - b1) G)
+        embedding, head     as in LeanAdamW
+        everything else     AdamW
+
+    M is kept in `state_bits` bits and rounded stochastically. Columns whose gradients stand out are scaled down, in G
+    and again in U. With `betas=(0, b2)` no parameter has any momentum.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 64)
+        >>> optimizer = frugal_opt.LeanMuon(model.parameters(), lr=1e-3)
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+    """
+
+    _allowed: ClassVar[dict[str, Allowed]] = {"state_bits": one_of(4, 8, 32)}
+
+    @offers_options
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        state_bits: int = 4,
+        update_rms: float = 0.25,
+        nesterov: bool = True,
+        column_guard: bool = True,
+        embedding_lr_scale: float | str = "auto",
+        head_momentum: bool = False,
+        **common: Unpack[CommonOptions],
+    ) -> None: ...
+
+    def _options_for(self, group: Group, role: str) -> RoleOptions:
+        has_momentum = bool(group["betas"][0])
+        if role == "matrix":
+            rule = {"projection": "whole", "stateful": "sgdm"} if has_momentum else {"projection": "empty"}
+            return RoleOptions.of(group, state_free="sgd", bias_correction=False, orthogonalize=True, **rule)
+        if role != "dense":
+            return self._options_for_end(group | _OF_THE_ENDS | UNCOMPRESSED, role, has_momentum)
+        if has_momentum:
+            return RoleOptions.adamw(group)
+        return RoleOptions.adamw(group, projection="empty", state_free="sgd", step_size="average", subset=1)
