@@ -84,3 +84,11 @@ def fresh_accelerate_state():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture
+def float32_products(monkeypatch):
+    """For comparisons that one rounding of an orthogonalised operand to bfloat16 would upset."""
+    from frugal_opt.specs.rule import arithmetic_dtype
+
+    monkeypatch.setattr("frugal_opt.numerics.newton_schulz.operand_dtype", lambda dtype, _: arithmetic_dtype(dtype))

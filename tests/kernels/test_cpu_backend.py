@@ -20,7 +20,7 @@ from frugal_opt.kernels import cpu_build, cpu_jobs, cpu_library
 
 CLASSES = [name for name in frugal_opt.__all__ if isinstance(getattr(frugal_opt, name), type)]
 FORMS = [
-    *((name, {}) for name in CLASSES),
+    *((name, {"state_bits": 32} if name == "LeanMuon" else {}) for name in CLASSES),
     *(("Frugal", {"projection": projection}) for projection in ("columns", "rows", "svd", "power", "random", "topk")),
     ("GaLoreAdamW", {"rank": 8}),
     *((name, {"column_guard": True, "subset_guard": True, "max_step": 1.5}) for name in ("AdamSN", "AdamSNSM")),
@@ -61,7 +61,7 @@ def fresh_choices(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "options"), FORMS, ids=str)
-def test_auto_takes_it_and_it_follows_the_torch_backend(name, options):
+def test_auto_takes_it_and_it_follows_the_torch_backend(name, options, float32_products):
     results = {}
     for backend in ("auto", "cpu", "torch"):
         named = make_model()
