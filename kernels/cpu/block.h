@@ -97,13 +97,14 @@ struct Block {
     // Where the current view row lies in a (batch, rows) tensor.
     Index offset() const { return batch * job.view.rows + first_view_row + current; }
 
-    // The column guard's scales from this column of the view on, or null. A guarded block has all the view's columns.
+    // The column guard's scales from this column of the view on, or null. A block that reduces has all the columns.
     INLINE const float* column_scales(Index column) const {
         return job.column_scale ? job.column_scale + batch * job.view.columns + column : nullptr;
     }
 
     INLINE Scales scales_along(Index row, Index column) const {
-        return transposed && job.column_scale ? Scales{nullptr, *column_scales(row)} : Scales{column_scales(column)};
+        if (job.view.transposed && job.column_scale) return Scales{nullptr, *column_scales(box.row + row)};
+        return Scales{column_scales(box.column + column)};
     }
 
     void sum_row_squares(Index count) {
@@ -199,7 +200,7 @@ struct Block {
         const Line<storage> weights = weight.line(row, column), grads = grad.line(row, column);
         const Line<storage> seconds = subset_sq.line(row, column), errors = compensation.line(row, column);
         const AlongRow steps = local.subsets == Subsets::rows ? along_row(step_size, row, column) : AlongRow{};
-        const Scales scales = local.subsets == Subsets::rows ? scales_along(row, column) : Scales{};
+        const Scales scales = scales_along(row, column);
         const bool compensated = storage == Storage::any && compensation.data;
         // Where the gradient's next row is read whole before any of its weights, it is fetched a row further ahead.
         const Index weight_ahead = ahead(weight), grad_ahead = ahead(grad) + (reads_rows_first ? grad.row_stride : 0);
