@@ -19,6 +19,8 @@ from frugal_opt.optimizer.versions import ADDED_OPTIONS
 Flat = dict[str, Any]
 
 _VERSION_KEY = re.compile(r"(?P<group>(?P<root>.*?)param_groups\..+\.)format_version")
+_NOTE = "has_head"  # LeanAdamW's. It decides an embedding's state, and either side may lack it
+_OPTIONAL = (*ADDED_OPTIONS, _NOTE)
 _ABSENT = object()
 _patched: set[str] = set()
 
@@ -54,18 +56,31 @@ def _plan(original: Callable[[Any], Any], planner: Any) -> Any:
     if not groups or planner.metadata is None:
         return original(planner)
     stored, refitted = planner.metadata.state_dict_metadata, []
-    for key in {group + name for group in groups for name in ADDED_OPTIONS} - stored.keys():
-        template.pop(key, None)
+    unread = [_path_of(planner, key) for key in {group + _NOTE for group in groups} & (template.keys() - stored.keys())]
+    for group in groups:
+        for key in {group + name for name in _OPTIONAL} - stored.keys():
+            template.pop(key, None)
+        if group + _NOTE in stored:
+            *path, key = _path_of(planner, f"{group}format_version")
+            template[group + _NOTE] = None
+            planner.mappings[group + _NOTE] = (*path, key.removesuffix("format_version") + _NOTE)
     for root in {root for group, root in groups.items() if f"{group}format_version" in stored}:
         saved = _by_owner(stored, f"{root}state.")
         for owner, own in _by_owner(template, f"{root}state.").items():
             if "step" in own and (fitted := _like(saved[owner], own)):
                 _refit(template, owner, own, fitted)
-                refitted.append((planner.mappings.get(f"{owner}step", (f"{owner}step",)), own, fitted))
+                refitted.append((_path_of(planner, f"{owner}step"), own, fitted))
     plan = original(planner)  # if this refuses the checkpoint, the caller's state dict is as it was
+    for *path, key in unread:
+        del _follow(planner.original_state_dict, path)[key]
     for (*path, key), own, fitted in refitted:
         _refit(_follow(planner.original_state_dict, path), key.removesuffix("step"), own, fitted)
     return plan
+
+
+def _path_of(planner: Any, key: str) -> tuple[Any, ...]:
+    """Where a key of the flat copy lies in the original."""
+    return planner.mappings.get(key, (key,))
 
 
 def _like(saved: Flat, own: Flat) -> Flat | None:
@@ -100,7 +115,7 @@ class _Lenient(Flat):
     """Answers for what the loading optimizer has, and the checkpoint may lack."""
 
     def __missing__(self, key: str) -> Any:
-        if key.startswith("state.") or key.rpartition(".")[2] in ADDED_OPTIONS:
+        if key.startswith("state.") or key.rpartition(".")[2] in _OPTIONAL:
             return _ABSENT
         raise KeyError(key)
 
@@ -110,6 +125,9 @@ def _unflatten(original: Callable[..., Any], optimizer: Any, flat: Flat, *rest: 
         return original(optimizer, flat, *rest)
     nested, saved = original(optimizer, _Lenient(flat), *rest), _by_owner(flat, "state.")
     groups = [{key: value for key, value in group.items() if value is not _ABSENT} for group in nested["param_groups"]]
+    for group in groups:
+        if (key := f"param_groups.{group['params'][0]}.{_NOTE}") in flat:
+            group[_NOTE] = flat[key]
     states = {name: saved.get(f"state.{name}.", state) for name, state in nested["state"].items()}
     return {"state": states, "param_groups": groups}
 

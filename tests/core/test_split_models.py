@@ -136,9 +136,8 @@ def test_a_first_stage_that_was_saved_with_the_tied_rule_loads(tmp_path, prepare
     weights, state = get_state_dict(model, optimizer, options=FLAT)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=tmp_path)
     resumed, loaded = load_stage("LeanAdamW", (0, 3), tmp_path, prepare)
-    state = loaded.state[resumed.embed.weight]
-    assert ("basis" in state) == prepare
-    assert_same(state, {key: optimizer.state[model.embed.weight][key] for key in state})
+    assert "basis" in loaded.state[resumed.embed.weight]
+    assert_same(loaded.state[resumed.embed.weight], optimizer.state[model.embed.weight])
 
 
 def test_one_optimizer_a_parameter_warns_where_nothing_can_take_turns():

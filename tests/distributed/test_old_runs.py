@@ -36,6 +36,18 @@ def test_the_folder_decides_the_keys_shapes_and_dtypes(tmp_path, options):
     assert_same(loader.state_dict(), saver.state_dict())
 
 
+@pytest.mark.parametrize(("saved", "own"), [({"has_head": False}, {}), ({}, {"has_head": False})], ids=str)
+def test_the_folder_decides_whether_the_embedding_has_the_tied_rule(tmp_path, saved, own):
+    saver, loader = (
+        train(frugal_opt.LeanAdamW([{"params": new_model().named_parameters(), **note}]), steps)
+        for note, steps in ((saved, 2), (own, 1))
+    )
+    dcp.save({"optimizer": saver}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": loader}, checkpoint_id=tmp_path)
+    assert_same(loader.state_dict()["state"], saver.state_dict()["state"])
+    assert train(loader, 3, 2).param_groups[0]["has_head"] == saved.get("has_head", True)
+
+
 def test_a_folder_that_lacks_the_guards_state_is_refused(tmp_path):
     saved = snapshot(train(frugal_opt.LeanAdamW(new_model()), 2))
     del saved["state"][1]["column_sq"]
