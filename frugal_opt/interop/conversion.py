@@ -25,6 +25,9 @@ from frugal_opt.stepping import column_guard, counters, preparation, refresh
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.record import ParameterRecord
 
+# In a smaller subspace, such as LeanAdamW's, momentum averages too little of the noise to keep the loss from rising.
+_LEAST_SHARE_WITH_MOMENTUM = 1 / 8
+
 
 def convert(state_dict: Any, optimizer: Any) -> None:
     """Lets `optimizer` go on from a `torch.optim.AdamW`, given as its state dict or as the live optimizer.
@@ -142,7 +145,8 @@ def _damping(record: ParameterRecord, saved: Saved) -> float:
     scaled up.
     """
     beta1, rule, tuning = float(saved.group["betas"][0]), record.plan.rule, record.options.step
-    for_momentum = 1.0 if rule.stateful else (1 + beta1) / (1 - beta1)
+    is_mostly_remainder = rule.state_free and rule.rank < _LEAST_SHARE_WITH_MOMENTUM * record.plan.view.whole[COLUMNS]
+    for_momentum = 1.0 if rule.stateful and not is_mostly_remainder else (1 + beta1) / (1 - beta1)
     return for_momentum * max(1.0, tuning.state_free_lr_scale if rule.state_free else tuning.scale) ** 2
 
 
