@@ -97,6 +97,8 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
             stored = {"settings": asdict(settings), "versions": installed_versions(), "data_digest": task.digest}
             stored["initial_validation"] = validate(trainer, task)
             run.write_settings(stored)
+        elif newest is None:
+            validate(trainer, task)  # it draws a random number, and a run that starts again must repeat its dropout
         summary = train(trainer, task, settings, run, memory, newest)
         return run.write_summary(summary | {"initial_validation": stored["initial_validation"]})
 

@@ -100,7 +100,9 @@ class RunFolder:
     def write_description(self, text: str) -> None:
         """Keep what each parameter gets. On another machine `backend="auto"` may choose, and so round, differently."""
         path = self.path / "optimizer.txt"
-        if path.exists() and path.read_text(encoding="utf-8") != text:
+        earlier = path.read_text(encoding="utf-8") if path.exists() else text
+        # Release 0.1.0 wrote another table, with no column of evidence, which would always differ.
+        if earlier != text and ("evidence" in earlier) == ("evidence" in text):
             print(f"Note: the optimizer's backend or layout has changed since the run began. See {path}.")
         storage.write_text(path, text)
 

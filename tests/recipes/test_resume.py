@@ -4,9 +4,11 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
-from recipe_helpers import LEAN, assert_same_run, flags, metrics, run_until_killed
+from recipe_helpers import FIRST_LEAN, LEAN, as_format_1, assert_same_run, flags, metrics, run_until_killed
 
+import frugal_opt
 from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
 from pretraining.gradients import LossScaler
@@ -106,6 +108,12 @@ def test_a_change_of_backend_is_noted(tmp_path, capsys):
         assert ("has changed" in capsys.readouterr().out) == is_noted
 
 
+def test_the_first_releases_description_is_replaced_in_silence(tmp_path, capsys):
+    (tmp_path / "optimizer.txt").write_text("parameter  shape  role  method  backend  state")
+    RunFolder(tmp_path).write_description(frugal_opt.describe(frugal_opt.LeanAdamW([torch.zeros(1)])))
+    assert capsys.readouterr().out == ""
+
+
 def test_there_must_be_something_to_resume(tmp_path, capsys):
     assert (main(["--resume"]), resume(tmp_path / "typo")) == (2, 2)
     assert "no run to resume" in capsys.readouterr().err
@@ -137,6 +145,18 @@ def test_a_run_of_format_1_resumes(stored, tmp_path):
     assert stored() == 0
     expected = json.loads((STORED / "unbroken_losses.json").read_text())
     assert [row["loss"] for row in metrics(tmp_path / "run")[1:]] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("keeps_checkpoint", [True, False])
+def test_a_run_of_format_1_keeps_lean_adamws_first_rule(micro, unbroken, stop, tmp_path, keeps_checkpoint):
+    stop(micro | {"optimizer": FIRST_LEAN, "out": tmp_path}, 4)
+    as_format_1(tmp_path, optimizer=[LEAN])
+    if not keeps_checkpoint:
+        shutil.rmtree(tmp_path / "checkpoints")
+    stop({"out": tmp_path, "resume": True}, 1)
+    assert json.loads((tmp_path / "settings.json").read_text())["format_version"] == 1
+    assert resume(tmp_path) == 0
+    assert_same_run(tmp_path, unbroken(FIRST_LEAN))
 
 
 def test_a_newer_format_is_refused(stored, tmp_path, capsys):
