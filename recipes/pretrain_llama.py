@@ -100,7 +100,7 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
         ranks.on_first(run.write_description, f"{frugal_opt.describe(optimizer)}\n")
 
     progress = restore_checkpoint(run, model, optimizer, loop.scaler)
-    loop.trained = parallel.replicate(model, device) if strategy == "ddp" else model
+    loop.trained = parallel.replicate(model, settings, device) if strategy == "ddp" else model
     memory.reset()
     resumed = f", resuming after step {progress.step}" if progress.step else ""
     say(f"{spec}: {parameters:,} parameters on {parallel.place(settings)}{resumed}")

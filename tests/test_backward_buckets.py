@@ -135,7 +135,9 @@ def test_added_groups_cost_one_look_at_each_parameter_and_one_search_for_ddp():
     frugal_opt.step_in_backward(optimizer)
     with (
         mock.patch.object(Stepper, "watch", autospec=True, side_effect=Stepper.watch) as watch,
-        mock.patch.object(wrappers, "under_ddp", return_value=True) as search,
+        mock.patch.object(
+            wrappers, "ddp_around", side_effect=RuntimeError("found a DistributedDataParallel")
+        ) as search,
     ):
         for param in params[1:]:
             optimizer.add_param_group({"params": [param]})

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from frugal_opt import sharding
+from frugal_opt.backward.gradients import gradient_bytes
 from frugal_opt.stepping.record import ParameterRecord
 
 # A bucket holds this share of the trained bytes, within these limits.
@@ -15,7 +16,7 @@ class Bucket:
 
     def __init__(self, sizes: list[int]) -> None:
         """Takes the bytes of each gradient that a pass may bring."""
-        self._bound = min(max(SHARE * sum(sizes), LEAST_BYTES), MOST_BYTES)
+        self._bound = bound_for(sum(sizes))
         self._small = sum(size <= self._bound for size in sizes)
         self.restart()
 
@@ -41,8 +42,8 @@ class Bucket:
         return members
 
 
-def gradient_bytes(param: Any) -> int:
-    return param.numel() * (param.grad_dtype or param.dtype).itemsize
+def bound_for(trained_bytes: int) -> float:
+    return min(max(SHARE * trained_bytes, LEAST_BYTES), MOST_BYTES)
 
 
 def buckets_for(records: list[ParameterRecord]) -> list[Bucket]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from frugal_opt import sharding
 from frugal_opt.backward.agreement import Agreement
 from frugal_opt.backward.clip_history import EPS, ClipHistory
+from frugal_opt.backward.gradients import own_gradient
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.rule import arithmetic_dtype
@@ -96,7 +97,7 @@ class Clipper:
             factors = torch.minimum(caps[_index(places, norms.device)] / norms, scale)
         distinct = {*factors.tolist()} if norms.is_cpu else ()
         if distinct != {1}:
-            grads = [_own_gradient(record.param) for record in records]
+            grads = [own_gradient(record.param) for record in records]
             torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
 
     @torch.no_grad()
@@ -127,14 +128,6 @@ class Clipper:
         self._opened_for = None
         latest = self.history.restore(saved) if self.history else None
         self.last_norm = None if latest is None or like is None else _zero_for(like).fill_(latest)
-
-
-def _own_gradient(param: Any) -> Tensor:
-    """Autograd may hand out a view of a gradient that it has yet to pass on, as in `x + param[None]`."""
-    grad = param.grad
-    if type(grad) is Tensor and torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 2:  # itself, and this look
-        grad = param.grad = grad.clone()
-    return sharding.local(grad)
 
 
 def _zero_for(param: Tensor) -> Tensor:

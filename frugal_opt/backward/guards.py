@@ -1,4 +1,4 @@
-"""Refuses what would silently go wrong with `step_in_backward`.
+"""Refuses what would silently go wrong with `step_in_backward`, and notices the wrappers that it has to serve.
 
 torch offers no hook for these, and a freed gradient leaves nothing to notice them by. So a few of its functions are
 wrapped for as long as a handle lives. A wrapper changes no result, and minds only the parameters of a live handle.
@@ -17,15 +17,11 @@ from torch.utils._pytree import tree_leaves
 from frugal_opt import sharding
 from frugal_opt.backward import fsdp, segments
 from frugal_opt.backward.stepper import Stepper
-from frugal_opt.foreign import patches, wrappers
+from frugal_opt.foreign import ddp, patches, wrappers
 
 _SCALER = (
     "step_in_backward cannot work with a GradScaler: the weights would move by scaled gradients, and a step that "
     "overflows could not be skipped. Train in bfloat16, which needs no scaler, or do without step_in_backward."
-)
-_DDP = (
-    "step_in_backward cannot work with DistributedDataParallel: each rank would step on its own gradients before DDP "
-    "has averaged them. Use FSDP2 (torch.distributed.fsdp.fully_shard), or do without step_in_backward."
 )
 _DEEPSPEED = (
     "step_in_backward cannot work with DeepSpeed, at any stage: its engine averages, accumulates and clips gradients "
@@ -35,7 +31,8 @@ _DEEPSPEED = (
 _REPLICAS = (
     "step_in_backward runs on one of {ranks} ranks, and steps parameters that are not sharded by this rank's own "
     "gradients. If other ranks hold replicas of them, those will drift apart, since no .grad is left to average after "
-    "backward(). Use FSDP2, or average in Tensor.register_hook. Pipeline stages and independent models are fine."
+    "backward(). Use DDP or FSDP2, or average in Tensor.register_hook. Pipeline stages and independent models are "
+    "fine."
 )
 _CLIPPING = (
     "step_in_backward has already applied and freed these gradients, so clip_grad_norm_ and clip_grad_value_ would "
@@ -57,7 +54,7 @@ def cover_libraries() -> None:
     for name, guard in _GUARDS.items():
         if name not in _undo and patches.owner_of(name):
             if name == "deepspeed":
-                refuse_late_averaging([param for stepper in _steppers for param in stepper.params])
+                refuse_deepspeed([param for stepper in _steppers for param in stepper.params])
             _undo[name] = patches.wrap(name, guard)
 
 
@@ -78,10 +75,8 @@ def refuse_scaler(scaler: Any) -> None:
         raise RuntimeError(_SCALER)
 
 
-def refuse_late_averaging(params: list[Tensor]) -> None:
-    if wrappers.under_ddp(params):
-        raise RuntimeError(_DDP)
-    if wrappers.under(patches.owner_of("deepspeed"), params):
+def refuse_deepspeed(params: list[Tensor]) -> None:
+    if wrappers.around(patches.owner_of("deepspeed"), params):
         raise RuntimeError(_DEEPSPEED)
 
 
@@ -121,9 +116,17 @@ def _leaves_behind(outputs: Any) -> Iterator[Tensor]:
 
 
 def _start_ddp(start: Callable[..., Any], self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    if watches(module.parameters()):
-        raise RuntimeError(_DDP)
     start(self, module, *args, **kwargs)
+    for stepper in _steppers:
+        if stepper.watches(module.parameters()):
+            stepper.averager.adopt([self])
+
+
+def _build_buckets(build: Callable[..., Any], self: Any, params: list[Tensor], *args: Any, **kwargs: Any) -> None:
+    if watches(params):
+        ddp.drop_buckets(self)
+    else:
+        build(self, params, *args, **kwargs)
 
 
 def _start_deepspeed(start: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -189,6 +192,7 @@ def _refuse_freed(parameters: list[Tensor]) -> None:
 _GUARDS: dict[str, Callable[..., Any]] = {
     "scale": _scale,
     "ddp": _start_ddp,
+    "ddp_buckets": _build_buckets,
     "deepspeed": _start_deepspeed,
     "segment": _run_segment,
     "optimizer_zero_grad": _zero_grad,

@@ -34,7 +34,8 @@ def step_in_backward(
     The whole gradient's norm is not known until the pass is over. So with `max_grad_norm`, `clip="global"` scales by
     the last step's global norm and stops a spike by each tensor's own recent norms, while `clip="tensor"` clips each
     tensor to `max_grad_norm`. A gradient that is not finite is skipped, and counted in the handle's `skipped`.
-    GradScaler, DDP, DeepSpeed and torch's clipping functions are refused.
+    Under DDP the gradients are averaged a bucket at a time, and DDP keeps no copy of them. GradScaler, DeepSpeed and
+    torch's clipping functions are refused.
 
     With `micro_batches=k`, the loop is the accumulating one: k backward passes of the loss divided by k, and then one
     `step()`. Each pass takes a part of the step at once and frees its gradients. That is another algorithm than
@@ -83,7 +84,7 @@ class BackwardHandle:
         self._stepper.split_steps(micro_batches)
         clip_history.parse(optimizer.param_groups[0].get(NORM_KEY))
         self._claim(self._params())
-        guards.refuse_late_averaging(self._params())
+        self._meet_wrappers(self._params())
         self._stepper.watch(self._params())
         _live_handles.append(self)
         guards.install_guards(self._stepper)
@@ -156,6 +157,7 @@ class BackwardHandle:
             hook.remove()
         self._stepper.open_step()
         self._stepper.keep_only([])
+        self._stepper.averager.release()
         self._unchecked = []
         if self._deferring is not None:
             self._gradient_state.plugin_kwargs = self._deferring
@@ -172,6 +174,10 @@ class BackwardHandle:
         if guards.watches(params):
             raise RuntimeError(_TAKEN)
 
+    def _meet_wrappers(self, params: list[Tensor]) -> None:
+        guards.refuse_deepspeed(params)
+        self._stepper.averager.adopt(wrappers.ddp_around(params))
+
     def _params(self) -> list[Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
@@ -179,15 +185,17 @@ class BackwardHandle:
         self._unchecked += self._stepper.watch(self._optimizer.param_groups[-1]["params"])
 
     def _is_last_pass(self) -> bool:
-        is_due = self._stepper.micro_batches > 1 or getattr(self._gradient_state, "sync_gradients", True)
-        return is_due and not self._accumulating
+        if self._accumulating or self._stepper.micro_batches > 1:
+            return not self._accumulating
+        return getattr(self._gradient_state, "sync_gradients", True) and not self._stepper.averager.is_deferred
 
     def _before_pass(self) -> None:
         if self._unchecked:  # this searches the whole heap, so it runs once for any number of added groups
-            guards.refuse_late_averaging(self._unchecked)
+            self._meet_wrappers(self._unchecked)
             self._unchecked = []
         guards.cover_libraries()
-        self._has_warned = self._has_warned or guards.warn_of_replicas(self._stepper.params)
+        unaveraged = (param for param in self._stepper.params if id(param) not in self._stepper.averager)
+        self._has_warned = self._has_warned or guards.warn_of_replicas(unaveraged)
 
     def _open_step(self) -> None:
         params, self._complaint = self._params(), None

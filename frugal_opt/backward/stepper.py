@@ -15,8 +15,10 @@ from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
 from frugal_opt.backward import fsdp, segments
-from frugal_opt.backward.buckets import Bucket, buckets_for, gradient_bytes
+from frugal_opt.backward.averaging import Averager
+from frugal_opt.backward.buckets import Bucket, buckets_for
 from frugal_opt.backward.clipping import Clipper
+from frugal_opt.backward.gradients import gradient_bytes, hook_gradient
 from frugal_opt.optimizer.roster import Roster
 from frugal_opt.stepping import micro_steps, preparation, turns
 from frugal_opt.stepping.micro_steps import MicroStep
@@ -44,7 +46,7 @@ _SECOND_GRADIENT = (
 _LATE_GRADIENT = (
     "{label} was given a gradient between backward() and step(), as by code that averages .grad over ranks. With "
     "step_in_backward it had already moved by this rank's own gradient, and the new one was dropped. Change or average "
-    "gradients in Tensor.register_hook, use FSDP2, or do without step_in_backward."
+    "gradients in Tensor.register_hook, use DDP or FSDP2, or do without step_in_backward."
 )
 _LATE_OPTIONS = (
     "The learning rate or another option of {label} changed between backward() and step(). With step_in_backward the "
@@ -75,6 +77,7 @@ class Stepper:
         self._buckets: list[Bucket] = []
         self._seated_for: object = None
         self.micro_batches = 1
+        self.averager = Averager(self._on_replicas_gradient)
         self.open_step()
 
     @property
@@ -98,11 +101,7 @@ class Stepper:
     def watch(self, params: list[Tensor]) -> list[Tensor]:
         """Returns those that are new. One that is missed for a step is left to `take_the_rest`, which is as exact."""
         new = [param for param in params if id(param) not in self._hooks and param.is_floating_point()]
-        for param in new:
-            # torch refuses a hook on a frozen parameter, but keeps it through freezing and thawing.
-            trainable = param.requires_grad
-            self._hooks[id(param)] = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
-            param.requires_grad_(trainable)
+        self._hooks.update({id(param): hook_gradient(param, self._on_gradient) for param in new})
         self.params += new
         return new
 
@@ -117,6 +116,7 @@ class Stepper:
         self._passes = 0
         self._parts_taken: Counter[int] = Counter()
         self._stepped: set[int] = set()  # and given no gradient by autograd since
+        self.averager.open_step()
         self._open_pass()
 
     def _open_pass(self) -> None:
@@ -148,12 +148,32 @@ class Stepper:
             if seat := self._seats.get(key):
                 record, bucket, size, device = seat
                 self._taken.add(key)
+                if key in self.averager:
+                    self.averager.add(param, self._step_averaged)
+                    return
                 stream = device and torch.accelerator.current_stream(device)
                 for records in bucket.add(record, size, stream):
                     self._step_early(records)
                 if key in fsdp.ends_of_layer:
                     for alike in [bucket for bucket in self._buckets if bucket.stream == stream]:
                         self._step_early(alike.empty())
+
+    @_hidden_from_dynamo
+    def _on_replicas_gradient(self, param: Tensor) -> None:
+        """Also for one that is not stepped here, and has only to be averaged by the end of the pass."""
+        with self._lock:
+            self.averager.is_due = True
+            if self._is_last_pass():
+                self.await_end_of_pass()
+
+    def _step_averaged(self, params: list[Tensor]) -> None:
+        """Some may have had no gradient on this rank."""
+        if keys := [id(param) for param in params if id(param) in self._hooks]:
+            if not self._taken:
+                self._begin_pass()
+            keys = [key for key in keys if key in self._seats]
+            self._taken.update(keys)
+            self._step_early([self._seats[key][0] for key in keys])
 
     def _why_no_more(self, key: int) -> str:
         if not self._pass_is_over:
@@ -213,6 +233,8 @@ class Stepper:
         # Reentrant checkpointing runs inner passes, which end inside a node of the outer one.
         if torch._C._current_autograd_node() is None:
             # By now autograd's threads are idle, and it has made the current streams wait for every gradient.
+            if self._is_last_pass():
+                self.averager.finish_pass(self._step_averaged)
             for bucket in self._buckets:
                 self._step_early(bucket.empty())
             self._pass_is_over = True
@@ -241,6 +263,7 @@ class Stepper:
 
         Returns a complaint, if something has changed since the backward pass that should not have.
         """
+        self.averager.finish_pass(lambda _: None)  # after passes that only accumulated
         records, rates, complaints = self._roster.begin_step(), self._read_rates(), []
         rest = [record for record in records if record.param.grad is not None]
         for record in [record for record in rest if id(record.param) in self._stepped]:

@@ -23,7 +23,10 @@ _TRITON = "triton.runtime.interpreter"
 TARGETS = {
     # While a handle of `step_in_backward` lives.
     "scale": Target("torch.amp", "GradScaler.scale", "weights would move by scaled gradients"),
-    "ddp": Target("torch.nn.parallel", "DistributedDataParallel.__init__", "it averages after the weights moved"),
+    "ddp": Target("torch.nn.parallel", "DistributedDataParallel.__init__", "its averaging has to be taken over"),
+    "ddp_buckets": Target(
+        "torch.nn.parallel", "DistributedDataParallel._ddp_init_helper", "it allocates all gradients"
+    ),
     "deepspeed": Target("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", "it averages after the weights moved"),
     "segment": Target("torch.utils.checkpoint", "CheckpointFunction.forward", "no graph shows what a segment reads"),
     "optimizer_zero_grad": Target("torch.optim", "Optimizer.zero_grad", "only this shows that a pass was given up"),

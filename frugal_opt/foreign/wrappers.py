@@ -65,16 +65,17 @@ def lightning_setup_call() -> object | None:
     return calls[-1].f_locals.setdefault("_frugal_opt_call", object()) if calls else None
 
 
-def under_ddp(params: Iterable[Tensor]) -> bool:
+def ddp_around(params: Iterable[Tensor]) -> list[Any]:
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return has_ranks and under(torch.nn.parallel.DistributedDataParallel, params)
+    return around(torch.nn.parallel.DistributedDataParallel if has_ranks else None, params)
 
 
-def under(wrapper: Any, params: Iterable[Tensor]) -> bool:
-    """Whether a live module of this class holds any of these. Parameters keep no trace of it, hence the search."""
+def around(wrapper: Any, params: Iterable[Tensor]) -> list[Any]:
+    """The live modules of this class that hold any of these, in their order. Only a search can find them."""
     if wrapper is None:
-        return False
-    ours = {id(param) for param in params}
+        return []
+    places = {id(param): place for place, param in enumerate(params)}
     gc.collect()
     built = (found for found in gc.get_objects() if issubclass(type(found), wrapper) and "_modules" in vars(found))
-    return any(id(param) in ours for found in built for param in found.parameters())
+    held = {found: [places[id(param)] for param in found.parameters() if id(param) in places] for found in built}
+    return sorted(filter(held.get, held), key=held.__getitem__)

@@ -12,7 +12,7 @@ from frugal_opt.backward import guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.handle import NORM_KEY, BackwardHandle, step_in_backward
 from frugal_opt.backward.stepper import refuse_micro_steps
-from frugal_opt.foreign import patches
+from frugal_opt.foreign import ddp, patches
 from frugal_opt.optimizer import roster_of
 
 _MICRO_STEPS = (
@@ -67,10 +67,13 @@ class StepInBackward(TrainerCallback):
         self.stop()
 
     def train_and_stop(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Trainer wraps the model before training begins, and DDP's buckets might not fit even for that moment.
+        unpatch = patches.wrap("ddp_buckets", lambda _, wrapper, *args, **kwargs: ddp.drop_buckets(wrapper))
         try:
             return train(*args, **kwargs)
         finally:
             self.stop()
+            unpatch()
 
     def stop(self) -> None:
         if self._handle:

@@ -216,7 +216,7 @@ def _manages(group: Group, position: int) -> bool:
 
 def check_freezing(records: list[ParameterRecord]) -> None:
     managed = [record.param for record in records if is_managed(record)]
-    if managed and (any(map(sharding.is_sharded, managed)) or wrappers.under_ddp(managed)):
+    if managed and (any(map(sharding.is_sharded, managed)) or wrappers.ddp_around(managed)):
         raise RuntimeError(
             "freeze_inactive=True cannot work with DDP or FSDP2: they settle which gradients to synchronise when they "
             "wrap the model, so later blocks would train out of step. Pass freeze_inactive=False, which takes the "

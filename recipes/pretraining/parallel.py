@@ -53,8 +53,6 @@ def check_parallel(settings: Settings, given: dict[str, Any]) -> None:
         )
     for spec in settings.optimizer:
         own = settings_of(spec, settings)
-        if own.step_in_backward and used == "ddp":
-            raise InputError(f"{spec}: --step-in-backward would step before DDP has averaged. Add --parallel fsdp.")
         if own.freeze_inactive:
             raise InputError(f"{spec}: --freeze-inactive cannot work with DDP or FSDP2. Run it without torchrun.")
         if resolve_options(spec, settings)[1].get("state_dtype") == "8bit" and used == "fsdp":
@@ -82,8 +80,10 @@ def shard(skeleton: Any, settings: Settings, device: torch.device) -> None:
         fully_shard(module, **options)
 
 
-def replicate(model: Any, device: torch.device) -> DistributedDataParallel:
+def replicate(model: Any, settings: Settings, device: torch.device) -> DistributedDataParallel:
     replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if settings.step_in_backward:  # which averages in DDP's place
+        return replica
     # DDP's first pass has other buckets, and a gradient that is not yet in its bucket is averaged with other rounding.
     # With both settled here, the first step after a resume is the one that an unbroken run takes.
     ids = torch.zeros(1, 1, dtype=torch.long, device=device)

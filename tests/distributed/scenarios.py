@@ -300,20 +300,6 @@ def freezing_is_refused():
     torch.testing.assert_close(toy.weights(inner), toy.weights(toy.Model()), rtol=0, atol=0)
 
 
-def stepping_in_backward_is_refused_under_ddp():
-    model = DistributedDataParallel(toy.Model())
-    with pytest.raises(RuntimeError, match=r"DDP|DistributedDataParallel"):
-        frugal_opt.step_in_backward(frugal_opt.LeanAdamW(model))
-
-    inner = toy.Model()
-    optimizer = frugal_opt.LeanAdamW(inner)
-    handle = frugal_opt.step_in_backward(optimizer)
-    with pytest.raises(RuntimeError, match=r"DDP|DistributedDataParallel"):
-        toy.train(DistributedDataParallel(inner), optimizer, range(1))
-    handle.remove()
-    torch.testing.assert_close(toy.weights(inner), toy.weights(toy.Model()), rtol=0, atol=0)
-
-
 def traffic_is_as_computed(name):
     measured = communication.measure(name, "llama-tiny")
     if dist.get_rank() == 0:

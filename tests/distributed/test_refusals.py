@@ -36,10 +36,6 @@ def test_freeze_inactive(ranks):
     ranks(2).run(scenarios.freezing_is_refused)
 
 
-def test_step_in_backward_under_ddp(ranks):
-    ranks(2).run(scenarios.stepping_in_backward_is_refused_under_ddp)
-
-
 def test_eight_bit_state_under_fsdp2(three_shards):
     pytest.importorskip("bitsandbytes")
     model = fully_shard(toy.Model(torch.float32), mesh=three_shards)

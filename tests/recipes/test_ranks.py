@@ -68,7 +68,7 @@ def two_ranks(plain, tmp_path_factory):
         "own cache": plain | {"steps": 1, "last_rank": {"cache_dir": folder / "other cache"}},
         "typo": plain | {"stpes": 3},
         "option": plain | {"optimizer": "LeanAdamW:rnak=2"},
-        "backward": plain | {"step_in_backward": True},
+        "backward": plain | {"step_in_backward": True, "clip": 0, "grad_accumulation": 2},
         "frozen": plain | {"optimizer": "BAdam", "freeze_inactive": True},
         "8bit": plain | FSDP | {"state_dtype": "8bit"},
         "offload": plain | {"cpu_offload": True},
@@ -100,6 +100,10 @@ def test_the_chunked_loss_on_two_ranks_ends_where_the_ordinary_one_does_alone(tw
     assert_close_run(two_ranks[0] / name, one_process)
 
 
+def test_replicas_that_step_in_backward_end_where_one_process_does(two_ranks, plain, tmp_path):
+    assert_close_run(two_ranks[0] / "backward", alone(tmp_path, plain | {"clip": 0}))
+
+
 def test_fsdp_shards_the_weights_and_the_checkpoint(two_ranks):
     folder, _ = two_ranks
     whole = 4 * strict_json((folder / "fsdp/summary.json").read_text())["parameters"]
@@ -129,7 +133,6 @@ def test_a_node_with_its_own_cache_makes_its_own_tokens(two_ranks):
     [
         ("typo", "--stpes"),
         ("option", "rnak"),
-        ("backward", "Add --parallel fsdp"),
         ("frozen", "--freeze-inactive cannot work"),
         ("8bit", "cannot be sharded"),
         ("offload", "--cpu-offload needs"),
@@ -162,6 +165,8 @@ VARIANTS = {
     "ddp AdamW": ({"optimizer": "AdamW:embedding_lr_scale=2", "grad_accumulation": 2}, 1e-4),
     "ddp BAdam": ({"optimizer": "BAdam:update_gap=2", "activation_checkpointing": True}, 1e-4),
     "ddp 16 and 8 bits": ({"weights_dtype": "bfloat16", "state_dtype": "8bit"}, 0.1),
+    "ddp in backward": ({"step_in_backward": True, "chunked_loss": True, "activation_checkpointing": True}, 1e-4),
+    "ddp micro-steps": ({"micro_steps": True, "grad_accumulation": 2, "batch_size": 6}, 1e-4),
     "fsdp": (FSDP, 1e-4),
     "fsdp AdamW": (FSDP | {"optimizer": "AdamW"}, 1e-4),
     "fsdp BAdam": (FSDP | {"optimizer": "BAdam:update_gap=2"}, 1e-4),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from frugal_opt.backward.buckets import Bucket, gradient_bytes
+from frugal_opt.backward.buckets import Bucket
+from frugal_opt.backward.gradients import gradient_bytes
 from frugal_opt.reports.estimate.costs import Costs, costs_of, local_bytes
 from frugal_opt.reports.estimate.llama import plain_llama
 from frugal_opt.reports.estimate.skeleton import Skeleton, layers_of

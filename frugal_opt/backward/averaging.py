@@ -1,0 +1,200 @@
+"""Averages the gradients of DDP's replicas a bucket at a time, while the backward pass goes on.
+
+The ranks need not get their gradients in one order, nor the same ones. Whenever a bucket's worth has arrived they hold
+a round, in which each tells what it has and what it may yet get. What one has and none awaits is averaged, with zeros
+from those that lack it. A rank whose pass is over awaits nothing, and joins rounds until every pass is over. So all
+ranks step the same gradients in the same batches, and an absent gradient holds up no other.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from frugal_opt.backward.buckets import bound_for
+from frugal_opt.backward.gradients import gradient_bytes, gradient_dtype, hook_gradient, own_gradient
+from frugal_opt.foreign import ddp
+
+# More than this share of the trained bytes, as in a head's gradient, does not stay in flight beside the next bucket.
+_SHARE_IN_FLIGHT = 1 / 32
+
+_OUT_OF_STEP = (
+    "step_in_backward found the ranks at different points of training: one has left out a backward pass or a call of "
+    "optimizer.step(), or has given a pass up after an exception. Every rank must make the same calls. To drop a batch "
+    "on one rank, multiply its loss by 0."
+)
+_TWO_GROUPS = (
+    "step_in_backward cannot average one optimizer's gradients over two process groups. Give the parameters of each "
+    "DistributedDataParallel an optimizer and a handle of their own."
+)
+
+# Takes the parameters whose gradients have just become averages.
+Receiver = Callable[[list[Tensor]], None]
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class _Flight(NamedTuple):
+    params: list[Any]
+    buffer: Tensor
+    work: Any
+
+
+class Averager:
+    """It serves all the parameters of its wrappers, also those of another optimizer. Sets and dicts go by their ids."""
+
+    def __init__(self, on_gradient: Callable[[Tensor], None]) -> None:
+        self._on_gradient = on_gradient
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._params: dict[int, Any] = {}  # in the same order on every rank
+        self._hooks: list[RemovableHandle] = []
+        self._in_flight: list[_Flight] = []
+        self._steps = 0
+        self.open_step()
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._params and bool(self._wrappers)
+
+    @property
+    def is_deferred(self) -> bool:
+        """Under `no_sync`."""
+        return bool(self._params) and not all(wrapper.require_backward_grad_sync for wrapper in self._wrappers)
+
+    def adopt(self, wrappers: list[Any]) -> None:
+        """If one of them cannot be served, this raises and changes nothing."""
+        new = [wrapper for wrapper in wrappers if wrapper not in self._wrappers]
+        for wrapper in new:
+            ddp.check(wrapper)
+        if len({wrapper.process_group for wrapper in (*self._wrappers, *new)}) > 1:
+            raise RuntimeError(_TWO_GROUPS)
+        for wrapper in new:
+            self._group, self._host_group = wrapper.process_group, _host_group_for(wrapper.process_group)
+            ddp.take(wrapper)
+            self._wrappers.add(wrapper)
+            self._serve(ddp.params_of(wrapper))
+
+    def _serve(self, params: list[nn.Parameter]) -> None:
+        params = [param for param in params if id(param) not in self._params and param.is_floating_point()]
+        self._params.update(zip(map(id, params), params, strict=True))
+        self._hooks += [hook_gradient(param, self._on_gradient) for param in params]
+        trained = sum(gradient_bytes(param) for param in self._params.values() if param.requires_grad)
+        self._bound = bound_for(trained)
+        self._most_in_flight = max(2 * self._bound, _SHARE_IN_FLIGHT * trained)
+
+    def release(self) -> None:
+        for wrapper in self._wrappers:
+            ddp.give_back(wrapper)
+        for hook in self._hooks:
+            hook.remove()
+        self._wrappers, self._params, self._hooks = weakref.WeakSet(), {}, []
+
+    def open_step(self) -> None:
+        for flight in self._in_flight:  # of a pass that was cut short
+            flight.work.wait()
+        self._in_flight, self._steps, self._rounds = [], self._steps + 1, 0
+        self._open_pass()
+
+    def _open_pass(self) -> None:
+        self._arrived: set[int] = set()
+        self._sent: set[int] = set()
+        self._fresh_bytes = 0
+        self.is_due = False  # whether a gradient has come since the last average
+
+    def add(self, param: Tensor, receiver: Receiver) -> None:
+        """Takes a gradient that is final."""
+        self._arrived.add(id(param))
+        self._fresh_bytes, self.is_due = self._fresh_bytes + gradient_bytes(param), True
+        if self._fresh_bytes > self._bound:
+            self._hold_round(receiver, is_over=False)
+
+    def finish_pass(self, receiver: Receiver) -> None:
+        """Averages all that is left."""
+        if self.is_due and self._wrappers:
+            self._arrived = {key for key, param in self._params.items() if param.grad is not None} - self._sent
+            while not self._hold_round(receiver, is_over=True):
+                pass
+            self._land(receiver)
+        self._open_pass()
+
+    @torch.no_grad()
+    def _hold_round(self, receiver: Receiver, is_over: bool) -> bool:
+        """Returns whether the pass is over on every rank."""
+        self._land(receiver)
+        has = [key in self._arrived for key in self._params]
+        awaits = [not (is_over or here) for here in has]
+        moment = [self._steps, self._rounds]
+        told = torch.tensor([*has, *awaits, not is_over, *moment, *(-count for count in moment)], device="cpu")
+        dist.all_reduce(told, dist.ReduceOp.MAX, self._host_group)
+        *heard, goes_on, last_step, last_round, first_step, first_round = told.tolist()
+        if last_step + first_step or last_round + first_round:
+            raise RuntimeError(_OUT_OF_STEP)
+        self._rounds, self._fresh_bytes = self._rounds + 1, 0
+
+        ready = [key for at, key in enumerate(self._params) if heard[at] and not heard[len(has) + at]]
+        self._arrived.difference_update(ready)
+        self._sent.update(ready)
+        for params in self._batches([self._params[key] for key in ready]):
+            self._launch(params)
+            if sum(flight.buffer.nbytes for flight in self._in_flight) > self._most_in_flight:
+                self._land(receiver)
+        return not goes_on
+
+    def _batches(self, params: list[Any]) -> Iterator[list[Any]]:
+        """Small gradients of one kind share a buffer. A large one is averaged where it lies."""
+        alike: dict[Any, list[Any]] = defaultdict(list)
+        for param in params:
+            alike[param.device, gradient_dtype(param)].append(param)
+        for members in alike.values():
+            batch, size = [], 0
+            for param in sorted(members, key=gradient_bytes):
+                if batch and size + gradient_bytes(param) > self._bound:
+                    yield batch
+                    batch, size = [], 0
+                batch.append(param)
+                size += gradient_bytes(param)
+            yield batch
+
+    def _launch(self, params: list[Any]) -> None:
+        for param in params:
+            if param.grad is None:
+                param.grad = torch.zeros_like(param, dtype=gradient_dtype(param))
+        grads = [own_gradient(param) for param in params]
+        lies_ready = len(grads) == 1 and grads[0].is_contiguous()
+        buffer = grads[0] if lies_ready else torch.cat([grad.reshape(-1) for grad in grads])
+        work = dist.all_reduce(buffer.div_(self._group.size()), group=self._group, async_op=True)
+        self._in_flight.append(_Flight(params, buffer, work))
+
+    def _land(self, receiver: Receiver) -> None:
+        params = [param for flight in self._in_flight for param in flight.params]
+        while self._in_flight:
+            _unpack(self._in_flight.pop(0))
+        if params:
+            receiver(params)
+
+
+@torch.no_grad()
+def _unpack(flight: _Flight) -> None:
+    flight.work.wait()  # on a GPU only the stream waits
+    grads = [param.grad for param in flight.params]
+    if grads[0] is not flight.buffer:
+        parts = flight.buffer.split([grad.numel() for grad in grads])
+        torch._foreach_copy_(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])
+
+
+def _host_group_for(group: Any) -> Any:
+    """The same ranks, for tensors on the CPU. Reading a round's result from a GPU would make the host wait for it."""
+    if _serves_the_host(group):
+        return group
+    if group not in _host_groups:
+        members, is_part = dist.get_process_group_ranks(group), group is not dist.group.WORLD
+        _host_groups[group] = dist.new_group(members, backend="gloo", use_local_synchronization=is_part)
+    return _host_groups[group]
+
+
+def _serves_the_host(group: Any) -> bool:
+    return "cpu:" in dist.get_backend_config(group)

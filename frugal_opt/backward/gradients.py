@@ -1,0 +1,34 @@
+"""Access to a parameter's gradient during the backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from frugal_opt import sharding
+
+
+def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """torch refuses a hook on a frozen parameter, but keeps it through freezing and thawing."""
+    trainable = param.requires_grad
+    handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    param.requires_grad_(trainable)
+    return handle
+
+
+def gradient_dtype(param: Any) -> torch.dtype:
+    return param.grad_dtype or param.dtype
+
+
+def gradient_bytes(param: Tensor) -> int:
+    return param.numel() * gradient_dtype(param).itemsize
+
+
+def own_gradient(param: Any) -> Tensor:
+    """To write to. Autograd may hand out a view of a gradient that it has yet to pass on, as in `x + param[None]`."""
+    grad = param.grad
+    if type(grad) is Tensor and torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 2:  # itself, and this look
+        grad = param.grad = grad.clone()
+    return sharding.local(grad)
