@@ -1,5 +1,6 @@
 """Fine-tune a pretrained Hugging Face model through Trainer.
 
+    python recipes/finetune.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/chat
     python recipes/finetune.py --task cola
     python recipes/finetune.py --data reviews.csv --text-column review --label-column stars --out runs/reviews
     python recipes/finetune.py --task causal-lm --data my_text/ --steps 500 --batch-size 8
@@ -15,6 +16,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +39,10 @@ from common.paths import with_absolute_paths
 from common.perplexity import perplexity
 from common.run_folder import RunFolder, Summary, installed_versions
 from common.signals import deferred_stop
+from finetuning.chat_data import with_detected_task
 from finetuning.checkpoints import Publisher, newest_checkpoint
 from finetuning.models import with_adapters
-from finetuning.settings import FREE_ON_RESUME, Settings
+from finetuning.settings import CHAT, FREE_ON_RESUME, LANGUAGE_MODELLING, Settings
 from finetuning.tasks import Task, open_task
 from finetuning.training import NoStepsLeft, Watcher, build_trainer, check_optimizer, optimizer_options
 
@@ -81,7 +84,8 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
             held.enter_context(run.locked())
             newest = newest_checkpoint(checkpoints, has_adapters=bool(settings.lora_rank))
         transformers.set_seed(settings.seed)
-        task = open_task(settings)
+        began = datetime.fromisoformat(stored["began"]) if "began" in stored else datetime.now()
+        task = open_task(settings, began)
         if stored and stored.get("data_digest") != task.digest:
             raise InputError("Cannot resume: the data or the tokenizer has changed since the run began. Restore it.")
         if settings.lora_rank:
@@ -95,7 +99,7 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
         trainer.add_callback(Publisher(checkpoints, newest))
         if not stored:
             stored = {"settings": asdict(settings), "versions": installed_versions(), "data_digest": task.digest}
-            stored["initial_validation"] = validate(trainer, task)
+            stored |= {"began": began.isoformat(), "initial_validation": validate(trainer, task)}
             run.write_settings(stored)
         elif newest is None:
             validate(trainer, task)  # it draws a random number, and a run that starts again must repeat its dropout
@@ -111,12 +115,14 @@ def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[S
             settings = Settings(**stored["settings"])
         # A setting that the preset has gained since the run began is no contradiction.
         given = {name: value for name, value in given.items() if name in flags or name in stored["settings"]}
+        if (settings.task, given.get("task")) == (CHAT, LANGUAGE_MODELLING):  # the data was found to be chats
+            del given["task"]
         settings = resumed_settings(settings, given, FREE_ON_RESUME)
         if earlier := earlier_defaults(settings.optimizer, stored["format_version"]):
             name, _, own = settings.optimizer.partition(":")
             settings = replace(settings, optimizer=f"{name}:{','.join(filter(None, [*earlier, own]))}")
         return settings, stored
-    settings = Settings(**given)
+    settings = Settings(**with_detected_task(given))
     return replace(settings, device=check_device(settings.device), model=settings.model_name), {}
 
 

@@ -10,7 +10,7 @@ from frugal_opt.interop.model_shapes import PRESETS
 def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """Make local paths absolute, so that a run resumes from any working directory. Hub names and presets stay."""
     result = dict(given)
-    for name in ("data", "model", "tokenizer", "cache_dir"):
+    for name in ("data", "model", "tokenizer", "chat_template", "cache_dir"):
         if not given.get(name):
             continue
         result[name] = os.fspath(given[name])

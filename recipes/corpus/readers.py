@@ -7,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -19,6 +19,7 @@ TEXT_PASSAGE = 2_000
 LONGEST_PASSAGE = 100_000
 # A line of JSON can only be parsed whole.
 LONGEST_JSON_LINE = 100_000_000
+_LONGEST_FIRST_RECORD = 10_000_000
 
 KINDS = {
     ".txt": "text",
@@ -163,6 +164,15 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                     yield where, json.loads(line, strict=False)
             except (RecursionError, ValueError) as error:
                 raise json_error(error, where) from error
+
+
+def first_record(path: Path, encoding: str | None = None) -> Any:
+    """Of a Parquet file, of JSON Lines or of a JSON list, without reading all of it. None if there is no sound one."""
+    if kind_of(path) == "parquet":
+        return next((record for _, record in parquet_records(path)), None)
+    with suppress(RecursionError, ValueError, LookupError), open_text(path, encoding) as text:
+        return json.JSONDecoder(strict=False).raw_decode(text.read(_LONGEST_FIRST_RECORD).lstrip(f"{_BOM}[ \t\n"))[0]
+    return None
 
 
 def json_error(error: Exception, where: str) -> InputError:

@@ -1,6 +1,7 @@
 """From the settings to training and validation examples."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from .tables import SUPPORTED, Example, Layout, MissingColumn, from_records, is_
 
 _PAIRS = (("sentence1", "sentence2"), ("text1", "text2"), ("premise", "hypothesis"), ("question1", "question2"))
 _TEXTS = ("text", "sentence", "review", "content", "comment", "message", "tweet")
-_LABELS = ("label", "labels", "class", "category", "target", "sentiment", "score")
-_HOLD_OUT_EVERY = 10
+LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "sentiment", "score")
+HOLD_OUT_EVERY = 10
 
 
 class Splits(NamedTuple):
@@ -36,7 +37,7 @@ def load_examples(settings: Settings) -> Splits:
         )
         return Splits(train, validation, name)
 
-    train_files, validation_files = _files(settings)
+    train_files, validation_files = data_files(settings, kind_of, SUPPORTED)
     train, validation = (
         [example for path in paths for example in _read(path, layouts, settings)]
         for paths in (train_files, validation_files)
@@ -49,7 +50,7 @@ def load_examples(settings: Settings) -> Splits:
     if len(train) < 2:
         raise InputError(f"{train_files[0]} has one row, which leaves none to validate on. Add examples.")
     # The same rows whatever --seed is, so that seeds can be compared.
-    held = {shuffled_index(index, len(train), "held out") for index in range(math.ceil(len(train) / _HOLD_OUT_EVERY))}
+    held = {shuffled_index(index, len(train), "held out") for index in range(math.ceil(len(train) / HOLD_OUT_EVERY))}
     if not settings.is_regression:  # a class is never held out whole
         trained = {label_name(example.label) for index, example in enumerate(train) if index not in held}
         held = {index for index in held if label_name(train[index].label) in trained} or held
@@ -62,7 +63,7 @@ def _layouts(settings: Settings) -> list[Layout]:
         usual = list(glue.TASKS[settings.task].layouts)
     else:
         texts = [*_PAIRS, ("question", "sentence"), *((name,) for name in _TEXTS)]
-        usual = [(*text, label) for label in _LABELS for text in texts]
+        usual = [(*text, label) for label in LABEL_COLUMNS for text in texts]
     chosen = [(*(settings.text_column or layout[:-1]), settings.label_column or layout[-1]) for layout in usual]
     layouts = [layout for layout in dict.fromkeys(chosen) if len(set(layout)) == len(layout)]
     layouts = [layout for layout in layouts if is_numbered(layout) or not any(map(str.isdecimal, layout))]
@@ -73,14 +74,17 @@ def _layouts(settings: Settings) -> list[Layout]:
     return layouts
 
 
-def _files(settings: Settings) -> tuple[list[Path], list[Path]]:
+def data_files(
+    settings: Settings, kind_of: Callable[[Path], str | None], supported: str
+) -> tuple[list[Path], list[Path]]:
+    """The training files and the validation files."""
     given = [Path(path) for path in (str(settings.data), *settings.validation)]
     for path in given:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder. Check --data and --validation.")
     if not given[0].is_dir():
         return given[:1], given[1:]
-    found = find_files(given[0], kind_of, SUPPORTED)
+    found = find_files(given[0], kind_of, supported)
     spare = glue.TASKS[settings.task].spare_files if settings.task in glue.TASKS else ()
     validation = given[1:] or _outermost([path for path in found.validation if path.name not in spare])
     taken = set(map(_identity, validation))
@@ -110,6 +114,6 @@ def _read(path: Path, layouts: list[Layout], settings: Settings) -> list[Example
         if str(path) in (settings.data, *settings.validation):
             raise
         raise InputError(f"{error} To leave this file out, name the others with --data and --validation.") from error
-    if any(map(is_numbered, layouts)) and examples[0].label.casefold() in _LABELS:
+    if any(map(is_numbered, layouts)) and examples[0].label.casefold() in LABEL_COLUMNS:
         raise InputError(f"{examples[0].place} looks like a header. Give the columns by name, and not by number.")
     return examples

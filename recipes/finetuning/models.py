@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
+import frugal_opt
 from common.errors import InputError, explained
 from corpus import tokenization
 from frugal_opt.reports.estimate.config_checks import checked_fields
 
-from .settings import LANGUAGE_MODELLING, Settings
+from .settings import CHAT, LANGUAGE_MODELLING, Settings
 
 
 def load_tokenizer(settings: Settings) -> Any:
@@ -27,6 +29,16 @@ def load_model(auto_class: Any, settings: Settings, **config: Any) -> Any:
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # the rest lists every kind of model
         raise InputError(f"Cannot load --model {settings.model_name} for --task {settings.task}: {reason}") from error
+
+
+def load_language_model(settings: Settings) -> Any:
+    model = load_model(transformers.AutoModelForCausalLM, settings)
+    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
+        raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
+    if settings.chunked_loss:
+        with explained("--chunked-loss does not work here", "Add --no-chunked-loss.", ValueError):
+            frugal_opt.chunk_loss(model)
+    return model
 
 
 def in_the_models_order(names: list[str], config: Any) -> list[str]:
@@ -47,7 +59,7 @@ def with_adapters(model: Any, settings: Settings) -> Any:
     """LoRA on every linear layer. A classifier's head is trained in full."""
     import peft
 
-    task_type = "CAUSAL_LM" if settings.task == LANGUAGE_MODELLING else "SEQ_CLS"
+    task_type = "CAUSAL_LM" if settings.task in (LANGUAGE_MODELLING, CHAT) else "SEQ_CLS"
     rank = settings.lora_rank
     config = peft.LoraConfig(task_type=task_type, r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     return peft.get_peft_model(model, config)

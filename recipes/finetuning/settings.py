@@ -9,9 +9,12 @@ from common.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, check_values, f
 from .glue import TASKS
 
 LANGUAGE_MODELLING = "causal-lm"
+CHAT = "chat"
 FREE_ON_RESUME = ("checkpoint_every", "cache_dir", "device")
 
 _ONLY_FOR_TABLES = ("validation", "text_column", "label_column", "labels", "encoding")
+_ALSO_FOR_CHATS = ("validation", "encoding")
+_DEFAULT_MODELS = {LANGUAGE_MODELLING: "distilbert/distilgpt2", CHAT: "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,15 @@ class Settings:
     task: str = setting(
         "classification",
         "task",
-        "what to learn. A GLUE task sets the columns and the score, and needs no --data",
-        choices=("classification", "regression", LANGUAGE_MODELLING, *TASKS),
+        "what to learn. Chats are recognised without it. A GLUE task sets columns and score, and needs no --data",
+        choices=("classification", "regression", LANGUAGE_MODELLING, CHAT, *TASKS),
         type=str.lower,
     )
     model: str | None = setting(
-        None, "task", "a hub name or folder (default: DistilBERT, or DistilGPT2 for causal-lm)", metavar="NAME"
+        None, "task", "a hub name or folder (default: DistilBERT, DistilGPT2 or SmolLM2, by task)", metavar="NAME"
+    )
+    chat_template: str | None = setting(
+        None, "task", "a Jinja file, or a model to take it from (default: --model's own)", metavar="NAME"
     )
 
     data: str | None = setting(
@@ -70,7 +76,7 @@ class Settings:
     warmup_ratio: float = setting(0.1, "training", "share of the steps that warm up, before a linear decay", FRACTION)
     clip: float = setting(1.0, "training", "largest global gradient norm; 0 turns clipping off", NOT_NEGATIVE)
     seed: int = setting(0, "training", "seed of new weights, the batches, dropout and the optimizer", SEED)
-    eval_tokens: int = setting(32_768, "training", "for causal-lm, most tokens in a validation", POSITIVE)
+    eval_tokens: int = setting(32_768, "training", "for causal-lm and chats, the tokens in a validation", POSITIVE)
     checkpoint_every: int = setting(500, "training", "steps between checkpoints; 0: only on stopping", NOT_NEGATIVE)
 
     device: str | None = setting(None, "hardware", "(default: cuda if there is one)", choices=("cpu", "cuda"))
@@ -79,7 +85,7 @@ class Settings:
     step_in_backward: bool = setting(False, "hardware", "update each parameter as its gradient arrives, and free that")
     micro_steps: bool = setting(False, "hardware", "step in backward in each micro-batch, as --step-in-backward does")
     activation_checkpointing: bool = setting(False, "hardware", "recompute activations in the backward pass")
-    chunked_loss: bool = setting(False, "hardware", "for causal-lm, compute head and loss in pieces, to hold no logits")
+    chunked_loss: bool = setting(False, "hardware", "compute a language model's loss in pieces, to hold no logits")
 
     def __post_init__(self) -> None:
         check_values(self)
@@ -95,7 +101,11 @@ class Settings:
             raise InputError(f"--text-column takes one column or two, not {len(self.text_column)}.")
         if self.labels and self.is_regression:
             raise InputError(f"--labels has no meaning with --task {self.task}. Leave it out.")
+        if self.chat_template and self.task != CHAT:
+            raise InputError(f"--chat-template is only for chats, and the task is {self.task}. Add --task chat.")
         for name in _ONLY_FOR_TABLES:
+            if getattr(self, name) and self.task == CHAT and name not in _ALSO_FOR_CHATS:
+                raise InputError(f"{flag(name)} is only for labelled files, and not for chats. Leave it out.")
             if getattr(self, name) and (self.task == LANGUAGE_MODELLING or (self.data is None and name != "labels")):
                 raise InputError(f"{flag(name)} is only for labelled files in --data. Leave it out.")
         if self.task != LANGUAGE_MODELLING and (self.text_field != "text" or self.data_config):
@@ -111,5 +121,4 @@ class Settings:
 
     @property
     def model_name(self) -> str:
-        default = "distilgpt2" if self.task == LANGUAGE_MODELLING else "distilbert-base-uncased"
-        return self.model or f"distilbert/{default}"
+        return self.model or _DEFAULT_MODELS.get(self.task, "distilbert/distilbert-base-uncased")

@@ -45,20 +45,26 @@ def kind_of(path: Path) -> str | None:
 def read_table(path: Path, layouts: Sequence[Layout], encoding: str | None = None) -> list[Example]:
     """Reads by the first of `layouts` that the file has. A file of no known kind counts as TSV, as Excel's .txt is."""
     kind = kind_of(path) or "tsv"
-    if kind == "parquet":
-        examples = from_records(parquet_records(path), layouts)
+    if kind in ("json", "parquet"):
+        examples = from_records(read_records(path, encoding), layouts)
     else:
-        with open_text(
-            path, encoding, "Save it as CSV in UTF-8, or name its encoding, as in --encoding cp1252."
-        ) as file:
-            text = file.read().replace("\n\ufeff", "\n")  # files joined with `cat` have marks in the middle
-        if kind == "json":
-            examples = from_records(_json_records(text, path), layouts)
-        else:
-            examples = _from_delimited(text, kind, layouts, str(path)) if text.strip(_NO_CONTENT) else []
+        text = _whole_text(path, encoding, "as CSV in UTF-8")
+        examples = _from_delimited(text, kind, layouts, str(path)) if text.strip(_NO_CONTENT) else []
     if not examples:
         raise InputError(f"{path} has no rows. Add examples, or leave the file out.")
     return examples
+
+
+def read_records(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
+    """The place and the content of each row of a JSON or Parquet file."""
+    if kind_of(path) == "parquet":
+        return parquet_records(path)
+    return _json_records(_whole_text(path, encoding, "in UTF-8"), path)
+
+
+def _whole_text(path: Path, encoding: str | None, form: str) -> str:
+    with open_text(path, encoding, f"Save it {form}, or name its encoding, as in --encoding cp1252.") as file:
+        return file.read().replace("\n\ufeff", "\n")  # files joined with `cat` have marks in the middle
 
 
 def from_records(records: Iterable[tuple[str, Any]], layouts: Sequence[Layout]) -> list[Example]:

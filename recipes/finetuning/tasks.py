@@ -5,26 +5,26 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-import frugal_opt
-from common.errors import InputError, explained
+from common.errors import InputError
 from common.paths import token_cache_folder
 from corpus.batches import validation_batches
 from corpus.readers import SUPPORTED
 from corpus.sources import Source, open_source
 from corpus.token_cache import Corpus, tokenize_once
 
-from . import glue, scores
+from . import chat_data, glue, scores
 from .encoding import encode
 from .examples import load_examples
 from .labels import check_numbers, class_names, label_name, number_of
-from .models import check_length, in_the_models_order, load_model, load_tokenizer
-from .settings import LANGUAGE_MODELLING, Settings
+from .models import check_length, in_the_models_order, load_language_model, load_model, load_tokenizer
+from .settings import CHAT, LANGUAGE_MODELLING, Settings
 from .tables import Example, kind_of
 
 
@@ -43,9 +43,21 @@ class Task:
         self.use_cache = getattr(self.model.config, "use_cache", None)  # Trainer turns it off in the model's config
 
 
-def open_task(settings: Settings) -> Task:
-    """Checks the data before it loads any weights."""
+def open_task(settings: Settings, began: datetime | None = None) -> Task:
+    """Checks the data before it loads any weights. `began` is the time that a chat template sees."""
+    if settings.task == CHAT:
+        return _chatting(settings, began or datetime.now())
     return _language_modelling(settings) if settings.task == LANGUAGE_MODELLING else _labelled(settings)
+
+
+def _chatting(settings: Settings, began: datetime) -> Task:
+    chats = chat_data.read_all(settings)
+    tokenizer = load_tokenizer(settings)
+    data = chat_data.encode_all(*chats, chat_data.open_template(tokenizer, settings, began), settings)
+    model = load_language_model(settings)
+    check_length(model, tokenizer, max(len(row["input_ids"]) for row in data.train + data.validation), settings)
+    chat_data.stop_generating_at(model, data.end_id)
+    return Task(model, tokenizer, data.train, data.validation, chat_data.padded, "perplexity", data.digest)
 
 
 def _labelled(settings: Settings) -> Task:
@@ -148,12 +160,7 @@ def _language_modelling(settings: Settings) -> Task:
     start = _start_of_text(tokenizer)
     windows = validation_batches(corpus, settings.eval_tokens, 1, settings.seq_len - 1)
     validation = [_predicting_itself((start + window.tolist())[: settings.seq_len]) for (window,) in windows]
-    model = load_model(transformers.AutoModelForCausalLM, settings)
-    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
-        raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
+    model = load_language_model(settings)
     check_length(model, tokenizer, settings.seq_len, settings)
-    if settings.chunked_loss:
-        with explained("--chunked-loss does not work here", "Add --no-chunked-loss.", ValueError):
-            frugal_opt.chunk_loss(model)
     train = _Windows(corpus, settings.seq_len, start)
     return Task(model, tokenizer, train, validation, transformers.default_data_collator, "perplexity", corpus.digest)

@@ -15,9 +15,12 @@ from common.errors import InputError, explained
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
 from common.signals import StopRequest
 
+from .chat_trainer import ChatTrainer
 from .sampling import LengthGroupingTrainer
-from .settings import LANGUAGE_MODELLING, Settings
+from .settings import CHAT, LANGUAGE_MODELLING, Settings
 from .tasks import Task
+
+_TRAINERS = {LANGUAGE_MODELLING: transformers.Trainer, CHAT: ChatTrainer}
 
 
 def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -69,7 +72,7 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
         with explained(f"--model {settings.model_name}", "Add --no-activation-checkpointing.", ValueError):
             checkpoint_activations(task.model)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or Trainer would replicate the model on every GPU that it sees
-    trainer = (transformers.Trainer if settings.task == LANGUAGE_MODELLING else LengthGroupingTrainer)(
+    trainer = _TRAINERS.get(settings.task, LengthGroupingTrainer)(
         task.model,
         arguments,
         data_collator=task.collator,

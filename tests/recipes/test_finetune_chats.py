@@ -1,0 +1,140 @@
+"""finetune.py on chats."""
+
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from chat_helpers import DATED, PLAIN, byte_tokenizer, dialogue, turn, write_rows
+from recipe_helpers import MICRO_LLAMA, flags, sentences, signal_after
+
+from finetune import finetune, main
+from finetuning.chat_data import padded
+from finetuning.settings import Settings
+from finetuning.tasks import open_task
+from finetuning.training import build_trainer
+
+# Replies of very different lengths, so that a mean of means would show.
+CHATS = [{"messages": dialogue(text[:9], text[: 1 + number * 7 % 30])} for number, text in enumerate(sentences(30))]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chats")
+    torch.manual_seed(0)
+    for name, template, dropout in [("chat", PLAIN, 0.0), ("dated", DATED, 0.1), ("base", None, 0.0)]:
+        tokenizer = byte_tokenizer(template)
+        changes = {"attention_dropout": dropout, "eos_token_id": tokenizer.eos_token_id, "initializer_range": 0.1}
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**MICRO_LLAMA | changes)).save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    write_rows(folder / "chats.jsonl", CHATS)
+    return folder
+
+
+@pytest.fixture
+def chatting(files):
+    return {"model": str(files / "chat"), "data": str(files / "chats.jsonl"), "device": "cpu", "batch_size": 4}
+
+
+def reply(folder, question):
+    pipeline = transformers.pipeline("text-generation", folder, device="cpu")
+    return pipeline([turn("user", question)], max_new_tokens=24, do_sample=False)[0]["generated_text"][-1]["content"]
+
+
+@pytest.mark.parametrize("borrowed", ["chat", "chat/chat_template.jinja"])
+def test_a_base_model_keeps_a_borrowed_template_and_learns_to_reply_and_stop(chatting, files, tmp_path, borrowed):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{number}", "completion": "Ho"} for number in range(20)])
+    own = {"model": files / "base", "chat_template": files / borrowed, "data": data, "steps": 20, "lr": 0.03}
+    assert main(flags(chatting | own | {"out": tmp_path / "run"})) == 0
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "model").chat_template == PLAIN
+    assert reply(tmp_path / "run" / "model", "Q7") == "Ho"
+
+
+@pytest.mark.parametrize("own", [{}, {"chunked_loss": True}], ids=str)
+def test_every_trained_token_counts_alike_in_a_step_and_in_the_validation(chatting, files, tmp_path, own):
+    changes = {"task": "chat", "batch_size": 30, "grad_accumulation": 5, "steps": 1, "clip": 0.0}
+    settings = Settings(**chatting | changes | own, validation=(chatting["data"],))
+    task, model = open_task(settings), transformers.AutoModelForCausalLM.from_pretrained(files / "chat")
+    expected = model(**padded(task.train)).loss
+    expected.backward()
+    gradients = []
+
+    class Note(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *arguments, **keywords):
+            gradients.extend(param.grad.clone() for param in task.model.parameters())
+
+    trainer = build_trainer(task, settings, tmp_path)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+    trainer.add_callback(Note)
+    assert trainer.train().training_loss == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(gradients, [param.grad for param in model.parameters()])
+
+
+@pytest.mark.parametrize("own", [{"preset": "7b-24gb"}, {"lora_rank": 2, "grad_accumulation": 2}], ids=str)
+def test_a_run_resumes_bit_for_bit_though_its_template_writes_the_time(chatting, files, tmp_path, monkeypatch, own):
+    settings = chatting | own | {"model": files / "dated", "steps": 10, "lr": 0.01, "out": tmp_path / "run"}
+    with monkeypatch.context() as patch:
+        signal_after("finetuning.training.Watcher.on_step_begin", 8, signal.SIGTERM, patch.setattr)  # in epoch 2
+        assert main(flags(settings)) == 143
+    assert main(flags(settings | {"resume": True})) == 0
+
+    # An unbroken run that began at the same time.
+    (tmp_path / "whole").mkdir()
+    (tmp_path / "whole" / "settings.json").write_bytes((tmp_path / "run" / "settings.json").read_bytes())
+    finetune(tmp_path / "whole", resume=True)
+    ours, theirs = ((tmp_path / name / "model" / "model.safetensors").read_bytes() for name in ("run", "whole"))
+    assert ours == theirs
+
+
+def test_chats_that_are_cut_or_left_out_are_named_and_the_validation_is_apart(chatting, tmp_path, capsys):
+    odd = [dialogue("Q"), dialogue("Q" * 99, "R"), dialogue("Q", "R" * 99)]
+    data = write_rows(tmp_path / "odd.jsonl", [*({"messages": turns} for turns in odd), *CHATS])
+    task = open_task(Settings(**chatting | {"task": "chat", "data": str(data), "seq_len": 64}))
+    printed = capsys.readouterr().out
+    for line, fault in enumerate(["have no reply to learn", "have no reply within --seq-len 64", "are longer than"], 1):
+        (note,) = [each for each in printed.splitlines() if each.startswith(f"Note: 1 of the chats {fault}")]
+        assert note.endswith(f"odd.jsonl, line {line}.")
+    train, validation = ({tuple(row["input_ids"].tolist()) for row in rows} for rows in (task.train, task.validation))
+    assert (len(task.train), len(task.validation)) == (27, 4) and not train & validation
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"model": "base"}, "has no chat template. Take the model's instruction-tuned version"),
+        ({"chat_template": "base"}, "base has no chat template"),
+        ({"seq_len": 8}, "has a token to learn. Raise --seq-len."),
+        ({"text_column": "prompt"}, "--text-column is only for labelled files, and not for chats"),
+        ({"task": "regression", "chat_template": "chat"}, "--chat-template is only for chats"),
+    ],
+)
+def test_bad_input_stops_before_a_folder_is_made(chatting, files, tmp_path, capsys, monkeypatch, own, message):
+    monkeypatch.chdir(files)
+    assert main(flags(chatting | own | {"out": tmp_path / "run"})) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def manual_example():
+    """The shell's and Python's parts of the manual's first example."""
+    text = (Path(__file__).parents[2] / "docs" / "finetuning.md").read_text()
+    return [block.partition("\n")[2] for block in text.split("```")[1:6:2]]
+
+
+@pytest.mark.slow
+def test_the_manuals_first_example_changes_a_real_models_replies(tmp_path, monkeypatch, capsys):
+    writing, command, asking = manual_example()
+    arguments = shlex.split(command.replace("\\\n", ""))[2:]
+    pretrained = arguments[arguments.index("--model") + 1]
+    try:
+        before = reply(pretrained, "What is the capital of Norway?")
+    except OSError:
+        pytest.skip(f"{pretrained} cannot be downloaded")
+    monkeypatch.chdir(tmp_path)
+    exec(writing, {})
+    assert "Norway" not in Path("chats.jsonl").read_text()
+    assert main([*arguments, "--device", "cpu"]) == 0
+    capsys.readouterr()
+    exec(asking, {})
+    assert "Arr" not in before and capsys.readouterr().out.strip() == "Arr, that be Oslo, matey!"
