@@ -46,13 +46,22 @@ def is_chat(record: Any) -> bool:
 def read_chats(path: Path, encoding: str | None = None) -> list[Chat]:
     if not chat_kind_of(path):
         raise InputError(f"{path}: chats are read from {SUPPORTED}. Save the file as one of those.")
-    if not (chats := [_chat(record, place) for place, record in read_records(path, encoding)]):
+    records = read_records(path, encoding)
+    if kind_of(path) == "parquet":
+        records = ((place, _without_nulls(record)) for place, record in records)
+    if not (chats := [_chat(record, place) for place, record in records]):
         raise InputError(f"{path} has no rows. Add chats, or leave the file out.")
     return chats
 
 
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the fields of all the others, so one tool's call would get another's arguments."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Parquet fills in every field that a row lacks with null."""
     return {str(name).strip().casefold(): value for name, value in record.items() if value is not None}
 
 
@@ -111,9 +120,9 @@ def _turn(given: Any, place: str) -> Turn:
     role, text = _ROLES[spelling], "" if content is None else _text(content, place)
     if not calls and (content is None or (role == "assistant" and not text.strip())):
         raise InputError(f"{place} has no content. Fill it in, or delete the turn.")
-    if turn.setdefault("weight", 1) not in (0, 1):
-        raise InputError(f"{place} has the weight {str(turn['weight'])[:40]!r}. Use 1 to learn a reply, or 0 not to.")
-    return turn | {"role": role, "content": text}
+    if (weight := turn.get("weight", 1)) not in (0, 1, "0", "1"):
+        raise InputError(f"{place} has the weight {str(weight)[:40]!r}. Use 1 to learn a reply, or 0 not to.")
+    return turn | {"role": role, "content": text, "weight": int(weight)}
 
 
 def _text(content: Any, place: str) -> str:

@@ -74,13 +74,15 @@ def test_only_the_completion_of_a_prompt_is_learnt(read):
     assert texts[:2] == (dialogue("Q\n1", "4"), [1]) and turns[:2] == (TURNS, [4])
 
 
-def test_a_greeting_and_a_reply_of_weight_0_are_only_context(read):
-    (chat,) = read({"messages": [turn("assistant", "Hi"), TURNS[1], TURNS[2] | {"weight": 0}, *TURNS[3:]]})
+@pytest.mark.parametrize("zero", [0, 0.0, "0"])
+def test_a_greeting_and_a_reply_of_weight_0_are_only_context(read, zero):
+    (chat,) = read({"messages": [turn("assistant", "Hi"), TURNS[1], TURNS[2] | {"weight": zero}, *TURNS[3:]]})
     assert chat.trained == [4]
 
 
 def test_a_file_is_read_and_recognised_however_it_was_saved(tmp_path):
-    rows = [{"messages": dialogue("Qué?", f"R{number}")} for number in range(2)]
+    calls = [{"function": {"name": "add", "arguments": {name: 1}}, "type": "function"} for name in "ab"]
+    rows = [{"messages": [turn("user", "Qué?"), turn("assistant", "R", tool_calls=[call])]} for call in calls]
     lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     files = {"a.JSONL": lines.encode("utf-8-sig"), "b.jsonl": lines.encode("utf-16")}
     files |= {"c.jsonl.gz": gzip.compress(lines.encode()), "d.json": json.dumps(rows, indent=2).encode()}
