@@ -27,7 +27,12 @@ _patched: set[str] = set()
 
 def patch_loaders() -> None:
     """Once, and only in a program that has imported them."""
-    arounds = {"dcp_plan": _plan, "dcp_unflatten": _unflatten, "dcp_full": _take_full, "dcp_broadcast": _take_broadcast}
+    arounds: dict[str, Callable[..., Any]] = {
+        "dcp_plan": _plan,
+        "dcp_unflatten": _unflatten,
+        "dcp_full": _take_full,
+        "dcp_broadcast": _take_broadcast,
+    }
     for name, around in arounds.items():
         if name not in _patched and patches.exists(name):
             _patched.add(name)
