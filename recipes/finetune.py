@@ -41,7 +41,7 @@ from common.run_folder import RunFolder, Summary, installed_versions
 from common.signals import deferred_stop
 from finetuning.chat_data import with_detected_task
 from finetuning.checkpoints import Publisher, newest_checkpoint
-from finetuning.models import with_adapters
+from finetuning.models import freeze, with_adapters
 from finetuning.settings import CHAT, FREE_ON_RESUME, LANGUAGE_MODELLING, Settings
 from finetuning.tasks import Task, open_task
 from finetuning.training import NoStepsLeft, Watcher, build_trainer, check_optimizer, optimizer_options
@@ -90,6 +90,7 @@ def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:
             raise InputError("Cannot resume: the data or the tokenizer has changed since the run began. Restore it.")
         if settings.lora_rank:
             task.model = with_adapters(task.model, settings)
+        freeze(task.model, settings.freeze)
 
         if not stored:  # bad input leaves no folder behind
             held.enter_context(run.locked())

@@ -1,5 +1,6 @@
 """Loads the pretrained model, and adds adapters to it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,19 @@ def check_length(model: Any, tokenizer: Any, longest: int, settings: Settings) -
     limit = min(getattr(model.config, "max_position_embeddings", None) or longest, tokenizer.model_max_length)
     if longest > limit:
         raise InputError(f"--model {settings.model_name} takes at most {limit} tokens. Lower --seq-len to that.")
+
+
+def freeze(model: Any, parts: Sequence[str]) -> None:
+    """A part is whole words of a parameter's name, so layer.1 does not reach layer.10."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    for part in parts:
+        if not (found := [param for name, param in named if f".{part.strip('.')}." in f".{name}."]):
+            examples = ", ".join(name for name, _ in named[:: max(1, len(named) // 4)])
+            raise InputError(f"--freeze {part} is in no parameter's name. The names are like these: {examples}.")
+        for param in found:
+            param.requires_grad_(False)
+    if not any(param.requires_grad for _, param in named):
+        raise InputError("--freeze leaves nothing to train. Name fewer parts.")
 
 
 def with_adapters(model: Any, settings: Settings) -> Any:

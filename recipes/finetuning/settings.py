@@ -67,6 +67,9 @@ class Settings:
     lr: float = setting(5e-5, "optimizer", "peak learning rate", POSITIVE)
     weight_decay: float = setting(0.0, "optimizer", "decoupled weight decay, except on biases and norms", NOT_NEGATIVE)
     lora_rank: int = setting(0, "optimizer", "train LoRA adapters of this rank; 0: every weight", NOT_NEGATIVE)
+    freeze: tuple[str, ...] = setting(
+        (), "optimizer", "parts of the names of parameters not to train: embeddings layer.0", nargs="+", metavar="NAME"
+    )
 
     epochs: float = setting(1.0, "training", "passes over the data", POSITIVE)
     steps: int = setting(0, "training", "optimizer steps, in place of --epochs", NOT_NEGATIVE)

@@ -32,11 +32,12 @@ def mean_loss(model: Any, windows: torch.Tensor, settings: Settings) -> torch.Te
 
 
 def lr_factor(step: int, settings: Settings) -> float:
-    """The share of the peak rate at `step`, counted from 1: a linear warm-up, then a cosine decay."""
-    warmup = round(settings.warmup_ratio * settings.steps)
+    """The share of the peak rate at `step`, counted from 1: a linear warm-up, then a cosine decay, in each cycle."""
+    length = min(settings.lr_cycle or settings.steps, settings.steps)
+    step, warmup = (step - 1) % length + 1, round(settings.warmup_ratio * length)
     if step <= warmup:
         return step / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (settings.steps - warmup))) / 2
+    cosine = (1 + math.cos(math.pi * (step - warmup) / (length - warmup))) / 2
     return settings.final_lr_ratio + (1 - settings.final_lr_ratio) * cosine
 
 

@@ -57,6 +57,7 @@ class Settings:
     grad_accumulation: int = setting(1, "training", "micro-batches that each rank splits its share into", POSITIVE)
     warmup_ratio: float = setting(0.1, "training", "share of the steps that warm up", FRACTION)
     final_lr_ratio: float = setting(0.1, "training", "share of --lr at which the cosine decay ends", FRACTION)
+    lr_cycle: int = setting(0, "training", "steps after which warm-up and decay begin again; 0: never", NOT_NEGATIVE)
     clip: float = setting(1.0, "training", "largest global gradient norm; 0 turns clipping off", NOT_NEGATIVE)
     seed: int = setting(0, "training", "seed of the weights, the batches and the optimizer", SEED)
     eval_every: int = setting(100, "training", "steps between validations; 0: first and last only", NOT_NEGATIVE)

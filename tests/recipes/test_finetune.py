@@ -85,7 +85,7 @@ def test_a_classifier_learns_and_its_saved_model_gives_the_score(classifying, tm
         *({"optimizer": name} for name in ("AdamSNSM", "GaLore:scale=1", "BAdam:update_gap=2,freeze_inactive=true")),
         {"optimizer": "AdamW", "lora_rank": 4, "activation_checkpointing": True},
         {"mixed_precision": "bfloat16"},
-        *({"preset": name} for name in presets("finetune")),
+        *({"preset": name} for name in presets("finetune") if "cola" not in name),
     ],
     ids=str,
 )
@@ -114,6 +114,27 @@ def test_the_7b_preset_needs_a_model_and_its_switches_turn_off(modelling, tmp_pa
     assert "Name the pretrained model with --model" in capsys.readouterr().err
     own = {"preset": "7b-24gb", "steps": 1, "grad_accumulation": 2, "no_step_in_backward": True, "out": tmp_path}
     assert main(flags(modelling | own)) == 0
+
+
+@pytest.mark.parametrize("preset", ["paper-cola-frugal", "paper-cola-frugal-0"])
+def test_the_cola_presets_move_only_query_and_value_of_robertas_matrices(classifying, files, tmp_path, preset):
+    pretrained = transformers.RobertaForMaskedLM(transformers.RobertaConfig(**MICRO_LLAMA))
+    pretrained.save_pretrained(tmp_path / "roberta")
+    transformers.AutoTokenizer.from_pretrained(files / "llama").save_pretrained(tmp_path / "roberta")
+    own = {"preset": preset, "task": "classification", "model": tmp_path / "roberta", "steps": 3}
+    finetune(tmp_path / "run", **classifying | own)
+    before = pretrained.roberta.state_dict()
+    after = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model").roberta.state_dict()
+    moved = {name.split(".")[-2] for name, old in before.items() if old.dim() == 2 and not old.equal(after[name])}
+    assert moved == {"query", "value"}
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"), [(("layer.2",), "is in no parameter's name"), (("weight", "bias"), "leaves nothing to train")]
+)
+def test_freezing_nothing_or_everything_is_refused(classifying, tmp_path, capsys, parts, message):
+    assert main(flags(classifying | {"freeze": parts, "out": tmp_path / "run"})) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_the_7b_preset_classifies_too(classifying, tmp_path):
