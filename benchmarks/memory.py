@@ -2,6 +2,7 @@
 
 python benchmarks/memory.py
 python benchmarks/memory.py --models 194m --settings AdamW-mixed LeanAdamW-backward
+python benchmarks/memory.py --models 68m-128k 346m-128k
 python benchmarks/memory.py --device cuda --json memory-gpu.json
 """
 
@@ -23,9 +24,9 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its compiled kernels come first
 
 from benchmarks.common import machine, pages  # noqa: E402
-from benchmarks.peak_memory import tables  # noqa: E402
+from benchmarks.peak_memory import examples, tables  # noqa: E402
 from benchmarks.peak_memory.estimates import estimate  # noqa: E402
-from benchmarks.peak_memory.settings import DEFAULT_MODELS, MODELS, SETTINGS  # noqa: E402
+from benchmarks.peak_memory.settings import DEFAULT_MODELS, MODELS, SETTINGS, settings_for  # noqa: E402
 
 PAGE = ROOT / "docs" / "memory.md"
 RESULTS = ROOT / "benchmarks" / "results" / "memory.json"
@@ -38,7 +39,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--models", nargs="+", default=DEFAULT_MODELS, choices=MODELS, help="default: the first two")
-    add("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS, metavar="NAME", help=", ".join(SETTINGS))
+    add("--settings", nargs="+", choices=SETTINGS, metavar="NAME", help=", ".join(SETTINGS))
     add("--device", default="cpu", choices=["cpu", "cuda"], help="on a GPU, the peak is that of torch's allocator")
     add("--json", type=Path, metavar="FILE", help="also write the results there, as they come")
     add("--update-docs", action="store_true", help="measure nothing, and fill docs/memory.md from the kept results")
@@ -73,10 +74,15 @@ def measure(name: str, fields: dict[str, int], device: str) -> dict[str, Any]:
     }
 
 
+def filled_page() -> str:
+    parts = tables.by_name(json.loads(RESULTS.read_bytes())) | examples.by_name()
+    return pages.filled_page(PAGE, parts.__getitem__)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     if args.update_docs:
-        PAGE.write_text(pages.filled_page(PAGE, lambda _: tables.render(json.loads(RESULTS.read_bytes()))), "utf-8")
+        PAGE.write_text(filled_page(), "utf-8")
         return 0
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     results["machine"]["versions"]["transformers"] = metadata.version("transformers")
     for model in args.models:
-        for name in args.settings:
+        for name in args.settings or settings_for(model):
             package = "bitsandbytes" if SETTINGS[name].state_dtype == "8bit" else SETTINGS[name].package
             if importlib.util.find_spec(package) is None:
                 print(f"{model}: {name} is left out, since {package} is not installed", file=sys.stderr)
@@ -100,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             rows.append({"model": model, "setting": name, **measure(name, MODELS[model], args.device)})
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    print(tables.render(results))
+    print(*tables.by_name(results).values(), sep="\n\n")
     return int(any("error" in row for row in rows))
 
 

@@ -1,7 +1,9 @@
 """The `frugal-opt` command."""
 
 import argparse
+import contextlib
 import json
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -9,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import frugal_opt
-from frugal_opt.interop.model_shapes import PRESETS
-from frugal_opt.reports.estimate import budget
-from frugal_opt.reports.estimate.costs import optimizer_names
+from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
+from frugal_opt.reports.estimate import findings, headroom
 from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
 from frugal_opt.reports.estimate.workload import DTYPES, Workload
-from frugal_opt.reports.render import page, terminal
-from frugal_opt.reports.render.advice import advice
-from frugal_opt.reports.render.text import table
-from frugal_opt.reports.report import Report
+from frugal_opt.reports.render import page
+from frugal_opt.reports.render.estimate_text import estimate_text
+from frugal_opt.reports.render.text import format_bytes
+from frugal_opt.reports.report import Budget, Report
 
 _LARGEST_COUNT = 1_000_000_000
 
@@ -38,27 +39,44 @@ def parse_size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a size above zero with a unit, such as 24GB, 24GiB or 500MB.")
 
 
+def _size_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0+(\.0*)? *([kmgt]i?)?b?", text.strip().lower()) else parse_size(text)
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero, such as 1e-5.")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="frugal-opt", description="Tools for frugal_opt's optimizers.")
     parser.add_argument("--version", action="version", version=f"frugal-opt {frugal_opt.__version__}")
     memory = parser.add_subparsers(dest="command", required=True).add_parser(
         "memory",
         help="estimate what fits, without allocating the model",
-        description="Estimates training memory for AdamW and each of frugal_opt's optimizers at its defaults.",
-        epilog="example: frugal-opt memory llama-7b --budget 24GB",
+        description="Estimates training memory for frugal_opt's optimizers, AdamW, 8-bit AdamW and LoRA.",
+        epilog="example: frugal-opt memory llama-3-8b --seq-len 2048 --budget 24GB",
     )
-    add = memory.add_argument
-    add("model", metavar="MODEL", help=f"a preset ({', '.join(PRESETS)}), a config file, a model folder or a hub name")
+    add, names = memory.add_argument, ", ".join([*PUBLISHED, *PRESETS])
+    add("model", metavar="MODEL", help=f"a config file, a model folder, a hub name, or one of {names}")
+    add("--budget", type=parse_size, metavar="SIZE", help="say what fits in this, such as 24GB or 24GiB")
+    add("--headroom", type=_size_or_zero, metavar="SIZE", help="of the budget, to keep free (default: 1GB and 5%%)")
+    add("--lr", type=_rate, default=1e-5, help="AdamW's rate, for the lines to paste (default: %(default)s)")
+    add("--batch-size", type=_count, metavar="N", help="sequences in one pass on each device (default: %(default)s)")
+    add("--grad-accumulation", type=_count, metavar="N", help="passes in one step (default: %(default)s)")
+    add("--seq-len", type=_count, metavar="N", help="tokens in a sequence (default: %(default)s)")
     add("--dtype", choices=DTYPES, help="of the weights; mixed is float32 under autocast (default: %(default)s)")
     add("--state-dtype", choices=("float32", "bfloat16", "8bit"), help="of moments and bases (default: the weights')")
-    add("--step-in-backward", action="store_true", help="as with frugal_opt.step_in_backward")
+    add("--step-in-backward", action="store_true", help="as with frugal_opt.step_in_backward, and its micro_batches")
     add("--activation-checkpointing", action="store_true", help="recompute each layer in the backward pass")
-    add("--batch-size", type=_count, metavar="N", help="sequences on each device (default: %(default)s)")
-    add("--seq-len", type=_count, metavar="N", help="tokens in a sequence (default: %(default)s)")
+    add("--chunked-loss", action="store_true", help="as with frugal_opt.chunk_loss, so the whole logits never exist")
     add("--shards", type=_count, metavar="N", help="FSDP2 shards; figures are for one device (default: %(default)s)")
     add("--device", choices=("cuda", "cpu"), help="of the training, which sets scratch space (default: %(default)s)")
-    add("--budget", type=parse_size, metavar="SIZE", help="say what fits in this, such as 24GB or 24GiB")
-    add("--json", action="store_true", help="print only a JSON list, with one object for each optimizer")
+    add("--backend", choices=("auto", "torch"), help="torch is for where the kernels cannot run (default: %(default)s)")
+    add("--all", action="store_true", help="also print every class, what each saving gives, and the assumptions")
+    add("--json", action="store_true", help="print only a JSON list, with one object for AdamW and for each class")
     add("--html", metavar="FILE", help="also write a page with charts")
     memory.set_defaults(**Workload()._asdict())
     return parser
@@ -78,6 +96,9 @@ def _memory(options: argparse.Namespace) -> None:
     workload = Workload(**{name: getattr(options, name) for name in Workload._fields})
     if workload.state_dtype == "8bit" and workload.shards > 1:
         raise ValueError("8-bit state cannot be sharded. Use --state-dtype bfloat16 with --shards.")
+    if workload.state_dtype == "8bit" and workload.takes_micro_steps:
+        raise ValueError("8-bit state cannot step in backward over several passes. Use --state-dtype bfloat16.")
+    budget = _budget(options)
     if options.html is not None:
         page.check_destination(options.html)
         model = Path(options.model).expanduser()
@@ -85,47 +106,31 @@ def _memory(options: argparse.Namespace) -> None:
             raise ValueError(f"--html {options.html} would overwrite the model's config. Name another file.")
 
     estimator = Estimator(load_skeleton(options.model))
-    reports = [estimator.estimate(name, workload) for name in optimizer_names()]
-    reports[1:] = sorted(reports[1:], key=lambda report: (-report.largest.state, report.name))
-    caveats = _caveats(workload)
-    found, verdict = [], None
-    if options.budget and (options.html is not None or not options.json):
-        found = budget.options(estimator, workload)
-        verdict = budget.verdict(estimator, found, options.budget)
-
+    if workload.chunked_loss and not estimator.skeleton.can_chunk_loss:
+        raise ValueError(f"--chunked-loss cannot compute the loss of {estimator.skeleton.model_class}. Leave it out.")
     if options.json:
-        print(json.dumps([_row(report, options.budget) for report in reports], indent=2))
-    else:
-        print(f"{options.model}: {terminal.heading(reports[0])}. {workload.summary()}\n")
-        print(table(*terminal.comparison(reports, options.budget)), end="\n\n")
-        print(terminal.LARGEST_NOTE, *caveats, *reports[0].notes, f"AdamW: {advice(reports[0])}", sep="\n")
-        if verdict:
-            peaks = terminal.peaks_table(budget.peaks_by_setting(found, verdict.budget), budget.LADDER, verdict.budget)
-            print(f"\n{peaks}\n\n{verdict.sentence}\n{verdict.code}".rstrip())
+        print(json.dumps([_row(report, budget) for report in findings.every_class(estimator, workload)], indent=2))
+        if options.html is None:
+            return
+    found = findings.find(estimator, workload, budget, options.lr)
+    if not options.json:
+        print(estimate_text(options.model, found, everything=options.all))
     if options.html is not None:
-        subtitle = " ".join([workload.summary(), *caveats])
-        page.write_page(options.html, reports, f"Training memory of {options.model}", subtitle, verdict)
+        page.write_estimate(options.html, found, f"Training memory of {options.model}")
         print(f"Wrote {options.html}", file=sys.stderr)
 
 
-def _caveats(workload: Workload) -> list[str]:
-    caveats = {
-        "At their defaults, PartitionedOptimizer is AdamW and GaLoreAdamW compresses nothing.": True,
-        "AdamW's scratch space is that of torch's default on a GPU. With fused=True it has none.": (
-            workload.device == "cuda"
-        ),
-        "torch's AdamW cannot step in backward or change its state's dtype, so its figures are without that.": (
-            workload.step_in_backward or workload.state_dtype is not None
-        ),
-        "Scratch space includes the weights and gradients that FSDP2 gathers.": workload.shards > 1,
-        "Leave room for the CUDA context and for fragmentation, which are not counted.": workload.device == "cuda",
-    }
-    return [caveat for caveat, applies in caveats.items() if applies]
+def _budget(options: argparse.Namespace) -> Budget | None:
+    if options.headroom is None:
+        return options.budget and Budget(options.budget, headroom.for_budget(options.budget, options.device))
+    if options.headroom >= (options.budget or 0):
+        raise ValueError(f"--headroom {format_bytes(options.headroom)} is a part of --budget. Give a larger budget.")
+    return Budget(options.budget, options.headroom)
 
 
-def _row(report: Report, limit: int | None) -> dict[str, Any]:
+def _row(report: Report, budget: Budget | None) -> dict[str, Any]:
     largest = report.largest
-    return {
+    row = {
         "optimizer": report.name,
         "parameters": report.parameters,
         "weight_bytes": largest.weights,
@@ -134,4 +139,7 @@ def _row(report: Report, limit: int | None) -> dict[str, Any]:
         "activation_bytes": largest.activations,
         "scratch_bytes": largest.scratch,
         "peak_bytes": report.peak_bytes,
-    } | ({"fits": report.peak_bytes <= limit} if limit else {})
+    }
+    if budget:
+        row |= {"fits": report.peak_bytes <= budget.total, "fits_with_headroom": report.peak_bytes <= budget.usable}
+    return row

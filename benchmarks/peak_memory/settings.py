@@ -10,7 +10,7 @@ from frugal_opt.interop.model_shapes import PRESETS
 from frugal_opt.reports.estimate.workload import Workload
 
 # Three steps with this gap are the first subspace, an ordinary step and a refresh.
-STEPS, UPDATE_GAP, SEQ_LEN = 3, 2, 16
+STEPS, UPDATE_GAP = 3, 2
 
 
 def llama(width: int, mlp: int, layers: int, vocabulary: int) -> dict[str, int]:
@@ -18,8 +18,16 @@ def llama(width: int, mlp: int, layers: int, vocabulary: int) -> dict[str, int]:
     return sizes | {"num_attention_heads": width // 64}
 
 
-MODELS = {"19m": llama(512, 1376, 4, 6_656), "194m": llama(768, 2048, 24, 16_000), "llama-350m": PRESETS["llama-350m"]}
+MODELS = {
+    "19m": llama(512, 1376, 4, 6_656),
+    "194m": llama(768, 2048, 24, 16_000),
+    "llama-350m": PRESETS["llama-350m"],
+    # With the chunked loss, a piece of logits sets the first one's peak, and the head's gradient the second's.
+    "68m-128k": llama(256, 896, 2, 128_256),
+    "346m-128k": llama(1280, 2560, 1, 128_256),
+}
 DEFAULT_MODELS = ["19m", "194m"]
+LARGE_VOCABULARIES = ["68m-128k", "346m-128k"]
 
 
 class Setting(NamedTuple):
@@ -30,12 +38,17 @@ class Setting(NamedTuple):
     package: str = "frugal_opt"
     default_allocator: bool = False
     whole_products: bool = False  # even on a CPU that first makes a bfloat16 product in float32
+    seq_len: int = 16
+    activation_checkpointing: bool = False
+    chunked_loss: bool = False
+    micro_batches: int = 1
 
     def workload(self, device: str) -> Workload:
-        return Workload(self.dtype, self.state_dtype, self.step_in_backward, seq_len=SEQ_LEN, device=device)
+        shared = {name: value for name, value in self._asdict().items() if name in Workload._fields}
+        return Workload(**shared, grad_accumulation=self.micro_batches, device=device)
 
 
-SETTINGS = {
+_OPTIMIZERS = {
     "AdamW-mixed": Setting("AdamW", "mixed", package="torch"),
     "AdamW": Setting("AdamW", package="torch"),
     "Adafactor": Setting("Adafactor", package="torch"),
@@ -54,6 +67,18 @@ SETTINGS = {
         "LeanAdamW", step_in_backward=True, default_allocator=True, whole_products=True
     ),
 }
+
+_FINE_TUNING = Setting("LeanAdamW", step_in_backward=True, seq_len=256, activation_checkpointing=True)
+_LOSSES = {
+    "whole-loss": _FINE_TUNING,
+    "chunked-loss": _FINE_TUNING._replace(chunked_loss=True),
+    "chunked-loss-2-passes": _FINE_TUNING._replace(chunked_loss=True, micro_batches=2),
+}
+SETTINGS = _OPTIMIZERS | _LOSSES
+
+
+def settings_for(model: str) -> list[str]:
+    return list(_LOSSES if model in LARGE_VOCABULARIES else _OPTIMIZERS)
 
 
 def is_projected(name: str) -> bool:
@@ -82,5 +107,5 @@ def build_optimizer(setting: Setting, model: nn.Module) -> Any:
     gap = {} if setting.optimizer == "AdamSN" else {"update_gap": UPDATE_GAP}
     optimizer = getattr(frugal_opt, setting.optimizer)(model, state_dtype=setting.state_dtype, **gap)
     if setting.step_in_backward:
-        frugal_opt.step_in_backward(optimizer)
+        frugal_opt.step_in_backward(optimizer, micro_batches=setting.micro_batches)
     return optimizer

@@ -1,7 +1,9 @@
-"""The results as a Markdown table."""
+"""The results as Markdown tables."""
 
+from collections import defaultdict
 from typing import Any
 
+from benchmarks.peak_memory.settings import LARGE_VOCABULARIES
 from frugal_opt.reports.render.text import table
 
 FORMAT_VERSION = 1
@@ -12,9 +14,17 @@ def error_of(row: dict[str, Any]) -> float:
     return row["estimate_bytes"] / row["peak_bytes"] - 1
 
 
-def render(results: dict[str, Any]) -> str:
-    models = list(dict.fromkeys(row["model"] for row in results["rows"]))
-    rows = {(row["setting"], row["model"]): row for row in results["rows"]}
+def by_name(results: dict[str, Any]) -> dict[str, str]:
+    """The tables that have any row, under their names in the docs."""
+    parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for row in results["rows"]:
+        parts["large-vocabulary" if row["model"] in LARGE_VOCABULARIES else "measurements"].append(row)
+    return {name: _render(rows) for name, rows in parts.items()}
+
+
+def _render(measured: list[dict[str, Any]]) -> str:
+    models = list(dict.fromkeys(row["model"] for row in measured))
+    rows = {(row["setting"], row["model"]): row for row in measured}
     header = ["Setting"]
     for model in models:
         header += [f"{model}: peak, MB", "estimate", "bytes a parameter"]

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import frugal_opt
-from benchmarks.peak_memory.settings import SEQ_LEN, SETTINGS, STEPS, Setting, build_optimizer
+from benchmarks.peak_memory.settings import SETTINGS, STEPS, Setting, build_optimizer
 
 
 class ProductsByRows(TorchDispatchMode):
@@ -36,15 +36,20 @@ def train(setting: Setting, fields: dict[str, int], device: str) -> dict[str, An
     with torch.device(device):
         config = LlamaConfig.from_dict(fields | {"use_cache": False})
         model = LlamaForCausalLM._from_config(config, dtype=setting.workload(device).weight_dtype)
+    if setting.activation_checkpointing:
+        model.gradient_checkpointing_enable()
+    if setting.chunked_loss:
+        frugal_opt.chunk_loss(model)
     optimizer = build_optimizer(setting, model)
     is_emulated = device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
     by_rows = is_emulated and setting.step_in_backward and not setting.whole_products
     for _ in range(STEPS):
-        tokens = torch.randint(fields["vocab_size"], (1, SEQ_LEN), device=device)
-        with torch.autocast(device, torch.bfloat16, enabled=setting.dtype == "mixed"):
-            loss = model(input_ids=tokens, labels=tokens).loss
-        with ProductsByRows() if by_rows else contextlib.nullcontext():
-            loss.backward()
+        for _ in range(setting.micro_batches):
+            tokens = torch.randint(fields["vocab_size"], (1, setting.seq_len), device=device)
+            with torch.autocast(device, torch.bfloat16, enabled=setting.dtype == "mixed"):
+                loss = model(input_ids=tokens, labels=tokens).loss / setting.micro_batches
+            with ProductsByRows() if by_rows else contextlib.nullcontext():
+                loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     if not loss.isfinite():

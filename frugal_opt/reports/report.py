@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -126,13 +127,37 @@ class Report:
         return report
 
 
-class Verdict(NamedTuple):
-    """What fits a budget."""
+class Budget(NamedTuple):
+    total: int
+    headroom: int  # of the total, for all that is no tensor
 
-    budget: int
+    @property
+    def usable(self) -> int:
+        return self.total - self.headroom
+
+
+class Verdict(NamedTuple):
+    budget: Budget
     sentence: str
-    code: str = ""
-    chosen: Report | None = None
+    remarks: list[str]
+    programs: dict[str, str]  # by heading. There are none if nothing fits
+
+
+class Row(NamedTuple):
+    report: Report
+    settings: str = ""
+
+
+class Findings(NamedTuple):
+    """All that is shown of one model's estimates."""
+
+    workload: str
+    flags: str  # the settings that were given, under which `classes` are estimated
+    rows: list[Row]  # the few to compare, with the verdict's first
+    classes: list[Report]
+    assumptions: list[str]
+    verdict: Verdict | None = None
+    savings: Sequence[Row] = ()  # the verdict's, added one by one
 
 
 def _usage(fields: dict[str, Any]) -> Usage:

@@ -6,7 +6,7 @@ import pytest
 from benchmarks import memory
 from benchmarks.peak_memory import tables
 from benchmarks.peak_memory.estimates import estimate
-from benchmarks.peak_memory.settings import DEFAULT_MODELS, MODELS, SETTINGS, llama
+from benchmarks.peak_memory.settings import DEFAULT_MODELS, LARGE_VOCABULARIES, MODELS, SETTINGS, llama
 
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the peak is read with glibc's allocator")
 
@@ -21,7 +21,7 @@ def test_the_kept_results_cover_the_peers_and_agree_with_todays_estimate(results
     small, large = (rows[model, "AdamW"]["parameters"] for model in DEFAULT_MODELS)
     assert large >= 150e6
     assert large / small == pytest.approx(10, rel=0.02)
-    assert results["models"] == {model: MODELS[model] for model in DEFAULT_MODELS}
+    assert results["models"] == {model: MODELS[model] for model in DEFAULT_MODELS + LARGE_VOCABULARIES}
     peers = [name for name, setting in SETTINGS.items() if setting.package != "frugal_opt"]
     assert {(model, name) for model in DEFAULT_MODELS for name in [*peers, "LeanAdamW-backward"]} <= rows.keys()
     for (model, name), row in rows.items():
@@ -30,8 +30,22 @@ def test_the_kept_results_cover_the_peers_and_agree_with_todays_estimate(results
             assert expected == pytest.approx(row["peak_bytes"], rel=tables.TOLERANCE), (model, name)
 
 
-def test_the_docs_show_the_kept_results(results):
-    assert tables.render(results) in memory.PAGE.read_text(encoding="utf-8")
+def test_the_docs_show_the_kept_results_and_todays_estimates():
+    assert memory.filled_page() == memory.PAGE.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("model", LARGE_VOCABULARIES)
+def test_with_a_large_vocabulary_the_estimate_is_within_a_twentieth(model, results):
+    peaks = {row["setting"]: row["peak_bytes"] for row in results["rows"] if row["model"] == model}
+    assert MODELS[model]["vocab_size"] == 128_256 and "chunked-loss" in peaks
+    for name, peak in peaks.items():
+        assert estimate(SETTINGS[name], MODELS[model], "cpu").peak_bytes == pytest.approx(peak, rel=0.05), name
+
+
+def test_stepping_in_backward_was_measured_within_two_and_a_half_bytes_a_parameter(results):
+    rows = {row["setting"]: row for row in results["rows"] if row["model"] == "194m"}
+    for name in ("LeanAdamW-backward", "LeanAdamW-backward-default-allocator"):
+        assert rows[name]["peak_bytes"] <= 2.5 * rows[name]["parameters"]
 
 
 @on_glibc

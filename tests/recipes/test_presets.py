@@ -102,6 +102,7 @@ def test_the_7b_preset_is_estimated_to_fit_24_gb(model):
         settings.weights_dtype,
         step_in_backward=settings.step_in_backward,
         activation_checkpointing=settings.activation_checkpointing,
+        chunked_loss=settings.chunked_loss,
         batch_size=settings.batch_size,
         seq_len=settings.seq_len,
     )

@@ -3,15 +3,10 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-import frugal_opt
 from frugal_opt.cli import main, parse_size
 from frugal_opt.interop.model_shapes import PRESETS
-from frugal_opt.reports.estimate import budget
 from frugal_opt.reports.estimate.costs import optimizer_names
-from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
-from frugal_opt.reports.estimate.workload import Workload
 
 
 @pytest.fixture
@@ -72,7 +67,7 @@ def test_a_flag_scales_its_part(rows, flags, part, ratio, bucket_bytes):
 def test_torchs_adamw_is_credited_with_no_saving_that_it_lacks(rows, run):
     flags = ["--step-in-backward", "--state-dtype", "8bit"]
     assert rows("llama-tiny", *flags)["AdamW"] == rows("llama-tiny")["AdamW"]
-    assert "torch's AdamW cannot" in run("llama-tiny", *flags)[1]
+    assert "torch's AdamW cannot" in run("llama-tiny", *flags, "--all")[1]
 
 
 def test_a_file_a_folder_and_a_preset_agree(rows, tmp_path):
@@ -94,38 +89,22 @@ def test_a_missing_transformers_names_the_extra(run, monkeypatch):
     assert "frugal-opt[recipes]" in error
 
 
-def test_the_budget_prints_code_and_marks_what_fits(run, rows):
+def test_json_says_what_fits_with_and_without_headroom(rows):
     found = rows("llama-tiny", "--seq-len", 8, "--budget", "12MB")
     assert (found["AdamW"]["fits"], found["LeanAdamW"]["fits"]) == (False, True)
-    assert run("llama-tiny", "--budget", "1GB")[1].endswith("\noptimizer = torch.optim.AdamW(model.parameters())\n")
-    status, text, _ = run("llama-tiny", "--budget", "1kB")
-    assert status == 0
-    assert "Nothing fits" in text
-    assert "optimizer =" not in text
+    peak = found["LeanAdamW"]["peak_bytes"]
+    for more, expected in (([], False), (["--headroom", "0"], True), (["--headroom", "1B"], False)):
+        row = rows("llama-tiny", "--seq-len", 8, "--budget", f"{peak}B", *more)["LeanAdamW"]
+        assert (row["fits"], row["fits_with_headroom"]) == (True, expected)
 
 
-def test_each_budget_gets_the_first_setting_that_fits_and_its_code_runs(make_llama):
-    pytest.importorskip("bitsandbytes")
-    estimator = Estimator(load_skeleton("llama-tiny"))
-    found = budget.options(estimator, Workload(seq_len=8))
-    firsts = [option for at, option in enumerate(found) if all(option.peak < other.peak for other in found[:at])]
-    assert [option.optimizer for option in firsts[:5]] == list(budget.LADDER)
-    for option in firsts:
-        assert budget.verdict(estimator, found, option.peak).code == budget.code_for(option)
+def test_accumulating_holds_every_gradient_unless_each_pass_steps(rows):
+    def peak(*flags):
+        return rows("llama-tiny", "--batch-size", 4, *flags)["LeanAdamW"]["peak_bytes"]
 
-    for option in (found[0], found[-1]):  # with no saving and with all of them
-        model, tokens = make_llama(), torch.randint(100, (1, 8))
-        names = {"torch": torch, "frugal_opt": frugal_opt, "model": model}
-        exec(budget.code_for(option), names)
-        before = model.lm_head.weight.clone()
-        model(tokens, labels=tokens).loss.backward()
-        assert (model.lm_head.weight.grad is None) == option.workload.step_in_backward
-        names["optimizer"].step()
-        assert not torch.equal(before, model.lm_head.weight)
-        assert (model.dtype, model.model.gradient_checkpointing) == (
-            option.workload.weight_dtype,
-            option.workload.activation_checkpointing,
-        )
+    assert peak("--grad-accumulation", 8) == peak() + 4 * 855_936
+    assert peak("--grad-accumulation", 8, "--step-in-backward") == peak("--step-in-backward")
+    assert peak("--chunked-loss") < peak()
 
 
 @pytest.mark.parametrize(
@@ -146,6 +125,12 @@ def test_sizes(text, size):
         ("llama-tiny --batch-size -1", "1 or more"),
         ("llama-tiny --seq-len 1000000001", "limit of 1,000,000,000"),
         ("llama-tiny --shards 2 --state-dtype 8bit", "bfloat16"),
+        ("llama-tiny --state-dtype 8bit --step-in-backward --grad-accumulation 2", "bfloat16"),
+        ("llama-tiny --grad-accumulation 0", "1 or more"),
+        ("llama-tiny --headroom 1GB", "a part of --budget"),
+        ("llama-tiny --headroom 2GB --budget 2GB", "a part of --budget"),
+        ("llama-tiny --lr nan", "above zero"),
+        ("llama-4-9b", "qwen3-8b"),
         ("llama-tiny --html .", "is a folder"),
         ("llama-tiny --html nowhere/page.html", "no folder"),
     ],

@@ -6,7 +6,20 @@ import pytest
 
 from frugal_opt.reports.render import page
 from frugal_opt.reports.render.advice import advice
-from frugal_opt.reports.report import PASSES, Moment, Report, Setup, Step, TensorUsage, Usage, Verdict, largest_tensors
+from frugal_opt.reports.report import (
+    PASSES,
+    Budget,
+    Findings,
+    Moment,
+    Report,
+    Row,
+    Setup,
+    Step,
+    TensorUsage,
+    Usage,
+    Verdict,
+    largest_tensors,
+)
 
 STORED = Path(__file__).with_name("profile-v1.json")
 HOSTILE = '"></svg></title><script>alert(1)</script><img src=x>&amp;{{ 7 * 7 }}'
@@ -39,6 +52,14 @@ def report_of(usage, setup=None, label=""):
     return Report(setup.optimizer, "measured", setup, 1, [Step(1, label, (Moment(0, PASSES, usage),))], usage)
 
 
+def estimate_page(report, folder):
+    rows, verdict = [Row(report, HOSTILE)] * 2, Verdict(Budget(5, 1), HOSTILE, [HOSTILE], {HOSTILE: HOSTILE})
+    page.write_estimate(
+        folder / "page.html", Findings(HOSTILE, HOSTILE, rows, [report], [HOSTILE], verdict, rows), HOSTILE
+    )
+    return (folder / "page.html").read_text(encoding="utf-8")
+
+
 def test_a_stored_profile_loads_and_is_stored_alike():
     data = json.loads(STORED.read_text())
     assert Report.from_dict(data).to_dict() == data
@@ -57,12 +78,12 @@ def test_another_version_or_damage_is_refused(change, words):
         Report.from_dict(json.loads(STORED.read_text()) | change)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_every_text_stays_text_and_nothing_is_fetched(count, render):
+@pytest.mark.parametrize("count", [0, 1, 2], ids=["an estimate", "a profile", "profiles"])
+def test_every_text_stays_text_and_nothing_is_fetched(count, render, tmp_path):
     report = report_of(Usage(1, 2, 3), label=HOSTILE)
     report.name, report.source, report.notes = HOSTILE, HOSTILE, [HOSTILE]
     report.tensors = [TensorUsage(f"layer.{HOSTILE}", (1,), Usage(1))]
-    html = render([report] * count, HOSTILE, HOSTILE, Verdict(5, HOSTILE, HOSTILE))
+    html = render([report] * count, HOSTILE, HOSTILE) if count else estimate_page(report, tmp_path)
     parsed = Parsed(html)
     assert f"layer.{HOSTILE}" in parsed.text
     assert not {"script", "img", "link"} & {tag for tag, _ in parsed.elements}

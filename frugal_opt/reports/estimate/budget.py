@@ -1,17 +1,16 @@
-"""Which settings fit a budget, and the code for the least aggressive of them."""
+"""The search for the mildest settings that fit a limit."""
 
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from frugal_opt.reports.estimate.costs import optimizer_names
 from frugal_opt.reports.estimate.estimator import Estimator
+from frugal_opt.reports.estimate.peers import FUSED_ADAMW
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.reports.render.text import format_bytes
-from frugal_opt.reports.report import Verdict
 
-# From AdamW to the one that keeps the least of its state. At its defaults the second is AdamW too, with our savings.
-LADDER = ("AdamW", "PartitionedOptimizer", "AdamSN", "AdamSNSM", "LeanAdamW")
+RECOMMENDED = "LeanAdamW"
+_LAST_RESORTS = ("BAdam", "RMSPropSN")  # which may hold even less, and take AdamW's rate
+_SHARDS = (2, 4, 8, 16, 32, 64)
 
 
 class Option(NamedTuple):
@@ -19,68 +18,66 @@ class Option(NamedTuple):
     workload: Workload
     peak: int
 
-    def summary(self) -> str:
-        return f"{self.optimizer} with {', '.join(self.workload.savings())}, at {format_bytes(self.peak)}"
 
+def _mixes(given: Workload) -> Iterator[Workload]:
+    """Adds the savings that change the numbers to those that were asked for, and splits the batch into more passes.
 
-def _workloads(given: Workload) -> Iterator[Workload]:
-    """Adds savings to those that were asked for. A costlier one comes only after every mix of the cheaper ones.
-
-    Checkpointing changes no result. Stepping in backward rules out DDP and exact global clipping. bfloat16 weights and
-    8-bit state change the numbers.
+    A costlier one comes only after every mix of the cheaper ones. Stepping in backward rules out exact global clipping
+    and exact accumulation. bfloat16 weights and 8-bit state round.
     """
-    choices = {
-        "state_dtype": (given.state_dtype, "8bit" if given.shards == 1 else given.state_dtype),
-        "dtype": (given.dtype, "bfloat16" if given.weight_dtype.itemsize > 2 else given.dtype),
-        "step_in_backward": (given.step_in_backward, True),
-        "activation_checkpointing": (given.activation_checkpointing, True),
-    }
-    for values in dict.fromkeys(itertools.product(*choices.values())):
-        yield given._replace(**dict(zip(choices, values, strict=True)))  # type: ignore[arg-type]
+    halvings = [2**power for power in range(given.batch_size.bit_length()) if not given.batch_size % 2**power]
+    for state_dtype, dtype, in_backward, split in itertools.product(
+        dict.fromkeys((given.state_dtype, "8bit" if given.shards == 1 else given.state_dtype)),
+        dict.fromkeys((given.dtype, "bfloat16" if given.weight_dtype.itemsize > 2 else given.dtype)),
+        dict.fromkeys((given.step_in_backward, True)),
+        dict.fromkeys((*halvings, given.batch_size)),
+    ):
+        mix = given._replace(state_dtype=state_dtype, dtype=dtype, step_in_backward=in_backward)
+        yield mix._replace(batch_size=given.batch_size // split, grad_accumulation=given.grad_accumulation * split)
 
 
-def options(estimator: Estimator, given: Workload) -> list[Option]:
-    """From the least aggressive to the most."""
-    found = []
-    for workload in _workloads(given):
-        # torch's class has none of our savings, and small updates round away in its 16-bit weights.
-        needs_ours = workload.step_in_backward or workload.state_dtype or workload.dtype != given.dtype
-        for name in LADDER[1:] if needs_ours else LADDER:
-            found.append(Option(name, workload, estimator.estimate(name, workload).peak_bytes))
-    return found
+def _with_recomputation(estimator: Estimator, workload: Workload) -> list[Workload]:
+    """These change no result. The chunked loss repeats one product, and checkpointing the whole forward pass."""
+    chunked = workload._replace(chunked_loss=estimator.skeleton.can_chunk_loss)
+    return [*dict.fromkeys([workload, chunked, chunked._replace(activation_checkpointing=True)])]
 
 
-def verdict(estimator: Estimator, found: list[Option], budget: int) -> Verdict:
-    if all(option.peak > budget for option in found):
-        leanest = min(found, key=lambda option: option.peak).workload
-        others = (name for name in optimizer_names() if name not in LADDER)
-        last_resorts = [Option(name, leanest, estimator.estimate(name, leanest).peak_bytes) for name in others]
-        found = found + sorted(last_resorts, key=lambda option: -option.peak)
-    if chosen := next((option for option in found if option.peak <= budget), None):
-        sentence = f"The least aggressive setting that fits {format_bytes(budget)} is {chosen.summary()}:"
-        return Verdict(budget, sentence, code_for(chosen), estimator.estimate(chosen.optimizer, chosen.workload))
-    smallest = min(found, key=lambda option: option.peak)
-    sentence = f"Nothing fits {format_bytes(budget)}. The smallest is {smallest.summary()}."
-    return Verdict(budget, f"{sentence} Try more --shards, or a smaller --batch-size or --seq-len.")
+def mildest(estimator: Estimator, names: list[str], given: Workload, limit: int) -> Option:
+    """The first settings under which one of these optimizers fits, or else the smallest peak.
+
+    Small updates round away in torch's 16-bit weights, so there AdamW gives way to any other that is named.
+    """
+
+    def option(name: str, workload: Workload) -> Option:
+        return Option(name, workload, estimator.estimate(name, workload).peak_bytes)
+
+    tried = []
+    for mix in _mixes(given):
+        workloads = _with_recomputation(estimator, mix)
+        sound = [name for name in names if name != FUSED_ADAMW or mix.weight_dtype.itemsize > 2] or names
+        allowed = [name for name in sound if estimator.allows(name, mix)]
+        options = [option(name, workloads[-1]) for name in allowed]
+        if any(each.peak <= 2 * limit for each in options):  # recomputing may cost a little, but never that much
+            options = [option(name, workload) for workload in workloads[:-1] for name in allowed] + options
+        if fitting := [each for each in options if each.peak <= limit]:
+            return fitting[0]
+        tried += options
+    least = min(each.peak for each in tried)
+    return next(each for each in tried if each.peak <= 1.005 * least)  # with no saving that gives next to nothing
 
 
-def code_for(option: Option) -> str:
-    """One line that runs, given `torch`, `frugal_opt` and `model`."""
-    workload = option.workload
-    package = "torch.optim" if option.optimizer == "AdamW" else "frugal_opt"
-    state = f', state_dtype="{workload.state_dtype}"' if workload.state_dtype else ""
-    statements = {
-        f"model.to(torch.{workload.dtype})": workload.weight_dtype.itemsize == 2,
-        "model.gradient_checkpointing_enable()": workload.activation_checkpointing,
-        f"optimizer = {package}.{option.optimizer}(model.parameters(){state})": True,
-        "frugal_opt.step_in_backward(optimizer)": workload.step_in_backward,
-    }
-    return "; ".join(statement for statement, is_needed in statements.items() if is_needed)
+def choose(estimator: Estimator, given: Workload, limit: int) -> Option:
+    """AdamW if it needs no more savings than ours does, and another class only where neither can fit."""
+    best = mildest(estimator, [FUSED_ADAMW, RECOMMENDED], given, limit)
+    if best.peak <= limit:
+        return best
+    names = [name for name in _LAST_RESORTS if estimator.allows(name, best.workload)]
+    others = [Option(name, best.workload, estimator.estimate(name, best.workload).peak_bytes) for name in names]
+    return max((each for each in others if each.peak <= limit), key=lambda each: each.peak, default=best)
 
 
-def peaks_by_setting(found: list[Option], budget: int) -> dict[str, dict[str, int]]:
-    """8-bit state is listed only where it was asked for, or where nothing fits without it."""
-    unchanged = [option for option in found if option.workload.state_dtype == found[0].workload.state_dtype]
-    shown = unchanged if any(option.peak <= budget for option in unchanged) else found
-    settings = itertools.groupby(shown, lambda option: ", ".join(option.workload.savings()))
-    return {setting: {option.optimizer: option.peak for option in same} for setting, same in settings}
+def shards_needed(estimator: Estimator, leanest: Option, given: Workload, limit: int) -> int | None:
+    workload = leanest.workload._replace(state_dtype=None if given.state_dtype == "8bit" else given.state_dtype)
+    counts = (count for count in _SHARDS if count > given.shards)
+    peaks = ((count, estimator.estimate(leanest.optimizer, workload._replace(shards=count))) for count in counts)
+    return next((count for count, report in peaks if report.peak_bytes <= limit), None)

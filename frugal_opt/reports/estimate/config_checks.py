@@ -31,10 +31,11 @@ LLAMA_OPTIONAL_SIZES = ("vocab_size", "num_key_value_heads", "head_dim")
 LLAMA_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias")
 
 
-def checked_config(model: str) -> Any:
+def checked_config(model: str, other_names: Collection[str] = ()) -> Any:
     """transformers' config of a preset, a JSON file, a folder that holds `config.json`, or a model on the hub.
 
-    A file with no `model_type` is taken for a LLaMA. No weights are read. Raises ValueError if there is no such model.
+    A file with no `model_type` is taken for a LLaMA. No weights are read. Raises ValueError if there is no such model,
+    which lists the presets and the `other_names` that the caller knows.
     """
     fields, configs = checked_fields(model), _transformers().AutoConfig
     if fields is not None:
@@ -46,7 +47,7 @@ def checked_config(model: str) -> Any:
         except Exception as error:  # transformers' validators raise classes of their own
             raise ValueError(f"The model config {model} is not valid: {error}") from error
 
-    unknown = f"Model {model!r} is not a preset ({', '.join(PRESETS)}), a file or a folder"
+    unknown = f"Model {model!r} is not a preset ({', '.join([*PRESETS, *other_names])}), a file or a folder"
     is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.lower().endswith(".json")
     if not is_hub_name or model.lower().startswith("llama-"):
         raise ValueError(f"{unknown}.")

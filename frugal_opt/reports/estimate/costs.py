@@ -1,11 +1,10 @@
 """What an optimizer adds to each parameter: state, to the byte, and scratch space."""
 
-import math
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from frugal_opt import sharding
 from frugal_opt.optimizer import roster_of
@@ -13,56 +12,25 @@ from frugal_opt.optimizer.roster import Lineup
 from frugal_opt.plan import Plan
 from frugal_opt.presets.table import CLASSES
 from frugal_opt.reports.estimate import scratch
+from frugal_opt.reports.estimate.footprint import Costs, local_size
+from frugal_opt.reports.estimate.peers import PEERS
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.stepping import turns
-
-_STEP_COUNTER_BYTES = 4
-
-
-class Costs(NamedTuple):
-    """Bytes on one device. The lists follow `model.parameters()`."""
-
-    state: int
-    states: list[int]
-    step_scratch: int
-    refresh_scratch: int = 0
-    # Where it steps in the backward pass: what the parameters at these places need together, in a step or a refresh.
-    bucket_scratch: Callable[[list[int], bool], int] | None = None
+from frugal_opt.stepping import micro_steps, turns
 
 
 def optimizer_names() -> list[str]:
     return ["AdamW", *CLASSES]
 
 
-def local_size(shape: Sequence[int], shards: int, dim: int | None = 0) -> int:
-    """The values on the first shard, which is the fullest."""
-    return math.prod(-(-size // shards) if place == dim else size for place, size in enumerate(shape))
-
-
-def local_bytes(param: Tensor, shards: int) -> int:
-    return local_size(param.shape, shards) * param.element_size()
-
-
 def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) -> Costs:
-    if name == "AdamW":
-        return _torch_adamw(model, workload)
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Small updates round away|.* saves next to nothing"
-        )  # nothing is trained here
+    if name in PEERS:
+        return PEERS[name](model, workload)
+    with warnings.catch_warnings():  # nothing is trained here
+        warnings.filterwarnings("ignore", "Small updates round away|.* saves next to nothing")
         optimizer = CLASSES[name](model, **options)
     # Given to the constructor, "8bit" would need bitsandbytes to be installed.
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]
     return _ours(roster_of(optimizer, "costs_of").preview(groups, {}), workload)
-
-
-def _torch_adamw(model: nn.Module, workload: Workload) -> Costs:
-    sizes = [local_bytes(param, workload.shards) * param.requires_grad for param in model.parameters()]
-    states = [2 * size + _STEP_COUNTER_BYTES if size else 0 for size in sizes]
-    if workload.device == "cuda":  # the default there, foreach, takes the root of every second moment at once
-        return Costs(sum(states), states, sum(sizes))
-    # The loop holds a root, its quotient, and the quotient of the parameter before.
-    return Costs(sum(states), states, max(2 * size + before for before, size in zip([0, *sizes], sizes, strict=False)))
 
 
 def _ours(lineup: Lineup, workload: Workload) -> Costs:
@@ -84,14 +52,14 @@ def _ours(lineup: Lineup, workload: Workload) -> Costs:
 
     def bucket_scratch(places: list[int], refresh: bool) -> int:
         records = [lineup.records[place] for place in places]
-        step = max(scratch.of_column_guard(records), *(steps[place] for place in places))
+        step = max(scratch.of_many(records, workload), *(steps[place] for place in places))
         return max(step, scratch.of_whole_refresh(records, workload) if refresh else 0)
 
-    step_scratch = max(scratch.of_column_guard(lineup.records), *steps)
+    step_scratch = max(scratch.of_many(lineup.records, workload), *steps)
     refresh_scratch = scratch.of_whole_refresh(lineup.records, workload)
-    return Costs(
-        sum(states), states, step_scratch, refresh_scratch, bucket_scratch if workload.step_in_backward else None
-    )
+    in_backward = bucket_scratch if workload.step_in_backward else None
+    is_hindered = any(micro_steps.obstacle(turns.in_turn(record, True).plan) for record in lineup.records)
+    return Costs(sum(states), states, step_scratch, refresh_scratch, in_backward, not is_hindered)
 
 
 def _local_state(plan: Plan, shape: Sequence[int], shards: int) -> int:

@@ -11,12 +11,22 @@ class TokenBytes(NamedTuple):
     layer: float  # what one layer keeps for the backward pass
     layer_input: int  # what it keeps under activation checkpointing
     layer_backward: int  # what its backward pass holds for a moment, on top
-    outside: float  # kept outside the layers, with the loss's log-probabilities
+    for_weights: int  # what it keeps for its weights' gradients alone
+    outside: float  # kept outside the layers, without the next
+    logits: float  # kept by the whole loss: the log-probabilities, and the result of a soft cap
     vocabulary: int
+    width: int
 
 
 class Skeleton(Protocol):
     notes: list[str]
+
+    @property
+    def model_class(self) -> str:
+        """The name of the class in transformers that loads it."""
+
+    @property
+    def can_chunk_loss(self) -> bool: ...
 
     def module(self, workload: Workload) -> nn.Module:
         """On the meta device, in the workload's dtype."""

@@ -1,7 +1,9 @@
 """Any transformers model: built on the meta device, and run on fake tensors to see what its forward pass keeps."""
 
 import copy
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from frugal_opt.interop.chunked_loss import obstacle_to_chunking
+from frugal_opt.interop.model_shapes import PUBLISHED
 from frugal_opt.reports.estimate.config_checks import checked_config
 from frugal_opt.reports.estimate.llama import Llama
 from frugal_opt.reports.estimate.skeleton import TokenBytes, layers_of
@@ -35,11 +39,21 @@ class _FusedAttention(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _Watched:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self.was_called = function, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.was_called = True
+        return self._function(*args, **kwargs)
+
+
 class Traced:
     def __init__(self, model: str) -> None:
-        self.name, self.config = model, checked_config(model)
+        self.name, self.config = model, checked_config(model, PUBLISHED)
         self.notes: list[str] = []
         self._token_bytes: dict[tuple[str, int], TokenBytes] = {}
+        self._has_own_loss = False  # as a trace has shown. `chunk_loss` replaces only transformers' usual one
 
     def module(self, workload: Workload) -> nn.Module:
         import transformers
@@ -63,6 +77,20 @@ class Traced:
         except Exception as error:  # each architecture checks its config in its own way
             raise ValueError(f"transformers cannot build the model {self.name!r}: {error}") from error
 
+    @functools.cached_property
+    def _sample(self) -> Any:
+        return self.module(Workload())
+
+    @property
+    def model_class(self) -> str:
+        return type(self._sample).__name__
+
+    @property
+    def can_chunk_loss(self) -> bool:
+        if not self._token_bytes:
+            self.token_bytes(Workload(seq_len=8))
+        return not self._has_own_loss and obstacle_to_chunking(self._sample) is None
+
     def token_bytes(self, workload: Workload) -> TokenBytes:
         key = workload.dtype, workload.seq_len
         if key not in self._token_bytes:
@@ -74,7 +102,7 @@ class Traced:
         width = getattr(config, "hidden_size", None)
         if not isinstance(width, int) or not getattr(config, "vocab_size", None):
             self._note("This is no language model, so activations are left out. frugal_opt.profile measures them.")
-            return TokenBytes(0, 0, 0, 0, 0)
+            return TokenBytes(0, 0, 0, 0, 0, 0, 0, 0)
         mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         mlp = (mlp if isinstance(mlp, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
         like_llama = Llama(width, mlp, 1, 1, config.vocab_size).token_bytes(workload)
@@ -95,6 +123,8 @@ class Traced:
         model: Any = self.module(workload).train()
         has_head = model.get_output_embeddings() is not None
         length = min(workload.seq_len, getattr(self.config, "max_position_embeddings", None) or workload.seq_len)
+        if has_head:
+            model.loss_function = _Watched(model.loss_function)
         with FakeTensorMode(allow_non_fake_inputs=True):
             for part in model.modules():
                 for tensors in (part._parameters, part._buffers):
@@ -104,21 +134,26 @@ class Traced:
                                 tensor.shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad
                             )
             # The difference that one more sequence makes leaves out the weights, which are kept too.
-            two, three = (_kept_bytes(model, (batch, length), workload, has_head) for batch in (2, 3))
-        inside, outside = ((more - less) / length for less, more in zip(two, three, strict=True))
+            vocabulary = like_llama.vocabulary * has_head
+            two, three = (_kept_bytes(model, (batch, length), workload, vocabulary) for batch in (2, 3))
+        self._has_own_loss = not (has_head and model.loss_function.was_called)
+        inside, outside, logits = ((three[part] - two[part]) / length for part in ("inside", "outside", "logits"))
+        layer = inside / max(1, len(layers_of(model)))
+        for_weights = round(like_llama.for_weights * min(1, layer / like_llama.layer))
         return like_llama._replace(
-            layer=inside / max(1, len(layers_of(model))), outside=outside, vocabulary=like_llama.vocabulary * has_head
+            layer=layer, for_weights=for_weights, outside=outside, logits=logits, vocabulary=vocabulary
         )
 
 
-def _kept_bytes(model: nn.Module, shape: tuple[int, int], workload: Workload, has_head: bool) -> tuple[int, int]:
-    """Inside the layers and outside them."""
-    kept: dict[int, tuple[torch.UntypedStorage, bool]] = {}
+def _kept_bytes(model: nn.Module, shape: tuple[int, int], workload: Workload, vocabulary: int) -> Counter[str]:
+    """Inside the layers, outside them, and of the logits' size."""
+    kept: dict[int, tuple[torch.UntypedStorage, str]] = {}
     entered: list[nn.Module] = []
 
     def keep(tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        kept.setdefault(id(storage), (storage, bool(entered)))
+        outer_part = "logits" if tensor.ndim and tensor.shape[-1] == vocabulary else "outside"
+        kept.setdefault(id(storage), (storage, "inside" if entered else outer_part))
 
     def leave(*_: Any) -> None:
         entered.pop()
@@ -131,8 +166,7 @@ def _kept_bytes(model: nn.Module, shape: tuple[int, int], workload: Workload, ha
         torch.autocast("cpu", torch.bfloat16, enabled=workload.dtype == "mixed"),
         _FusedAttention(),
     ):
-        model(input_ids=tokens, **({"labels": tokens} if has_head else {}))
+        model(input_ids=tokens, **({"labels": tokens} if vocabulary else {}))
     for hook in hooks:
         hook.remove()
-    inside = sum(storage.nbytes() for storage, in_layer in kept.values() if in_layer)
-    return inside, sum(storage.nbytes() for storage, _ in kept.values()) - inside
+    return sum((Counter({part: storage.nbytes()}) for storage, part in kept.values()), Counter())

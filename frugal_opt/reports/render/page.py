@@ -3,13 +3,13 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from frugal_opt.reports.render import terminal
 from frugal_opt.reports.render.advice import advice
 from frugal_opt.reports.render.text import format_bytes
-from frugal_opt.reports.report import Report, Usage, Verdict
+from frugal_opt.reports.report import Findings, Report, Usage
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -21,37 +21,38 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"Cannot write the page to {target}: there is no folder {target.parent}. Create it first.")
 
 
-def write_page(
-    path: str | os.PathLike[str],
-    reports: Sequence[Report],
-    title: str,
-    subtitle: str = "",
-    verdict: Verdict | None = None,
-) -> None:
-    import jinja2
-
+def write_page(path: str | os.PathLike[str], reports: Sequence[Report], title: str, subtitle: str = "") -> None:
     if not reports:
         raise ValueError("A memory page needs at least one report.")
-    budget = verdict.budget if verdict else 0
-    if verdict and verdict.chosen:
-        reports = [replace(verdict.chosen, name=f"{verdict.chosen.name}, set as above"), *reports]
+    peaks = [(report.name, "", report.at_peak) for report in reports]
+    _write(path, "page.html", title=title, subtitle=subtitle, reports=reports, peaks=peaks)
+
+
+def write_estimate(path: str | os.PathLike[str], findings: Findings, title: str) -> None:
+    _write(path, "estimate.html", title=title, findings=findings)
+
+
+def _write(path: str | os.PathLike[str], template: str, **content: Any) -> None:
+    import jinja2
+
     loader, strict = jinja2.PackageLoader(__package__), jinja2.StrictUndefined
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=strict, trim_blocks=True)
-    environment.filters.update(bytes=format_bytes, heading=terminal.heading)
-    environment.globals.update(advice=advice, axis_ticks=_axis_ticks, spread_over_width=_spread_over_width)
-    html = environment.get_template("page.html").render(
-        title=title,
-        subtitle=subtitle,
-        verdict=verdict,
-        budget=budget,
-        reports=reports,
-        peaks=[(report.name, (), report.at_peak) for report in reports],
-        parts=terminal.parts_in(reports),
-        figures=terminal.comparison(reports, budget),
+    environment.filters.update(
+        bytes=format_bytes,
+        heading=terminal.heading,
+        row_bar=lambda row: (row.report.name, row.settings, row.report.at_peak),
+        tensor_bar=lambda tensor: (tensor.name, " \N{MULTIPLICATION SIGN} ".join(map(str, tensor.shape)), tensor.usage),
+    )
+    environment.globals.update(
+        advice=advice,
+        axis_ticks=_axis_ticks,
+        spread_over_width=_spread_over_width,
+        parts_in=terminal.parts_in,
+        comparison=terminal.comparison,
         largest_note=terminal.LARGEST_NOTE,
     )
     # Names from a file system may hold bytes that are not text.
-    Path(path).write_text(html, encoding="utf-8", errors="replace")
+    Path(path).write_text(environment.get_template(template).render(content), encoding="utf-8", errors="replace")
 
 
 def _spread_over_width(report: Report) -> list[tuple[float, Usage]]:

@@ -1,6 +1,6 @@
 """Reports as tables of text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from frugal_opt.reports.render.advice import advice
 from frugal_opt.reports.render.text import format_bytes, table
@@ -28,16 +28,6 @@ def comparison(reports: Sequence[Report], budget: int | None = None) -> tuple[li
         for report in reports
     ]
     return header, rows
-
-
-def peaks_table(peaks: Mapping[str, Mapping[str, int]], optimizers: Sequence[str], budget: int) -> str:
-    """`peaks` holds a row for each setting, with the optimizers that can have it."""
-
-    def cell(peak: int | None) -> str:
-        return "-  " if peak is None else format_bytes(peak) + (" *" if peak <= budget else "  ")
-
-    rows = [[setting, *(cell(row.get(name)) for name in optimizers)] for setting, row in peaks.items()]
-    return table([f"peak by setting (* fits {format_bytes(budget)})", *optimizers], rows)
 
 
 def heading(report: Report) -> str:

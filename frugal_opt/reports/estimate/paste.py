@@ -1,0 +1,91 @@
+"""Whole programs that train with given settings, one for a plain loop and one for Trainer."""
+
+from frugal_opt.reports.estimate.budget import Option
+from frugal_opt.reports.estimate.peers import FUSED_ADAMW
+from frugal_opt.reports.estimate.workload import Workload
+
+
+def programs(option: Option, model_class: str, lr: float) -> dict[str, str]:
+    """Each under its heading. A first comment names what the user has to supply."""
+    workload = option.workload
+    given = "# `checkpoint` is your model's name or folder. {} has `input_ids` and `labels` of {} tokens."
+    batch, row = f"{workload.batch_size} x {workload.seq_len}", workload.seq_len
+    start = {f"# Start it with torchrun --nproc-per-node {workload.shards}.": workload.shards > 1}
+    start |= _loading(option, model_class)
+    found = {"In a plain loop": _joined({given.format("Each of `batches`", batch): True} | start | _loop(option, lr))}
+    if workload.shards == 1 or workload.device != "cpu":  # on CPUs, Trainer takes DDP in place of FSDP2
+        start = {given.format("Each row of `dataset`", row): True} | start
+        found["With Trainer"] = _joined(start | _trainer(option, lr))
+    return found
+
+
+def _joined(lines: dict[str, bool]) -> str:
+    return "\n".join(line for line, is_needed in lines.items() if is_needed)
+
+
+def _loading(option: Option, model_class: str) -> dict[str, bool]:
+    """A cast after loading would round the rotary frequencies too."""
+    workload = option.workload
+    needs_ours = option.optimizer != FUSED_ADAMW or workload.chunked_loss
+    return {
+        f"import {'frugal_opt, ' * needs_ours}torch, transformers": True,
+        f"model = transformers.{model_class}.from_pretrained(checkpoint, dtype={workload.weight_dtype})": True,
+        "model.config.use_cache = False": True,
+        "frugal_opt.chunk_loss(model)": workload.chunked_loss,
+    }
+
+
+def _state_dtype(workload: Workload) -> str:
+    return f', state_dtype="{workload.state_dtype}"' if workload.state_dtype else ""
+
+
+def _loop(option: Option, lr: float) -> dict[str, bool]:
+    workload, passes = option.workload, option.workload.grad_accumulation
+    optimizer = f"frugal_opt.{option.optimizer}(model, lr={lr:g}{_state_dtype(workload)})"
+    if option.optimizer == FUSED_ADAMW:
+        optimizer = f"torch.optim.AdamW(model.parameters(), lr={lr:g}, fused=True)"
+    micro_batches = f", micro_batches={passes}" * (passes > 1)
+    is_mixed, is_sharded, inner = workload.dtype == "mixed", workload.shards > 1, "    " * (1 + (passes > 1))
+    return {
+        "model.gradient_checkpointing_enable()": workload.activation_checkpointing,
+        "from torch.distributed.fsdp import fully_shard": is_sharded,
+        "for part in reversed([*model.modules()]):": is_sharded,
+        "    if part is model or isinstance(part, transformers.GradientCheckpointingLayer):": is_sharded,
+        "        fully_shard(part)": is_sharded,
+        "model.train()" if is_sharded else f'model.to("{workload.device}").train()': True,
+        f"optimizer = {optimizer}": True,
+        f"frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0{micro_batches})": workload.step_in_backward,
+        "for count, batch in enumerate(batches, 1):" if passes > 1 else "for batch in batches:": True,
+        "    batch = {name: value.to(model.device) for name, value in batch.items()}": workload.device != "cpu",
+        f'    with torch.autocast("{workload.device}", torch.bfloat16):': is_mixed,
+        f"{'    ' * (1 + is_mixed)}loss = model(**batch).loss": True,
+        f"    (loss / {passes}).backward()" if passes > 1 else "    loss.backward()": True,
+        f"    if count % {passes} == 0:": passes > 1,
+        f"{inner}torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)": not workload.step_in_backward,
+        f"{inner}optimizer.step()": True,
+        f"{inner}optimizer.zero_grad()": True,
+    }
+
+
+def _trainer(option: Option, lr: float) -> dict[str, bool]:
+    workload = option.workload
+    arguments = {
+        f"learning_rate={lr:g}": True,
+        f"per_device_train_batch_size={workload.batch_size}": True,
+        f"gradient_accumulation_steps={workload.grad_accumulation}": workload.grad_accumulation > 1,
+        "gradient_checkpointing=True": workload.activation_checkpointing,
+        "bf16=True": workload.dtype == "mixed",
+        "use_cpu=True": workload.device == "cpu",
+        'fsdp=True, fsdp_config={"version": 2}': workload.shards > 1,
+    }
+    options = _state_dtype(workload) + ", step_in_backward=True" * workload.step_in_backward
+    return {
+        'args = transformers.TrainingArguments(\n    "run",': True,
+        **{f"    {argument},": is_needed for argument, is_needed in arguments.items()},
+        ")": True,
+        "trainer = transformers.Trainer(model, args, train_dataset=dataset)": True,
+        f"frugal_opt.configure_trainer(trainer, frugal_opt.{option.optimizer}{options})": (
+            option.optimizer != FUSED_ADAMW  # which is Trainer's default
+        ),
+        "trainer.train()": True,
+    }
