@@ -16,7 +16,7 @@ from torch import Tensor
 
 from frugal_opt.numerics.lockstep import Request, Task
 from frugal_opt.specs.rule import TensorSpec
-from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View, is_stack, swap
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple, View, is_stack, swap
 
 Groups = tuple["dist.ProcessGroup", ...]
 
@@ -92,6 +92,18 @@ def interleaved_axes(param: Tensor, view: View) -> set[int]:
     return {axes[dim] for dim in _interleaved_dims(param)} if is_sharded(param) else set()
 
 
+def largest_box(param: Any) -> Triple:
+    """(batch, rows, columns) in stored orientation, of which no rank's shard has more."""
+    shape = list(param.shape)
+    for mesh_dim, placement in enumerate(param.placements if is_sharded(param) else ()):
+        if (dim := _dim(placement)) is not None:
+            slices = getattr(placement, "split_factor", 1)
+            shape[dim] = slices * math.ceil(shape[dim] / (slices * param.device_mesh.size(mesh_dim)))
+    if is_stack(param.shape):
+        return shape[0], shape[1], shape[2]
+    return (1, shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, 1, math.prod(shape))
+
+
 class Shard(NamedTuple):
     """This process's part of a parameter."""
 
@@ -132,6 +144,10 @@ class Shard(NamedTuple):
     def span(self, axis: int) -> slice:
         return slice(self.view.start[axis], self.view.start[axis] + self.view.shape[axis])
 
+    @property
+    def stored_groups(self) -> tuple[Groups, Groups, Groups]:
+        return swap(self.groups) if self.view.transposed else self.groups
+
     def transposed(self) -> Shard:
         return Shard(self.view.swapped(), swap(self.groups))
 
@@ -156,7 +172,7 @@ class Shard(NamedTuple):
         return matrices
 
 
-def _for_transport(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+def for_transport(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     """NCCL cannot send what FSDP2 has offloaded to the CPU."""
     carried = [device.type for device in group._device_types]
     return tensor.to(carried[0]) if tensor.is_cpu and carried and "cpu" not in carried else tensor
@@ -164,7 +180,7 @@ def _for_transport(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def _all_reduce(key: tuple[dist.ProcessGroup, str, torch.dtype, torch.device], tensors: list[Tensor]) -> list[Tensor]:
     group, operation, _, device = key
-    flat = _for_transport(torch.cat([tensor.flatten() for tensor in tensors]), group)
+    flat = for_transport(torch.cat([tensor.flatten() for tensor in tensors]), group)
     if flat.numel():
         dist.all_reduce(flat, getattr(dist.ReduceOp, operation), group=group)
     parts = flat.to(device).split([tensor.numel() for tensor in tensors])
@@ -181,7 +197,7 @@ def _trade(matrices: Tensor, held: Tensor, group: dist.ProcessGroup) -> tuple[Te
     outgoing = matrices.tensor_split(size, dim=ROWS)
     batch, rows, _ = outgoing[me].shape
     widths = marks.sum(1).tolist()
-    sent = _for_transport(torch.cat([part.flatten() for part in outgoing]), group)
+    sent = for_transport(torch.cat([part.flatten() for part in outgoing]), group)
     sizes = [batch * rows * width for width in widths]
     received = sent.new_empty(sum(sizes))
     dist.all_to_all_single(received, sent, sizes, [part.numel() for part in outgoing], group=group)

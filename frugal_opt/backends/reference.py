@@ -209,7 +209,7 @@ def _stateful_in_few_bits(job: Job, grad: Tensor, piece: Piece, start: Triple) -
     # Blocks run along the stored rows, so a piece of a transposed view is some whole blocks of each.
     spans = map(slice, packing.widths(piece[1].start, bits), packing.widths(piece[1].stop, bits))
     codes, scales = (
-        job.state[name].view(*view.stored[:2], -1)[(piece[0], slice(None), span) if view.transposed else piece]
+        _as_batch(job.state[name])[(piece[0], slice(None), span) if view.transposed else piece]
         for name, span in zip(("exp_avg", packing.SCALES), spans, strict=True)
     )
     momentum = turned(packing.unpack(codes, scales, turned(grad).shape[2], bits))
@@ -219,6 +219,10 @@ def _stateful_in_few_bits(job: Job, grad: Tensor, piece: Piece, start: Triple) -
     for stored, new in zip((codes, scales), packing.pack(turned(momentum), turned(draws), bits), strict=True):
         stored.copy_(new if job.skip is None else torch.where(job.skip, stored, new))
     return direction
+
+
+def _as_batch(matrices: Tensor) -> Tensor:
+    return matrices if matrices.ndim == 3 else matrices[None]
 
 
 def _shared_step_size(second_moment: Tensor, squares: Tensor, subset_weight: float, scalars: StepScalars) -> Tensor:

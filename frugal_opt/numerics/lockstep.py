@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -43,9 +44,9 @@ def run(tasks: Iterable[Task[Result]]) -> list[Result]:
     return [results[index] for index in sorted(results)]
 
 
-def waves(tasks: Iterable[tuple[Task[Result], int]], budget: int) -> Iterator[list[Task[Result]]]:
+def waves(tasks: Iterable[tuple[Item, int]], budget: int) -> Iterator[list[Item]]:
     """Cuts (task, scratch space) pairs into runs that fit the budget together."""
-    wave: list[Task[Result]] = []
+    wave: list[Item] = []
     used = 0
     for task, cost in tasks:
         if wave and used + cost > budget:

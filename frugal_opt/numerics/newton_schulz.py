@@ -86,6 +86,15 @@ def _iterate(batch: Tensor) -> Tensor:
 
 def _factor(gram: Tensor, steps: int) -> Tensor:
     """What these steps multiply X by, from X X^T alone."""
+    total = factor = _polynomial(gram)
+    for _ in range(steps - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        total = factor @ total
+    return total
+
+
+def _polynomial(gram: Tensor) -> Tensor:
     factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
     factor.diagonal(dim1=1, dim2=2).add_(_A)
-    return factor if steps == 1 else _factor(factor @ gram @ factor, steps - 1) @ factor
+    return factor

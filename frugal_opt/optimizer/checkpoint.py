@@ -12,6 +12,7 @@ from frugal_opt.foreign.wrappers import unwrapped
 from frugal_opt.layout import LAYOUT_KEYS, label
 from frugal_opt.layout.blocks import NO_BLOCK
 from frugal_opt.layout.roles import ROLES
+from frugal_opt.numerics.packing import SCALES
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.optimizer import versions
 from frugal_opt.specs import Group
@@ -173,9 +174,9 @@ def _as_saved(record: ParameterRecord) -> ParameterRecord:
 
 
 def _drop_leftovers(record: ParameterRecord) -> None:
-    """To a full state dict torch adds what only the loading optimizer has: the guard's state, or 8-bit scales."""
+    """To a full state dict torch adds what only the loading optimizer has: the guard's state, or scales."""
     for name in record.state.keys() - record.plan.tensors.keys():
-        if name in ("column_sq", "column_scale") or name.removesuffix(SCALE_SUFFIX) in record.plan.tensors:
+        if name in ("column_sq", "column_scale", SCALES) or name.removesuffix(SCALE_SUFFIX) in record.plan.tensors:
             del record.state[name]
 
 

@@ -144,6 +144,8 @@ def _phrases(record: ParameterRecord) -> Iterator[str]:
         yield {"sgd": "SGD", "sign": "sign"}[rule.state_free] + (" on the rest" if rule.stateful else "")
     if rule.subsets:
         yield "step size per " + ("coordinate" if rule.subsets == "elements" else f"{rule.subset_size} values")
+    if rule.orthogonal:
+        yield "orthogonalised"
     is_shared = rule.subsets not in (None, "elements")
     guards = {"column": rule.column_guard, "subset": tuning.subset_guard and is_shared}
     if names := [name for name, is_on in guards.items() if is_on]:
@@ -154,5 +156,7 @@ def _phrases(record: ParameterRecord) -> Iterator[str]:
         yield f"boost {int(boost)}"
     if record.plan.quantized:
         yield "8-bit"
+    if rule.packed_bits:
+        yield f"{rule.packed_bits}-bit momentum"
     if rule.compensated:
         yield "float32 copy" if structure.master_weights else "Kahan"

@@ -23,6 +23,9 @@ def rates_of(record: ParameterRecord) -> Rates:
     rule, tuning, lr = record.plan.rule, record.options.step, float(record.group["lr"])
     if rule.subsets and not rule.subset_mean:
         lr /= math.sqrt(rule.subset_size)
+    if rule.orthogonal:  # which leaves nothing of the other factors
+        rate = float(record.group["lr"]) * tuning.update_rms
+        return Rates(rate if rule.stateful else None, rate if rule.state_free else None)
     stateful, remainder, is_a_bound = tuning.scale, tuning.state_free_lr_scale, False
     if tuning.most_boost is not None:
         remainder, is_a_bound = _boost(record)

@@ -6,33 +6,39 @@ the products would undo the first scaling, and a column of large inputs needs sh
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from frugal_opt import sharding
 from frugal_opt.backends.job import Job
-from frugal_opt.numerics import newton_schulz
+from frugal_opt.numerics import lockstep, newton_schulz
 from frugal_opt.sharding import local
 from frugal_opt.specs.rule import AFTER_PRODUCTS
 from frugal_opt.specs.scalars import StepScalars
+from frugal_opt.specs.view import ROWS
+from frugal_opt.stepping import owners
 from frugal_opt.stepping.record import ParameterRecord
 
 
+def budget_for(records: list[ParameterRecord], device: torch.device) -> int:
+    """How many values of operands a rank holds at once. Sharded, that is about one whole matrix for each to own."""
+    return max(newton_schulz.batch_values(device), *(record.param.numel() for record in records))
+
+
 def waves(records: list[ParameterRecord]) -> Iterator[list[int]]:
-    """The places of records whose operands are held at once: no more values than the largest has, or than a batch."""
-    order = sorted(range(len(records)), key=lambda at: records[at].plan.view.stored[1:])
-    budget = max(max(each.param.numel(), newton_schulz.batch_values(local(each.param).device)) for each in records)
-    wave: list[int] = []
-    used = 0
-    for at in order:
-        if wave and used + records[at].param.numel() > budget:
-            yield wave
-            wave, used = [], 0
-        wave.append(at)
-        used += records[at].param.numel()
-    yield wave
+    """The places of records that go together, the same on every rank. Like shapes lie side by side."""
+    order = sorted(range(len(records)), key=lambda at: _by_size(*records[at].plan.view.stored[1:]))
+    sizes = ((at, math.prod(sharding.largest_box(records[at].param))) for at in order)
+    return lockstep.waves(sizes, budget_for(records, local(records[0].param).device))
+
+
+def _by_size(rows: int, columns: int) -> tuple[int, int]:
+    return rows * columns, rows
 
 
 def new_operand(record: ParameterRecord) -> Tensor:
@@ -47,9 +53,15 @@ def first_job(job: Job, operand: Tensor) -> Job:
 
 
 def orthogonalize_(records: list[ParameterRecord], operands: list[Tensor], floors: list[float]) -> None:
-    stacks = [operand.view(record.shard.view.stored) for record, operand in zip(records, operands, strict=True)]
-    matrices = [matrix for stack in stacks for matrix in stack]
-    newton_schulz.orthogonalize_(matrices, [floor for stack, floor in zip(stacks, floors, strict=True) for _ in stack])
+    """Each matrix of a stack by itself. Shards of a stack's first dimension hold theirs whole."""
+    alike: dict[tuple[Any, ...], list[owners.Part]] = defaultdict(list)
+    for record, operand, floor in zip(records, operands, floors, strict=True):
+        cuts = tuple((group, dim) for dim, groups in enumerate(record.shard.stored_groups[ROWS:]) for group in groups)
+        largest = sharding.largest_box(record.param)[1:]
+        matrices = operand.view(record.shard.view.stored)
+        alike[cuts, operand.dtype, operand.device] += [owners.Part(matrix, largest, floor) for matrix in matrices]
+    for (cuts, *_), parts in alike.items():
+        owners.work_on_whole(parts, cuts, newton_schulz.orthogonalize_)
 
 
 def second_job(record: ParameterRecord, operand: Tensor, scalars: StepScalars, key: int, skip: Tensor | None) -> Job:

@@ -1,11 +1,13 @@
 """What comes before a parameter's first step, and again when one of its tensors has moved: checks and allocation."""
 
+import math
+
 import torch
 
 from frugal_opt import sharding
 from frugal_opt.foreign import wrappers
-from frugal_opt.numerics import lockstep
-from frugal_opt.specs.view import ROWS
+from frugal_opt.numerics import lockstep, packing
+from frugal_opt.specs.view import COLUMNS, ROWS
 from frugal_opt.stepping import counters, refresh, turns
 from frugal_opt.stepping.record import ParameterRecord
 
@@ -61,15 +63,28 @@ def untrainable(dtype: torch.dtype) -> str | None:
 def check_shards(record: ParameterRecord) -> None:
     """A shard is addressed by where it begins. Only a rule that treats all rows alike can do without that."""
     rule = record.plan.rule
-    if (rule.orthogonal or rule.packed_bits) and any(record.shard.groups):
-        raise NotImplementedError(f"{record.label} is sharded, which orthogonalize and state_bits do not support.")
+    if rule.packed_bits and record.shard.stored_groups[COLUMNS]:
+        _check_blocks(record)
     scattered = sharding.interleaved_axes(record.param, record.plan.view)
-    if not scattered or not (rule.rank or rule.subsets not in (None, "elements")):
+    if not scattered or not (rule.rank or rule.column_guard or rule.subsets not in (None, "elements")):
         return
     if scattered != {ROWS} or rule.subspace in ("two_sided", "coordinates") or rule.subsets == "runs":
         raise NotImplementedError(
             f"Each shard of {record.label} is made of several slices, along a side that its subspace or subsets have "
             "to address. Shard it into one slice a rank, or give it a group with role='dense'."
+        )
+
+
+def _check_blocks(record: ParameterRecord) -> None:
+    """A block of packed momentum shares one scale, so no cut may run through it."""
+    view, shards = record.plan.view, math.prod(group.size() for group in record.shard.stored_groups[COLUMNS])
+    width = sharding.largest_box(record.param)[COLUMNS]
+    is_scattered = (ROWS if view.transposed else COLUMNS) in sharding.interleaved_axes(record.param, view)
+    if is_scattered or width % packing.BLOCK_SIZE or width * shards != view.stored[COLUMNS]:
+        raise NotImplementedError(
+            f"The {view.stored[COLUMNS]} columns of {record.label} are cut into {shards} shards, and momentum in "
+            f"{record.plan.rule.packed_bits} bits needs each to be one slice with the same multiple of "
+            f"{packing.BLOCK_SIZE} columns. Shard its rows, as FSDP2 does, or give it a group with state_bits=32."
         )
 
 

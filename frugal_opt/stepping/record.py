@@ -10,7 +10,7 @@ from torch import Tensor
 from frugal_opt import backends, sharding
 from frugal_opt.backends.job import Job, Signature
 from frugal_opt.layout import label
-from frugal_opt.numerics import newton_schulz, quantization
+from frugal_opt.numerics import newton_schulz, packing, quantization
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.options import RoleOptions
 from frugal_opt.plan import Plan
@@ -224,6 +224,11 @@ class ParameterRecord:
     def write(self, name: str, value: Tensor, noise_key: int | None = None, skip: Tensor | None = None) -> None:
         if name in self.plan.quantized:
             quantization.quantize(name, value, self.state[name], self.state[name + SCALE_SUFFIX], noise_key, skip)
+        elif name == "exp_avg" and self.plan.rule.packed_bits:  # to the nearest level, since it is written only once
+            matrices = value.reshape(self.shard.view.stored)
+            codes, scales = packing.pack(matrices, matrices.new_tensor(2**15), self.plan.rule.packed_bits)
+            local(self.state[name]).copy_(codes.view_as(local(self.state[name])))
+            self.write(packing.SCALES, scales)
         else:
             stored = local(self.state[name])
             stored.copy_(value.reshape(stored.shape))

@@ -13,6 +13,7 @@ GUARDS = {"column_guard": True, "subset_guard": True, "max_step": 2.0}
 
 CLASSES = {
     "LeanAdamW": {"update_gap": GAP, "rank": 5},
+    "LeanMuon": {},
     "AdamSN": {},
     "RMSPropSN": {"lr": 3e-4},  # with no bias correction, its first step is 30 times the rate
     "AdaGradSN": {},
@@ -36,6 +37,10 @@ VARIANTS = {
     "GaLore-long": {"side": "long", "update_gap": GAP},
     "GaLore-both": {"side": "both", "update_gap": GAP, "on_refresh": "carry"},
     "AdamSN-guarded": GUARDS,
+    "AdamSN-4-bit": {"state_bits": 4},
+    "LeanMuon-32-bit": {"state_bits": 32},
+    "LeanMuon-no-momentum": {"betas": (0.0, 0.999)},
+    "PartitionedOptimizer-orthogonal": {"projection": "power", "orthogonalize": True, "update_gap": GAP},
     "LeanAdamW-short": {"update_gap": GAP, "rank": 5, "side": "short"},
     **{
         f"AdamSNSM-guarded-{projection}": GUARDS | {"projection": projection, "update_gap": GAP}
