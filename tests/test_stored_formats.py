@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils._pytree import tree_map_only
 
 import frugal_opt
+from frugal_opt.numerics import newton_schulz
 from frugal_opt.optimizer.versions import FIRST_RULE, FORMAT_VERSION
 
 DATA = Path(__file__).parent / "data"
@@ -33,6 +34,9 @@ CASES_BY_VERSION = {
         "LeanAdamW": GAP,
         "LeanAdamW kahan": {"rounding": "kahan", **GAP},
         "LeanAdamW table": GAP,
+        "LeanMuon": {},
+        "LeanMuon eight": {"state_bits": 8},
+        "AdamSN four": {"state_bits": 4},
         "AdamSNSM": {"column_guard": True, "subset_guard": True, "max_step": 2.0, **GAP},
     },
 }
@@ -66,7 +70,7 @@ def go_on(params, optimizer, steps):
     ("version", "case"),
     [(version, case) for version in range(1, FORMAT_VERSION + 1) for case in CASES_BY_VERSION[version]],
 )
-def test_stored_state_opens_and_goes_on(version, case):
+def test_stored_state_opens_and_goes_on(version, case, float32_products):
     stored = torch.load(DATA / f"optimizer-state-v{version}.pt", weights_only=True)[case]
     params, optimizer = start(case, stored["weights"], backend="torch")
     optimizer.load_state_dict(stored["optimizer"])
@@ -107,6 +111,7 @@ def later_steps(case):
 if __name__ == "__main__":
     import copy
 
+    newton_schulz.operand_dtype = lambda *_: torch.float32  # as in the test, so that every machine agrees
     cases = {}
     for case, options in CASES_BY_VERSION[FORMAT_VERSION].items():
         params, optimizer = start(case, lr=0.01, backend="torch", **options)

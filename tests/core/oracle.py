@@ -31,11 +31,16 @@ class Spec:
     column_guard: bool = False
     subset_guard: bool = False
     max_step: float | None = None
+    orthogonalize: bool = False
+    update_rms: float = 0.25
+    state_bits: int | None = None
 
 
 def spec_for(name, role, options):
     """What a class gives a role. `options` are the keywords that the class was given."""
     options = {key: value for key, value in options.items() if key not in ("block_order", "seed")}
+    if name == "LeanMuon":
+        return muon_spec(role, options)
     if "momentum" in options:
         options["betas"] = (options.pop("momentum"), 0.0)
     if "alpha" in options:
@@ -81,8 +86,24 @@ def spec_for(name, role, options):
     if name in ("RMSPropSN", "AdaGradSN"):
         return replace(spec, subset=1)
     if name in ("AdaGradSNSM", "SGDSM", "PartitionedOptimizer"):
+        spec = replace(spec, orthogonalize=False, state_bits=None)
         return replace(spec, projection="empty" if spec.projection == "empty" else "whole", subset=1, scale=1.0)
     return Spec(spec.lr, spec.weight_decay, spec.betas, spec.eps, maximize=spec.maximize)
+
+
+def muon_spec(role, options):
+    own = {"state_bits": 4, "update_rms": 0.25, "nesterov": True, "column_guard": True}
+    if role == "matrix":
+        return Spec(**(own | options), stateful="sgdm", bias_correction=False, orthogonalize=True)
+    spec = spec_for("LeanAdamW", role, {key: value for key, value in options.items() if key not in own})
+    return spec if spec.betas[0] or role == "dense" else replace(spec, projection="empty")
+
+
+def orthogonalized(matrix):
+    left, values, right = torch.linalg.svd(matrix / matrix.norm().clamp(min=1e-30), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
 
 
 def subset_squares(grad, subset, reduction):
@@ -137,8 +158,8 @@ class Oracle:
         spec, is_low_rank = self.spec, self.spec.projection not in ("whole", "empty")
         if self.steps % 10 and not (is_low_rank and self.basis is None):
             return
-        keep = spec.betas[1] ** 10 if spec.step_size == "average" else 1
-        along = int(self.transposed if is_low_rank else self.subset == "column")
+        keep = spec.betas[1] ** 10 if spec.step_size != "sum" else 1
+        along = int(self.transposed if is_low_rank else self.subset == "column" and bool(spec.step_size))
         self.energy = keep * self.energy + grad.square().mean(along, keepdim=True)
         if self.steps % 10 == 0:
             self.measured = keep * self.measured + 1
@@ -213,6 +234,18 @@ class Oracle:
             return direction / (self.second.sqrt() + self.spec.eps) / self.corrected(1, beta2, self.count) ** 0.5
         return direction / (self.corrected(self.second, beta2, self.count).sqrt() + self.spec.eps)
 
+    def round_first(self, drawn):
+        """Each value goes to either of the two levels around it. The library's state says to which."""
+        (rows, columns), top = self.first.shape, 2 ** (self.spec.state_bits - 1) - 1
+        codes = drawn["exp_avg"].reshape(rows, -1).long()
+        if self.spec.state_bits == 4:
+            codes = (torch.stack([codes % 16, codes // 16], 2).flatten(1)[:, :columns] + 8) % 16 - 8
+        blocks = self.first.abs().split(64, dim=1)
+        level = torch.cat([block.amax(1, keepdim=True).expand_as(block) for block in blocks], 1) / top
+        rounded = (-codes if self.spec.maximize else codes) * level
+        assert ((rounded - self.first).abs() <= 1.0001 * level).all()
+        self.first = rounded
+
     def state_free(self, remainder, grad):
         if self.spec.state_free != "sign":
             return remainder if self.spec.state_free == "sgd" else 0 * remainder
@@ -229,7 +262,7 @@ class Oracle:
         shares_steps = spec.step_size and self.subset != 1
         if spec.projection == "coordinates":  # either orientation is a fair draw
             self.transposed = len(drawn["shifts"]) != len(grad)
-        if spec.column_guard and shares_steps:
+        if spec.column_guard and (shares_steps or spec.orthogonalize):
             self.guard_columns(grad)
         # With a subspace, the step is the usual one for the weight W / root, whose gradient is G * root.
         is_low_rank = spec.projection not in ("whole", "empty", "blocks")
@@ -238,6 +271,8 @@ class Oracle:
         inside, remainder = 0, grad
         if spec.projection == "whole" or (spec.projection == "blocks" and active):
             inside, remainder = self.stateful(grad), 0 * grad
+            if "exp_avg_scale" in (drawn or ()):
+                self.round_first(drawn)
         elif is_low_rank:
             if (self.basis is None or self.age >= spec.update_gap) and grad.any():
                 self.refresh(self.turn(grad), drawn)
@@ -258,6 +293,8 @@ class Oracle:
             if spec.subset_guard and shares_steps:
                 second = torch.maximum(second, squares / 4)
             update = update / (second.sqrt() + spec.eps)
+        if spec.orthogonalize:
+            update = spec.update_rms * max(update.shape) ** 0.5 * orthogonalized(update) * self.scales
         if spec.max_step:
             update = update.clamp(-spec.max_step, spec.max_step)
         self.weight = self.weight * (1 - spec.lr * spec.weight_decay) - spec.lr * update

@@ -35,6 +35,8 @@ every_class = pytest.mark.parametrize("name", NAMES)
 # Each class as it comes, and the options that give it another kind of state.
 VARIANTS = [(name, {}) for name in NAMES] + [
     ("AdamSNSM", {"projection": "topk", "on_refresh": "carry", "subset": 7}),
+    ("LeanMuon", {"betas": (0.0, 0.999)}),
+    ("AdamSN", {"state_bits": 4}),
     ("AdamSN", {"column_guard": True, "subset_guard": True, "max_step": 2.0}),
     ("AdamSNSM", {"projection": "columns", "column_guard": True, "subset_guard": True, "max_step": 2.0}),
     ("Frugal", {"block_order": "random", "density": 0.5, "on_refresh": "keep"}),

@@ -19,7 +19,7 @@ ADAM = {"betas": (0.8, 0.9), "eps": 1e-3}
 
 
 @pytest.fixture(params=[("torch", torch.float64, 1e-10), ("auto", torch.float32, 1e-5)], ids=["float64", "float32"])
-def precision(request):
+def precision(request, float32_products):
     return request.param
 
 
@@ -39,7 +39,8 @@ def gradient(shape, seed):
 
 
 def drawn(state, index, count):
-    keys = ("basis", "row_basis", "slots", "shifts")
+    keys = ("basis", "row_basis", "slots", "shifts", "exp_avg", "exp_avg_scale")
+    keys = keys if "exp_avg_scale" in state else keys[:4]
     return {key: state[key].reshape(count, -1)[index] for key in keys if key in state}
 
 
@@ -97,6 +98,7 @@ CLASSES = {
     "Frugal": ADAM | {"projection": "svd", "update_gap": 2},
     "GaLore": ADAM | {"update_gap": 2},
     "LeanAdamW": ADAM | {"update_gap": 2, "rank": 3},
+    "LeanMuon": ADAM,
     "PartitionedOptimizer": ADAM | {"projection": "svd", "update_gap": 2, "step_size": "average", "scale": 0.5},
 }
 EVERY_ROLE = {
@@ -220,7 +222,7 @@ def run_with_a_spike(pair):
 @pytest.mark.parametrize("name", CLASSES)
 def test_each_class_with_the_guards_that_it_offers(name, precision):
     guards = {option: value for option, value in GUARDS.items() if takes(name, option)}
-    assert "max_step" in guards
+    assert guards
     run_with_a_spike(Pair(name, precision, **EVERY_ROLE, **CLASSES[name], **guards))
 
 
@@ -248,6 +250,38 @@ def test_the_column_guard_where_most_columns_are_idle(name, idle, precision):
     pair = Pair(name, precision, shapes=[(13, 8)], **CLASSES[name], column_guard=True)
     for _ in range(12):
         pair.step(edit=lambda grad: torch.cat([grad[:, :3], idle * grad[:, 3:]], 1))
+
+
+@pytest.mark.parametrize(
+    "options", [{"state_bits": 8}, {"state_bits": 32}, {"nesterov": False}, {"betas": (0.0, 0.9)}], ids=str
+)
+def test_muon(options, precision):
+    shapes, roles = [(13, 8), (5, 131), (8, 8), (7,)], [*["matrix"] * 3, "dense"]
+    Pair("LeanMuon", precision, shapes, roles, **ADAM | options).run(3)
+
+
+def test_muon_without_momentum_in_each_role(precision):
+    Pair("LeanMuon", precision, **EVERY_ROLE, betas=(0.0, 0.9)).run(3)
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
+def test_subset_norm_with_packed_momentum(bits, precision):
+    Pair("AdamSN", precision, shapes=[(131, 5), (5, 131), (2, 8, 13)], **ADAM, **GUARDS, state_bits=bits).run(3)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"state_bits": 4},
+        {"state_bits": 8, "stateful": "lion"},
+        {"orthogonalize": True, "state_bits": 4, "max_step": 0.3},
+        {"orthogonalize": True, "projection": "svd", "stateful": "sgdm", "column_guard": True, "update_rms": 0.4},
+        {"orthogonalize": True, "stateful": "sgdm", "step_size": "average", "column_guard": True},
+    ],
+    ids=lambda parts: "-".join(map(str, parts.values())),
+)
+def test_products_and_packed_momentum_with_other_parts(parts, precision):
+    Pair("PartitionedOptimizer", precision, **EVERY_ROLE, **ADAM, update_gap=2, **parts).run(3)
 
 
 def test_the_guards_are_read_at_each_step(precision):

@@ -174,6 +174,8 @@ OPTIONS = {
     "column_guard": st.booleans(),
     "subset_guard": st.booleans(),
     "max_step": st.sampled_from([None, 0.5]),
+    "orthogonalize": st.booleans(),
+    "state_bits": st.sampled_from([4, 8, 32]),
 }
 MORE_PROJECTIONS = {
     "Frugal": ["blocks", "rows", "coordinates"],
@@ -193,6 +195,8 @@ def options_for(draw, name):
     if name == "LeanAdamW" and options["side"] != "short":
         options["side"] = "input"
     if name == "PartitionedOptimizer":
+        if options["projection"] not in ("whole", "blocks", "layers"):
+            options["state_bits"] = None
         options["nesterov"] &= options["stateful"] == "sgdm"
         if not options["step_size"] or options["state_free"] == "sign":
             options["column_guard"] = options["subset_guard"] = False

@@ -8,7 +8,7 @@ import frugal_opt
 
 BLOCK_METHODS = ("Frugal", "BAdam")
 # The other classes store the same kinds of tensor as one of these.
-ONE_OF_EACH_STATE = ("LeanAdamW", "AdamSN", "AdamSNSM", "GaLore", *BLOCK_METHODS)
+ONE_OF_EACH_STATE = ("LeanAdamW", "LeanMuon", "AdamSN", "AdamSNSM", "GaLore", *BLOCK_METHODS)
 
 
 @pytest.mark.parametrize("name", [*toy.some(toy.CLASSES, *ONE_OF_EACH_STATE), "Frugal-columns", "Frugal-coordinates"])
@@ -47,7 +47,7 @@ def test_the_stock_path_fails_loudly_for_another_frozen_window(tmp_path):
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
-@pytest.mark.parametrize("name", ["LeanAdamW", *BLOCK_METHODS])
+@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon", *BLOCK_METHODS])
 def test_full_state_dict(ranks, name, broadcast):
     ranks(3).run(scenarios.full_state_dict_round_trip, name, broadcast)
 

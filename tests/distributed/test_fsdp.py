@@ -1,6 +1,6 @@
 import pytest
 import torch
-from distributed import scenarios, toy
+from distributed import muon_scenarios, scenarios, toy
 from distributed.toy import some
 
 slow = pytest.mark.slow
@@ -19,7 +19,7 @@ def test_ends_where_one_process_ends(ranks, size, name):
     ranks(size).run(scenarios.sharded_training_matches, name)
 
 
-@pytest.mark.parametrize("name", some(toy.SETTINGS, "LeanAdamW", "Frugal", "Frugal-svd"))
+@pytest.mark.parametrize("name", some(toy.SETTINGS, "LeanAdamW", "LeanMuon", "Frugal", "Frugal-svd"))
 def test_hsdp(ranks, name):
     ranks(4).run(scenarios.sharded_training_matches, name, "hsdp")
 
@@ -29,10 +29,26 @@ def test_hsdp(ranks, name):
     some(toy.SETTINGS, "LeanAdamW", "BAdam", "Frugal-svd", "Frugal-coordinates", "GaLore-both", "AdamSNSM-guarded-svd"),
 )
 def test_tensor_parallel(ranks, name):
-    ranks(4).run(scenarios.sharded_training_matches, name, "tp")
+    if name in ("LeanMuon", "AdamSN-4-bit"):  # a shard of 35 columns would cut a block
+        ranks(4).run(muon_scenarios.a_cut_through_a_block_is_refused, name)
+    else:
+        ranks(4).run(scenarios.sharded_training_matches, name, "tp")
 
 
-@pytest.mark.parametrize("name", some(toy.CLASSES, "LeanAdamW", "BAdam", "GaLore"))
+@pytest.mark.parametrize("name", ["LeanMuon", "LeanMuon-32-bit", "AdamSN-4-bit"])
+def test_matrices_cut_along_both_sides(ranks, name):
+    ranks(4).run(muon_scenarios.cuts_along_both_sides_match, name)
+
+
+def test_each_matrix_is_orthogonalised_once_and_the_work_is_even(ranks):
+    ranks(3).run(muon_scenarios.each_matrix_is_orthogonalised_once)
+
+
+def test_more_ranks_than_rows_or_matrices(ranks):
+    ranks(3).run(muon_scenarios.an_empty_shard_matches)
+
+
+@pytest.mark.parametrize("name", some(toy.CLASSES, "LeanAdamW", "LeanMuon", "BAdam", "GaLore"))
 def test_step_in_backward(ranks, name):
     ranks(3).run(scenarios.sharded_training_matches, name, in_backward=True)
 
@@ -110,7 +126,7 @@ def test_step_in_backward_on_gpus(ranks, offload):
     pool.run(scenarios.stepping_in_backward_matches_ordinary_steps, "LeanAdamW", offload, "cuda")
 
 
-@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "GaLore", "Frugal-topk", "Frugal-svd"])
+@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon-32-bit", "AdamSN", "GaLore", "Frugal-topk", "Frugal-svd"])
 def test_rows_interleaved_between_ranks(ranks, name):
     ranks(2).run(scenarios.interleaved_shards_match, name, dim=0)
 

@@ -1,0 +1,66 @@
+"""What each rank runs for orthogonalisation and packed momentum."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed import toy
+from distributed.scenarios import FLOAT64, mesh_for, shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from frugal_opt.numerics import newton_schulz
+
+
+def _match(name, layout, cases):
+    """Each case is a shape with its placements."""
+    generator, mesh = torch.Generator().manual_seed(0), mesh_for(layout)
+    whole = [torch.nn.Parameter(torch.zeros(shape, dtype=torch.float64)) for shape, _ in cases]
+
+    def spread(tensors):
+        pairs = zip(tensors, cases, strict=True)
+        return [distribute_tensor(tensor, mesh, placements, src_data_rank=None) for tensor, (_, placements) in pairs]
+
+    sharded = [*map(torch.nn.Parameter, spread(param.detach().clone() for param in whole))]
+    optimizers = [toy.build(name, params, role="matrix") for params in (whole, sharded)]
+    for _ in range(3):
+        grads = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape, _ in cases]
+        for param, grad in zip(whole + sharded, grads + spread(grads), strict=True):
+            param.grad = grad
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close([param.full_tensor() for param in sharded], whole, **FLOAT64)
+
+
+def cuts_along_both_sides_match(name):
+    cases = [
+        *[((37, 128), [Shard(0), Shard(1)])] * 3,
+        ((141, 40), [Shard(0), Shard(0)]),
+        ((33, 256), [Replicate(), Shard(1)]),
+        ((3, 35, 40), [Shard(0), Shard(1)]),
+        ((35, 32, 2, 2), [Shard(1), Shard(0)]),
+    ]
+    _match(name, "tp", cases)
+
+
+def an_empty_shard_matches():
+    for name in ("LeanMuon", "AdamSN-4-bit"):
+        _match(name, "fsdp", [(shape, [Shard(0)]) for shape in [(2, 70), (4, 3), (2, 33, 40)]])
+
+
+def a_cut_through_a_block_is_refused(name):
+    model, _ = shard(toy.Model(), "tp")
+    with pytest.raises(NotImplementedError, match=r"70 columns of .*down.*multiple of 64.*state_bits=32"):
+        toy.build(name, model)
+
+
+def each_matrix_is_orthogonalised_once():
+    """The largest take several waves."""
+    shapes = [(48, 48)] * 6 + [(240, 150)] * 9 + [(51, 90)] * 3
+    params = [torch.nn.Parameter(distribute_tensor(torch.zeros(s), mesh_for("fsdp"), [Shard(0)])) for s in shapes]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with mock.patch.object(newton_schulz, "orthogonalize_", wraps=newton_schulz.orthogonalize_) as products:
+        toy.build("LeanMuon", params, role="matrix").step()
+    own = [tuple(matrix.shape) for call in products.call_args_list for matrix in call.args[0]]
+    assert sorted(own * dist.get_world_size()) == sorted(shapes)
