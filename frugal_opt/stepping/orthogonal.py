@@ -25,20 +25,23 @@ from frugal_opt.stepping import owners
 from frugal_opt.stepping.record import ParameterRecord
 
 
-def budget_for(records: list[ParameterRecord], device: torch.device) -> int:
-    """How many values of operands a rank holds at once. Sharded, that is about one whole matrix for each to own."""
-    return max(newton_schulz.batch_values(device), *(record.param.numel() for record in records))
-
-
 def waves(records: list[ParameterRecord]) -> Iterator[list[int]]:
-    """The places of records that go together, the same on every rank. Like shapes lie side by side."""
-    order = sorted(range(len(records)), key=lambda at: _by_size(*records[at].plan.view.stored[1:]))
-    sizes = ((at, math.prod(sharding.largest_box(records[at].param))) for at in order)
-    return lockstep.waves(sizes, budget_for(records, local(records[0].param).device))
+    """The places of records whose operands are held at once, the same on every rank. Like shapes lie side by side.
+
+    A rank holds as many values as its largest shard has, or one whole matrix, so that every rank gets one to own.
+    """
+    boxes = [sharding.largest_box(record.param) for record in records]
+    budget = newton_schulz.batch_values(local(records[0].param).device)
+    for record, (stack, rows, columns) in zip(records, boxes, strict=True):
+        budget = max(budget, rows * columns * max(stack, math.prod(group.size() for group, _ in _cuts(record))))
+    shapes = [record.plan.view.stored[ROWS:] for record in records]
+    order = sorted(range(len(records)), key=lambda at: (-math.prod(shapes[at]), shapes[at]))
+    return lockstep.waves(((at, math.prod(boxes[at])) for at in order), budget)
 
 
-def _by_size(rows: int, columns: int) -> tuple[int, int]:
-    return rows * columns, rows
+def _cuts(record: ParameterRecord) -> tuple[owners.Cut, ...]:
+    """Shards of a stack's first dimension hold their matrices whole."""
+    return tuple((group, dim) for dim, groups in enumerate(record.shard.stored_groups[ROWS:]) for group in groups)
 
 
 def new_operand(record: ParameterRecord) -> Tensor:
@@ -53,11 +56,10 @@ def first_job(job: Job, operand: Tensor) -> Job:
 
 
 def orthogonalize_(records: list[ParameterRecord], operands: list[Tensor], floors: list[float]) -> None:
-    """Each matrix of a stack by itself. Shards of a stack's first dimension hold theirs whole."""
+    """Each matrix of a stack by itself."""
     alike: dict[tuple[Any, ...], list[owners.Part]] = defaultdict(list)
     for record, operand, floor in zip(records, operands, floors, strict=True):
-        cuts = tuple((group, dim) for dim, groups in enumerate(record.shard.stored_groups[ROWS:]) for group in groups)
-        largest = sharding.largest_box(record.param)[1:]
+        cuts, largest = _cuts(record), sharding.largest_box(record.param)[1:]
         matrices = operand.view(record.shard.view.stored)
         alike[cuts, operand.dtype, operand.device] += [owners.Part(matrix, largest, floor) for matrix in matrices]
     for (cuts, *_), parts in alike.items():

@@ -12,24 +12,24 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from frugal_opt.numerics import newton_schulz
 
 
-def _match(name, layout, cases):
+def _match(name, layout, cases, dtype=torch.float64, tolerance=FLOAT64, **options):
     """Each case is a shape with its placements."""
     generator, mesh = torch.Generator().manual_seed(0), mesh_for(layout)
-    whole = [torch.nn.Parameter(torch.zeros(shape, dtype=torch.float64)) for shape, _ in cases]
+    whole = [torch.nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape, _ in cases]
 
     def spread(tensors):
         pairs = zip(tensors, cases, strict=True)
         return [distribute_tensor(tensor, mesh, placements, src_data_rank=None) for tensor, (_, placements) in pairs]
 
     sharded = [*map(torch.nn.Parameter, spread(param.detach().clone() for param in whole))]
-    optimizers = [toy.build(name, params, role="matrix") for params in (whole, sharded)]
+    optimizers = [toy.build(name, params, role="matrix", **options) for params in (whole, sharded)]
     for _ in range(3):
-        grads = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape, _ in cases]
+        grads = [torch.randn(shape, generator=generator).to(dtype) for shape, _ in cases]
         for param, grad in zip(whole + sharded, grads + spread(grads), strict=True):
             param.grad = grad
         for optimizer in optimizers:
             optimizer.step()
-    torch.testing.assert_close([param.full_tensor() for param in sharded], whole, **FLOAT64)
+    torch.testing.assert_close([param.full_tensor() for param in sharded], whole, **tolerance)
 
 
 def cuts_along_both_sides_match(name):
@@ -48,6 +48,13 @@ def an_empty_shard_matches():
         _match(name, "fsdp", [(shape, [Shard(0)]) for shape in [(2, 70), (4, 3), (2, 33, 40)]])
 
 
+@mock.patch.object(newton_schulz, "operand_dtype", lambda *_: torch.bfloat16)
+def bfloat16_is_the_same_on_even_shards():
+    """Without the guard nothing is summed over ranks, and all noise comes from the global position."""
+    cases = [(shape, [Shard(0)]) for shape in [(48, 32), (33, 131), (36, 36), (36, 36)]]
+    _match("LeanMuon", "fsdp", cases, torch.bfloat16, {"rtol": 0, "atol": 0}, column_guard=False)
+
+
 def a_cut_through_a_block_is_refused(name):
     model, _ = shard(toy.Model(), "tp")
     with pytest.raises(NotImplementedError, match=r"70 columns of .*down.*multiple of 64.*state_bits=32"):
@@ -56,11 +63,11 @@ def a_cut_through_a_block_is_refused(name):
 
 def each_matrix_is_orthogonalised_once():
     """The largest take several waves."""
-    shapes = [(48, 48)] * 6 + [(240, 150)] * 9 + [(51, 90)] * 3
+    shapes = [(48, 48)] * 6 + [(239, 150)] * 9 + [(51, 90)] * 3
     params = [torch.nn.Parameter(distribute_tensor(torch.zeros(s), mesh_for("fsdp"), [Shard(0)])) for s in shapes]
     for param in params:
         param.grad = torch.ones_like(param)
     with mock.patch.object(newton_schulz, "orthogonalize_", wraps=newton_schulz.orthogonalize_) as products:
         toy.build("LeanMuon", params, role="matrix").step()
     own = [tuple(matrix.shape) for call in products.call_args_list for matrix in call.args[0]]
-    assert sorted(own * dist.get_world_size()) == sorted(shapes)
+    assert sorted(own * dist.get_world_size()) == sorted((rows + -rows % 3, columns) for rows, columns in shapes)

@@ -34,6 +34,9 @@ STEPS = range(5)
 FLOAT64 = {"rtol": 0, "atol": 1e-7}
 FLOAT32 = {"rtol": 0, "atol": 2e-5}
 
+# A sum in another order may flip the rounding of an orthogonalised operand to bfloat16.
+float32_products = mock.patch("frugal_opt.numerics.newton_schulz.operand_dtype", lambda *_: torch.float32)
+
 _meshes = {}
 
 
@@ -98,6 +101,7 @@ def clipping_in_backward_matches(clip):
     torch.testing.assert_close(*results, **FLOAT64)
 
 
+@float32_products
 def fused_backend_matches(name, backend, layout="fsdp", steps=STEPS):
     model, _ = shard(toy.Model(torch.float32), layout)
     toy.feed(model, toy.build(name, model, backend=backend), steps)
@@ -115,6 +119,7 @@ def rounding_noise_is_the_same(name, layout="fsdp", **options):
     assert differing < 0.01 * sum(weight.numel() for weight in expected.values())
 
 
+@float32_products
 def policies_match(name, offload, device="cpu"):
     """With bfloat16 compute the gradients depend on the split, so the unsharded optimizer is fed the same ones."""
     policies = {"mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)}

@@ -7,6 +7,7 @@ slow = pytest.mark.slow
 
 # The other classes run the same kernels with other scalars.
 EACH_KERNEL = ("LeanAdamW", "AdamSN", "RMSPropSN", "Frugal", "GaLore", "PartitionedOptimizer")
+FUSED = [{"LeanMuon": "LeanMuon-32-bit"}.get(name, name) for name in toy.CLASSES]
 
 
 def on_sizes(names):
@@ -44,6 +45,10 @@ def test_each_matrix_is_orthogonalised_once_and_the_work_is_even(ranks):
     ranks(3).run(muon_scenarios.each_matrix_is_orthogonalised_once)
 
 
+def test_bfloat16_operands_come_back_bit_for_bit(ranks):
+    ranks(3).run(muon_scenarios.bfloat16_is_the_same_on_even_shards)
+
+
 def test_more_ranks_than_rows_or_matrices(ranks):
     ranks(3).run(muon_scenarios.an_empty_shard_matches)
 
@@ -58,7 +63,7 @@ def test_clipping_in_backward_sees_the_whole_gradient(ranks, clip):
     ranks(3).run(scenarios.clipping_in_backward_matches, clip)
 
 
-@pytest.mark.parametrize("name", [*some(toy.CLASSES, *EACH_KERNEL), "Frugal-columns", "Frugal-rows", "Frugal-power"])
+@pytest.mark.parametrize("name", [*some(FUSED, *EACH_KERNEL), "Frugal-columns", "Frugal-rows", "Frugal-power"])
 def test_cpu_kernels_run_on_local_shards(ranks, name):
     ranks(3).run(scenarios.fused_backend_matches, name, "cpu")
 
@@ -75,7 +80,7 @@ def test_an_empty_shard_keeps_the_order_of_the_sums(ranks):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is for machines with no GPU")
-@pytest.mark.parametrize("name", some([*toy.CLASSES, "Frugal-columns", "Frugal-rows", "Frugal-power"], "LeanAdamW"))
+@pytest.mark.parametrize("name", some([*FUSED, "Frugal-columns", "Frugal-rows", "Frugal-power"], "LeanAdamW"))
 def test_triton_kernels_run_on_local_shards(ranks, name):
     pytest.importorskip("triton")
     ranks(3).run(scenarios.fused_backend_matches, name, "triton", steps=range(3))
