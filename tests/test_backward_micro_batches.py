@@ -194,6 +194,10 @@ def test_resumes_bit_for_bit(name):
         frugal_opt.step_in_backward(optimizer, max_grad_norm=0.1, micro_batches=2)
         return model, optimizer
 
+    if name == "LeanMuon":
+        with pytest.raises(RuntimeError, match=r"orthogonalised.*LeanAdamW"):
+            train(*start(), range(1), 2)
+        return
     unbroken, resumed = start(), start()
     train(*unbroken, range(1), 2)
     for saved, fresh in zip(unbroken, resumed, strict=True):
@@ -285,6 +289,7 @@ def test_a_count_that_is_none_is_refused(count):
     [
         ("Frugal", {"stateful": "lion"}, "stateful='adam'"),
         ("BAdam", {"state_dtype": "8bit"}, "state_dtype='bfloat16'"),
+        ("AdamSN", {"state_bits": 4}, "state_bits=32"),
         ("LeanAdamW", {"state_dtype": "bfloat16", "rounding": "nearest"}, "rounding='auto'"),
     ],
 )

@@ -63,7 +63,7 @@ class PartitionedOptimizer(Optimizer):
         R = G - up(L)
         U = scale * up(stateful(L)) + state_free_lr_scale * state_free(R)
         U = U / (sqrt(v) + eps)                  only with a `step_size`, where each subset shares one v
-        U = update_rms * sqrt(long side) * NewtonSchulz(U)          only with `orthogonalize`
+        U = update_rms * sqrt(long side) * NewtonSchulz(U)      only with `orthogonalize`
         W = W * (1 - lr * weight_decay) - lr * U
 
     Any combination is allowed, and each parameter group may have its own. With the defaults this is AdamW. A role
