@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from core.support import (
+    NAMES,
     assert_same,
     build,
     every_class,
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import frugal_opt
 
 K = 3
+every_class_that_can = pytest.mark.parametrize("name", [name for name in NAMES if name != "LeanMuon"])
 
 
 def loss_of(model, number, forward=None):
@@ -56,7 +58,7 @@ def for_a_small_batch(name):
     return {option: value for option, value in options.items() if takes(name, option)}
 
 
-@every_class
+@every_class_that_can
 def test_equals_small_steps_with_rescaled_options(name):
     shared = {gap: 100 for gap in ("update_gap", "update_proj_gap") if takes(name, gap)} | {"weight_decay": 0.0}
     shared |= {"column_guard": False} if takes(name, "column_guard") else {}  # it keeps the pace of whole steps
@@ -85,7 +87,7 @@ def test_the_kernels_agree_with_torch(name):
     torch.testing.assert_close(*ends)
 
 
-@every_class
+@every_class_that_can
 def test_options_counts_and_turns_are_those_of_whole_steps(name):
     def run(passes):
         model = new_model()
@@ -195,8 +197,8 @@ def test_resumes_bit_for_bit(name):
         return model, optimizer
 
     if name == "LeanMuon":
-        with pytest.raises(RuntimeError, match=r"orthogonalised.*LeanAdamW"):
-            train(*start(), range(1), 2)
+        with pytest.raises(ValueError, match=r"orthogonalised.*LeanAdamW"):
+            start()
         return
     unbroken, resumed = start(), start()
     train(*unbroken, range(1), 2)

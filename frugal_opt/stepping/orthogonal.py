@@ -50,7 +50,8 @@ def new_operand(record: ParameterRecord) -> Tensor:
 
 
 def first_job(job: Job, operand: Tensor) -> Job:
-    scalars = job.scalars._replace(lr=-1.0, decay=1.0, max_step=math.inf)
+    # The bound keeps the largest float32 values from rounding to a bfloat16 infinity.
+    scalars = job.scalars._replace(lr=-1.0, decay=1.0, max_step=torch.finfo(operand.dtype).max)
     state = {name: tensor for name, tensor in job.state.items() if name != "compensation"}
     return replace(job, weight=operand, state=state, rule=job.rule.before_products(), scalars=scalars)
 

@@ -73,7 +73,11 @@ def test_micro_batches_resume(name, tmp_path):
         arguments = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 4, "max_grad_norm": 0.5}
         return configured(folder, name, {"step_in_backward": True}, **arguments)
 
-    assert_resumes(make, tmp_path)
+    if name == "LeanMuon":
+        with pytest.raises(ValueError, match=r"orthogonalised.*LeanAdamW"):
+            make(tmp_path).train()
+    else:
+        assert_resumes(make, tmp_path)
 
 
 def test_accumulation_steps_become_micro_batches(tmp_path, caplog):
