@@ -1,4 +1,4 @@
-"""Ships kernels/ as `frugal_opt.kernels`, and compiles the CPU kernels where there is a compiler.
+"""Ships kernels/ and recipes/ inside the package, and compiles the CPU kernels where there is a compiler.
 
 Everything else is in pyproject.toml.
 """
@@ -11,7 +11,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-KERNELS = "frugal_opt.kernels"
+KERNELS, RECIPES = "frugal_opt.kernels", "frugal_opt._recipes"
 cpu_build = runpy.run_path(str(Path(__file__).parent / "kernels" / "cpu_build.py"))
 
 
@@ -35,11 +35,17 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
+recipe_packages = [RECIPES, *(f"{RECIPES}.{name}" for name in (*find_packages("recipes"), "presets"))]
+
 setup(
-    packages=[*find_packages(include=["frugal_opt*"]), KERNELS, f"{KERNELS}.cpu"],
-    package_dir={KERNELS: "kernels"},
+    packages=[*find_packages(include=["frugal_opt*"]), KERNELS, f"{KERNELS}.cpu", *recipe_packages],
+    package_dir={KERNELS: "kernels", RECIPES: "recipes"},
     # The sources are installed too: they tell whether the library is current, and can be built later.
-    package_data={f"{KERNELS}.cpu": ["*.h", "*.cpp"], "frugal_opt.reports.render": ["templates/*"]},
+    package_data={
+        f"{KERNELS}.cpu": ["*.h", "*.cpp"],
+        f"{RECIPES}.presets": ["*.toml"],
+        "frugal_opt.reports.render": ["templates/*"],
+    },
     ext_modules=[Extension(f"{KERNELS}.{cpu_build['LIBRARY'].stem}", sources=[], optional=True)],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
 )

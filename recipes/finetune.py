@@ -47,9 +47,9 @@ from finetuning.tasks import Task, open_task
 from finetuning.training import NoStepsLeft, Watcher, build_trainer, check_optimizer, optimizer_options
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, program: str | None = None) -> int:
     """The command line. Returns 0, 1 if the run diverged, 2 for bad input, or 128 plus a signal's number."""
-    return run_command(finetune_and_report, Settings, argv, __doc__)
+    return run_command(finetune_and_report, Settings, argv, __doc__, program)
 
 
 def finetune_and_report(out: Path, **flags: Any) -> int:

@@ -51,10 +51,10 @@ from pretraining.settings import Settings
 from pretraining.summary import divergence, format_perplexity, format_table, summarise
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, program: str | None = None) -> int:
     """The command line. Returns 0, 1 if a run diverged or failed, 2 for bad input, or 128 plus a signal's number."""
     with ranks.joined():
-        return run_command(pretrain_and_report, Settings, argv, __doc__)
+        return run_command(pretrain_and_report, Settings, argv, __doc__, program)
 
 
 def pretrain_and_report(out: Path, **flags: Any) -> int:

@@ -17,7 +17,7 @@ import pytest
 from frugal_opt.kernels import cpu_build
 
 ROOT = Path(__file__).parent.parent
-SOURCE = ["frugal_opt", "kernels", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"]
+SOURCE = ["frugal_opt", "kernels", "recipes", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"]
 LIBRARY = "frugal_opt/kernels/libfrugal_cpu.so"
 TEMPLATES = ROOT / "frugal_opt/reports/render/templates"
 
@@ -139,9 +139,37 @@ def test_a_wheel_from_the_sdist_trains_with_its_kernels(sdist, environment, tmp_
     assert environment.train("cpu") == []
 
 
-def test_without_a_compiler_it_installs_and_says_how_to_build(sdist, environment):
+@pytest.fixture(scope="module")
+def installed(sdist, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("installed") / "an environment")
     environment.pip("install", sdist, CXX="/no/such/compiler")
-    (warning,) = environment.train("torch")
+    return environment
+
+
+def test_every_file_of_the_recipes_is_installed_inside_the_package(installed):
+    (folder,) = installed.folder.glob("lib/*/site-packages/frugal_opt/_recipes")
+    ours, theirs = (
+        {path.relative_to(root) for pattern in ("*.py", "*.toml") for path in root.rglob(pattern)}
+        for root in (folder, ROOT / "recipes")
+    )
+    assert ours == theirs
+
+
+@pytest.mark.slow
+def test_the_installed_commands_compare_optimizers_and_fine_tune_the_result(installed, tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"{number} and one make {number + 1}.\n" for number in range(999)))
+    (tmp_path / "common.py").write_text("raise SystemExit('a file of the user was imported')")
+    shared = ["--data", "text.txt", "--steps", 2, "--batch-size", 2, "--seq-len", 16, "--eval-tokens", 64]
+    shared += ["--cache-dir", "cache", "--device", "cpu"]
+    compared = ["--optimizer", "AdamW", "LeanAdamW", "--out", "first"]
+    run(installed.folder / "bin" / "frugal-opt", "pretrain", *shared, *compared, cwd=tmp_path)
+    tuned = ["--preset", "7b-24gb", "--model", "first/LeanAdamW/model", "--out", "second"]
+    run(installed.python, "-m", "frugal_opt", "finetune", *shared, *tuned, cwd=tmp_path)
+    assert json.loads((tmp_path / "second" / "summary.json").read_text())["status"] == "finished"
+
+
+def test_without_a_compiler_it_installs_and_says_how_to_build(installed):
+    (warning,) = installed.train("torch")
     assert "python -m frugal_opt.kernels.cpu_build" in warning
 
 

@@ -15,11 +15,17 @@ from .flags import parse_flags
 from .run_folder import RunFolder
 
 
-def run_command(command: Callable[..., int], settings_class: Any, argv: Sequence[str] | None, usage: str | None) -> int:
+def run_command(
+    command: Callable[..., int],
+    settings_class: Any,
+    argv: Sequence[str] | None,
+    usage: str | None,
+    program: str | None = None,
+) -> int:
     """Returns what `command(out, **flags)` does, or 2 for bad input, or 128 plus the number of a signal."""
     out, speaks = None, ranks.rank_on_node() == 0
     try:
-        given = ranks.on_each(parse_flags, settings_class, argv, usage)
+        given = ranks.on_each(parse_flags, settings_class, argv, usage, program)
         out = ranks.on_each(_chosen_folder, given.pop("out", None), "resume" in given, ranks.on_first(_unused_folder))
         return command(out, **given)
     except InputError as error:

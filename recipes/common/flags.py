@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import field, fields
@@ -74,9 +75,15 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")  # said once, however many ranks there are
 
 
-def parse_flags(settings_class: Any, argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
+def parse_flags(
+    settings_class: Any, argv: Sequence[str] | None, description: str | None, program: str | None = None
+) -> dict[str, Any]:
     """Only the flags that were given, so that a resumed run can tell them from defaults."""
+    if program and description:  # an installed command, which the examples should then name
+        description = re.sub(r"python recipes/\w+\.py", program, description)
+        description = re.sub(r"recipes/\w+\.py", f"--no-python {program}", description)  # under torchrun
     parser = _Parser(
+        prog=program,
         usage="%(prog)s [flags]",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -85,7 +92,7 @@ def parse_flags(settings_class: Any, argv: Sequence[str] | None, description: st
     )
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder for the results (default: runs/DATE-TIME)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --out with its stored settings")
-    parser.add_argument("--preset", metavar="NAME", help="start from settings in recipes/presets/; other flags win")
+    parser.add_argument("--preset", metavar="NAME", help="start from a preset's settings; other flags win")
     groups: dict[str, Any] = {}
     for each in fields(settings_class):
         group, text, default = each.metadata["group"], each.metadata["help"], each.default
