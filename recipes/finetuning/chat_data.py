@@ -84,7 +84,7 @@ def encode_all(train: list[Chat], validation: list[Chat], template: Template, se
 
 def _encoded(chats: list[Chat], template: Template, seq_len: int) -> list[list[Row]]:
     """The examples of each chat that has any."""
-    kept, cut, too_long = [], [], []
+    kept, cut, too_long = [], list[str](), list[str]()
     for chat in chats:
         rows, is_cut = template.rows(chat, seq_len)
         kept += [rows] if rows else []

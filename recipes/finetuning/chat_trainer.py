@@ -15,7 +15,8 @@ class ChatTrainer(LengthGroupingTrainer):
         super().__init__(*arguments, **keywords)
         self.model_accepts_loss_kwargs = self.args.average_tokens_across_devices = True  # so it counts a step's tokens
         self.args.per_device_eval_batch_size = 1  # it averages over examples, each of which gets its own weight here
-        self._tokens_per_validation_example = sum(map(trained_tokens, self.eval_dataset)) / len(self.eval_dataset)
+        rows: Any = self.eval_dataset
+        self._tokens_per_validation_example = sum(map(trained_tokens, rows)) / len(rows)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -68,7 +68,8 @@ class Template:
 
     def _texts(self, chat: Chat) -> Iterator[tuple[str, list[tuple[int, int]]]]:
         """Each example's text, and where its replies begin and end."""
-        text, spans = "", []
+        text = ""
+        spans: list[tuple[int, int]] = []
         for number in chat.trained:
             prompt, reply = self._prompt_and_reply(chat, number)
             reply = reply.removesuffix(self._surplus) + self._missing
