@@ -141,9 +141,7 @@ def all_costs(shapes: str, samples: int) -> dict[str, float]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--shapes", default="llama-1b", choices=SHAPES, help="to count on (default: llama-1b, 10 GB)"
-    )
+    parser.add_argument("--shapes", default="llama-1b", choices=SHAPES, help="to count on (default: llama-1b, 10 GB)")
     parser.add_argument("--samples", type=int, default=500, help="for the times (default: 500)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     args = parser.parse_args(argv)
