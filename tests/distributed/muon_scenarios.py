@@ -9,7 +9,8 @@ from distributed import toy
 from distributed.scenarios import FLOAT64, mesh_for, shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from frugal_opt.numerics import newton_schulz
+import frugal_opt
+from frugal_opt.numerics import newton_schulz, packing
 
 
 def _match(name, layout, cases, dtype=torch.float64, tolerance=FLOAT64, **options):
@@ -53,6 +54,19 @@ def bfloat16_is_the_same_on_even_shards():
     """Without the guard nothing is summed over ranks, and all noise comes from the global position."""
     cases = [(shape, [Shard(0)]) for shape in [(48, 32), (33, 131), (36, 36), (36, 36)]]
     _match("LeanMuon", "fsdp", cases, torch.bfloat16, {"rtol": 0, "atol": 0}, column_guard=False)
+
+
+def conversion_into_an_empty_shard():
+    whole = torch.nn.Parameter(torch.zeros(2, 70))
+    whole.grad = torch.randn(2, 70, generator=torch.Generator().manual_seed(0))
+    adamw = torch.optim.AdamW([whole])
+    adamw.step()
+    sharded = torch.nn.Parameter(distribute_tensor(whole.detach(), mesh_for("fsdp"), [Shard(0)]))
+    optimizer = toy.build("LeanMuon", [sharded], role="matrix", column_guard=False)
+    frugal_opt.convert(adamw.state_dict(), optimizer)
+    codes, scales = (optimizer.state[sharded][name].full_tensor() for name in ("exp_avg", packing.SCALES))
+    # LeanMuon corrects no bias, so it is given AdamW's corrected moment, which is the gradient.
+    assert (packing.unpack(codes, scales, 70, 4) - whole.grad).abs().max() <= 0.501 * scales.max()
 
 
 def a_cut_through_a_block_is_refused(name):

@@ -51,6 +51,7 @@ def test_bfloat16_operands_come_back_bit_for_bit(ranks):
 
 def test_more_ranks_than_rows_or_matrices(ranks):
     ranks(3).run(muon_scenarios.an_empty_shard_matches)
+    ranks(3).run(muon_scenarios.conversion_into_an_empty_shard)
 
 
 @pytest.mark.parametrize("name", some(toy.CLASSES, "LeanAdamW", "LeanMuon", "BAdam", "GaLore"))

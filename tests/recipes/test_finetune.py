@@ -62,6 +62,7 @@ def weights(folder):
     "own",
     [
         {"optimizer": "LeanAdamW"},
+        {"optimizer": "LeanMuon"},
         {"optimizer": "AdamW:betas=0.9,0.95", "grad_accumulation": 2},
         {"optimizer": "AdamW", "lora_rank": 4, "lr": 1e-2},
     ],

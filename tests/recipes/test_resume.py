@@ -24,7 +24,12 @@ def resume(folder, *more):
 
 @pytest.mark.parametrize(
     ("spec", "number", "step"),
-    [("AdamW", signal.SIGINT, 1), (LEAN, signal.SIGTERM, 5), ("BAdam:update_gap=2", signal.SIGINT, 4)],
+    [
+        ("AdamW", signal.SIGINT, 1),
+        (LEAN, signal.SIGTERM, 5),
+        ("BAdam:update_gap=2", signal.SIGINT, 4),
+        pytest.param("LeanMuon", signal.SIGTERM, 3, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_saves_the_step_in_progress(micro, unbroken, stop, tmp_path, capsys, spec, number, step):
     stop(micro | {"optimizer": spec, "out": tmp_path}, step, number)

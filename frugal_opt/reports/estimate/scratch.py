@@ -69,8 +69,10 @@ def _with_orthogonalisation(record: ParameterRecord, workload: Workload, of_jobs
     """The operand stays throughout. The products hold two more of its size, and a few of the short side squared."""
     device, (stack, rows, columns) = torch.device(workload.device), record.plan.view.whole
     dtype = torch.bfloat16 if device.type == "cuda" else newton_schulz.operand_dtype(record.param.dtype, device)
-    together, squares = newton_schulz.batch_size(rows, columns, device), 5 if dtype.itemsize == 2 else 11
-    products = together * ((2 + (together > 1)) * rows * columns + squares * min(rows, columns) ** 2)
+    together, size, square = newton_schulz.batch_size(rows, columns, device), rows * columns, min(rows, columns) ** 2
+    # A batch is one more copy. Shards are copied to be sent, received and joined.
+    copies = (together > 1) + 3 * (workload.shards > 1)
+    products = together * (copies * size + max(2 * size + square, size + 5 * square))
     return dtype.itemsize * max(stack, together) * rows * columns + max(of_jobs, dtype.itemsize * products)
 
 
