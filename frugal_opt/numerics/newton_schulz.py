@@ -45,6 +45,11 @@ def batch_size(rows: int, columns: int, device: torch.device) -> int:
     return max(1, min(_MOST_IN_A_BATCH, batch_values(device) // (rows * columns)))
 
 
+def stays_on_gram(rows: int, columns: int) -> bool:
+    """Whether several steps at a time are taken on the Gram matrix."""
+    return max(rows, columns) > _LEAST_ASPECT_FOR_GRAM * min(rows, columns)
+
+
 def orthogonalize_(matrices: list[Tensor], floors: list[float]) -> None:
     """In place. A matrix whose norm is under its floor is divided by that, so that it fades out.
 
@@ -72,7 +77,7 @@ def _normalize_(batch: Tensor, floor: float) -> Tensor:
 def _iterate(batch: Tensor) -> Tensor:
     """Works on the short side. A tall matrix is multiplied from the right, so that it keeps its memory order."""
     _, rows, columns = batch.shape
-    if max(rows, columns) <= _LEAST_ASPECT_FOR_GRAM * min(rows, columns):
+    if not stays_on_gram(rows, columns):
         runs: tuple[int, ...] = (1,) * _STEPS
     else:
         runs = _GRAM_RUNS_IN_BFLOAT16 if batch.dtype == torch.bfloat16 else (_STEPS,)

@@ -72,7 +72,8 @@ def _with_orthogonalisation(record: ParameterRecord, workload: Workload, of_jobs
     together, size, square = newton_schulz.batch_size(rows, columns, device), rows * columns, min(rows, columns) ** 2
     # A batch is one more copy. Shards are copied to be sent, received and joined.
     copies = (together > 1) + 3 * (workload.shards > 1)
-    products = together * (copies * size + max(2 * size + square, size + 5 * square))
+    squares = 5 if newton_schulz.stays_on_gram(rows, columns) else 3
+    products = together * (copies * size + max(2 * size + square, size + squares * square))
     return dtype.itemsize * max(stack, together) * rows * columns + max(of_jobs, dtype.itemsize * products)
 
 
