@@ -31,7 +31,8 @@ def unsupported(signature: Signature) -> str | None:
     if rule.column_guard and rule.subspace == "columns":
         return "it selects guarded columns"
     for name, dtype in dtypes.items():
-        if name != "slots" and dtype not in cpu_jobs.DTYPES:
+        holds_integers = name == "slots" or (name == "exp_avg" and rule.packed_bits)
+        if not holds_integers and dtype not in cpu_jobs.DTYPES:
             return f"its {name} is {dtype}"
     cpu_library.best_variant()
     return None

@@ -10,6 +10,7 @@ from frugal_opt.kernels.packed_scalars import packed
 from torch import Tensor
 
 from frugal_opt.backends.job import LOW_ADDRESSES, Inputs, Job, has_memory
+from frugal_opt.numerics import packing
 from frugal_opt.specs.view import View
 
 STEP, PROJECT, APPLY = range(3)
@@ -33,7 +34,8 @@ _Tensor = _struct("Tensor", data=c_uint64, is_bfloat16=c_int64)
 _Strided = _struct("StridedTensor", tensor=_Tensor, **_all(c_int64, "batch_stride", "row_stride", "column_stride"))
 _Rule = _struct(
     "Rule",
-    **_all(c_int64, "subspace", "rank", "stateful", "state_free", "subsets", "stochastic_weight", "stochastic_state"),
+    **_all(c_int64, "subspace", "rank", "stateful", "state_free", "subsets"),
+    **_all(c_int64, "stochastic_weight", "stochastic_state", "packed_bits"),
     **_all(c_double, "subset_weight", "sign_tolerance"),
 )
 _View = _struct("View", **_all(c_int64, "batch", "rows", "columns", "transposed"), start=c_int64 * 3)
@@ -44,7 +46,7 @@ PackedJob = _struct(
     "Job",
     **_all(_Strided, "weight", "grad"),
     **_all(_Tensor, *_STATE),
-    **_all(c_uint64, "slots", "column_scale"),
+    **_all(c_uint64, "codes", "code_scales", "slots", "column_scale"),
     rule=_Rule,
     view=_View,
     **_all(c_uint64, "scalars", "skip", "noise_key"),
@@ -95,6 +97,7 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             *kinds,
             rule.stochastic_weight,
             rule.stochastic_state,
+            rule.packed_bits,
             *numbers,
         ),
         view=(*view.shape, view.transposed, view.start),
@@ -106,6 +109,11 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             tensor = job.state[name]
             dtypes = DTYPES[:1] if name == "subset_sq" and rule.subsets == "rows" else DTYPES
             setattr(struct, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
+    if rule.packed_bits:
+        batch, rows, columns = view.stored
+        codes, scales = (batch * rows * width for width in packing.widths(columns, rule.packed_bits))
+        struct.codes = _contiguous("exp_avg", job.state["exp_avg"], codes, (torch.int8,))
+        struct.code_scales = _contiguous(packing.SCALES, job.state[packing.SCALES], scales, DTYPES[:1])
     if rule.subspace == "columns":
         struct.slots = _contiguous("slots", job.state["slots"], view.shape[0] * view.shape[2], (torch.int32,))
     if rule.column_guard:
@@ -122,7 +130,7 @@ def _state_sizes(job: Job) -> dict[str, int]:
     rule, (batch, rows, columns) = job.rule, job.view.shape
     whole, moment = batch * rows * columns, batch * rows * (rule.rank or columns)
     return {
-        "exp_avg": moment if rule.stateful else 0,
+        "exp_avg": moment if rule.stateful and not rule.packed_bits else 0,
         "exp_avg_sq": moment if rule.stateful == "adam" else 0,
         "subset_sq": {"rows": batch * rows, "elements": whole}.get(rule.subsets or "", 0),
         "compensation": whole if rule.compensated else 0,

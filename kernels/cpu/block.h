@@ -66,10 +66,11 @@ struct Block {
         if (pass == Pass::project) return;
         auto writable = [&](const StridedTensor& whole, Stream stream, const Box& part, bool is_low_rank) {
             Matrix<storage> matrix(whole, batch, part);
-            if (stream == Stream::weight ? job.rule.stochastic_weight : job.rule.stochastic_state) {
-                matrix.add_noise(noise_tables[int(stream)], uint32_t(job.noise_key), stream,
-                                 is_low_rank ? job.moment_start : job.view.start, job.view.transposed && !is_low_rank,
-                                 batch, part);
+            const bool stochastic = stream == Stream::weight ? job.rule.stochastic_weight : job.rule.stochastic_state;
+            if (stochastic && matrix.data && matrix.is_bfloat16) {
+                matrix.noise = Noise(noise_tables[int(stream)], uint32_t(job.noise_key), stream,
+                                     is_low_rank ? job.moment_start : job.view.start,
+                                     job.view.transposed && !is_low_rank, batch, part);
             }
             return matrix;
         };

@@ -30,7 +30,7 @@ struct Rule {
     Stateful stateful;
     StateFree state_free;
     Subsets subsets;
-    int64_t stochastic_weight, stochastic_state;
+    int64_t stochastic_weight, stochastic_state, packed_bits;
     double subset_weight, sign_tolerance;
 };
 
@@ -54,6 +54,8 @@ struct Between {
 struct Job {
     StridedTensor weight, grad;
     Tensor exp_avg, exp_avg_sq, subset_sq, compensation, basis;
+    int8_t* codes;  // with `packed_bits`, these and their scales stand in for `exp_avg`
+    float* code_scales;
     const int32_t* slots;
     const float* column_scale;  // null without the column guard
     Rule rule;

@@ -63,9 +63,9 @@ struct Rules : Form, Scalars {
     }
 
     // Updates the moments, and returns `scale` times the state-full rule's direction.
-    template <Storage storage>
-    INLINE Floats stateful_direction(Floats grad, const Line<storage>& exp_avg, const Line<storage>& exp_avg_sq,
-                                     Index at, Index count) const {
+    template <class First, class Second>
+    INLINE Floats stateful_direction(Floats grad, const First& exp_avg, const Second& exp_avg_sq, Index at,
+                                     Index count) const {
         const Floats before = exp_avg.read(at, count);
         const Floats first = multiply_add(gain1, grad, before * beta1);
         exp_avg.write(at, count, stateful == Stateful::lion ? multiply_add(gain2, grad, before * beta2) : first);

@@ -1,4 +1,4 @@
-// Reading and writing stored matrices as float32 vectors, with the rounding of frugal_opt/rounding.py.
+// Reading and writing stored matrices as float32 vectors, with the rounding of frugal_opt/numerics/rounding.py.
 #pragma once
 
 #include "vector.h"
@@ -85,14 +85,37 @@ struct Box {
     Index row, column, rows, columns;
 };
 
+// The noise of a box. An element's is the upper half of its row's word plus its column's.
+struct Noise {
+    uint32_t row_key = 0;
+    const uint32_t* by_column = nullptr;  // null for rounding to nearest
+
+    Noise() = default;
+
+    // `start` is where this shard begins in the whole view, and `table` is scratch space.
+    Noise(uint32_t* table, uint32_t noise_key, Stream stream, const Index start[3], bool transposed, Index batch,
+          const Box& box)
+        : by_column(table) {
+        const uint32_t key = mix(noise_key + uint32_t(stream));
+        const uint32_t by_view_row = mix(key + uint32_t(start[0] + batch)) + uint32_t(start[1]);
+        const uint32_t by_view_column = ~key + uint32_t(start[2]);
+        row_key = (transposed ? by_view_column : by_view_row) + uint32_t(box.row);
+        const uint32_t column_key = (transposed ? by_view_row : by_view_column) + uint32_t(box.column);
+        Bits keys;
+        for (int lane = 0; lane < LANES; ++lane) keys[lane] = column_key + lane;
+        for (Index at = 0; at < box.columns; at += LANES) store(table + at, mix(keys + uint32_t(at)));
+    }
+
+    INLINE uint32_t of_row(Index row) const { return mix(row_key + uint32_t(row)); }
+};
+
 // A box of one stored matrix. Rows and columns count from the box's corner.
 template <Storage storage>
 struct Matrix {
     char* data = nullptr;
     Index row_stride = 0, column_stride = 0;  // in bytes
     bool is_bfloat16 = false;
-    uint32_t row_key = 0;
-    uint32_t* column_noise = nullptr;
+    Noise noise;
 
     Matrix() = default;
 
@@ -105,25 +128,10 @@ struct Matrix {
         data += box.row * row_stride + box.column * column_stride;
     }
 
-    // Turns on stochastic rounding. `start` is where this shard begins in the whole view, and `table` is scratch space.
-    void add_noise(uint32_t* table, uint32_t noise_key, Stream stream, const Index start[3], bool transposed,
-                   Index batch, const Box& box) {
-        if (!data || !is_bfloat16) return;
-        const uint32_t key = mix(noise_key + uint32_t(stream));
-        const uint32_t by_view_row = mix(key + uint32_t(start[0] + batch)) + uint32_t(start[1]);
-        const uint32_t by_view_column = ~key + uint32_t(start[2]);
-        row_key = (transposed ? by_view_column : by_view_row) + uint32_t(box.row);
-        const uint32_t column_key = (transposed ? by_view_row : by_view_column) + uint32_t(box.column);
-        Bits keys;
-        for (int lane = 0; lane < LANES; ++lane) keys[lane] = column_key + lane;
-        for (Index at = 0; at < box.columns; at += LANES) store(table + at, mix(keys + uint32_t(at)));
-        column_noise = table;
-    }
-
     INLINE Line<storage> line(Index row, Index column = 0) const {
-        const bool noisy = storage == Storage::bfloat16 || (storage == Storage::any && column_noise);
+        const bool noisy = storage == Storage::bfloat16 || (storage == Storage::any && noise.by_column);
         return {data + row * row_stride + column * column_stride, column_stride, is_bfloat16,
-                noisy ? mix(row_key + uint32_t(row)) : 0, noisy ? column_noise + column : nullptr};
+                noisy ? noise.of_row(row) : 0, noisy ? noise.by_column + column : nullptr};
     }
 };
 

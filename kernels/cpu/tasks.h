@@ -3,6 +3,7 @@
 
 #include "basis.h"
 #include "elementwise.h"
+#include "few_bits.h"
 #include "selection.h"
 
 namespace {
@@ -21,7 +22,7 @@ Storage storage_of(const Job& job) {
     return is_bfloat16 ? Storage::bfloat16 : Storage::float32;
 }
 
-// The size of a job's blocks, as the box of its first.
+// The size of a job's blocks, as the box of its first. None cuts through codes that share a scale.
 Box first_block(const Job& job, Index threads) {
     const Index rows = stored_rows(job), columns = stored_columns(job);
     auto across = [&](Index most) { return Box{0, 0, smaller(rows, most), columns}; };
@@ -32,7 +33,7 @@ Box first_block(const Job& job, Index threads) {
     };
 
     if (job.rule.subspace == Subspace::basis) return runs_down(job) ? down(share(192, 96)) : across(share(192, 48));
-    const Index even_width = round_up(divide_up(columns, divide_up(columns, 1024)), 32);
+    const Index even_width = round_up(divide_up(columns, divide_up(columns, 1024)), CODE_BLOCK);
     if (runs_down(job)) return down(share(job.rule.rank ? 256 : even_width, 64));
     const Index width = reduces(job) ? columns : smaller(columns, 1 << 14);
     return {0, 0, smaller(rows, larger(16, (1 << 18) / width)), width};
@@ -72,7 +73,9 @@ Index private_bytes(const Job& job, Index threads) {
         Basis<Storage::any>(job, 0, box, nullptr, arena);
         return larger(arena.next, round_up(PackedBasis::packing_floats(job) * sizeof(float), CACHE_LINE));
     }
-    if (job.rule.subspace != Subspace::columns) {
+    if (job.rule.packed_bits) {
+        FewBits<Storage::any>(job, 0, box, nullptr, arena);
+    } else if (job.rule.subspace != Subspace::columns) {
         Elementwise<Storage::any>(job, 0, box, nullptr, arena);
     } else if (runs_down(job)) {
         SelectionDown<Storage::any>(job, 0, box, nullptr, arena);
@@ -105,6 +108,7 @@ struct Task {
     void run_block(const Box& box, bool prepares) const {
         if (prepares) return share_row_squares<storage>(box);
         if (job.rule.subspace == Subspace::basis) return step<Basis<storage>>(box);
+        if (job.rule.packed_bits) return step<FewBits<storage>>(box);
         if (job.rule.subspace != Subspace::columns) return step<Elementwise<storage>>(box);
         runs_down(job) ? step<SelectionDown<storage>>(box) : step<SelectionAcross<storage>>(box);
     }

@@ -30,6 +30,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t Lanes __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 // A packed struct says "unaligned" to both compilers.
 template <class Vector>
@@ -122,6 +123,39 @@ INLINE Halves upper_halves(Bits bits) {
     return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits), _mm256_extracti128_si256((__m256i)bits, 1));
 #else
     return __builtin_convertvector(bits, Halves);
+#endif
+}
+
+INLINE Lanes load_bytes(const int8_t* from) {
+#if defined(__AVX512F__)
+    return (Lanes)_mm512_cvtepi8_epi32((__m128i)load<Bytes>(from));
+#elif defined(__AVX2__)
+    return (Lanes)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+    return __builtin_convertvector(load<Bytes>(from), Lanes);
+#endif
+}
+
+// Each lane is in [-128, 127].
+INLINE void store_bytes(int8_t* to, Lanes value) {
+#if defined(__AVX512F__)
+    store(to, (Bytes)_mm512_cvtepi32_epi8((__m512i)value));
+#elif defined(__AVX2__)
+    const __m256i whole = (__m256i)value;
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    store(to, int64_t(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves))));
+#else
+    store(to, __builtin_convertvector(value, Bytes));
+#endif
+}
+
+INLINE int32_t largest_lane(Lanes value) {
+#if defined(__AVX512F__)
+    return _mm512_reduce_max_epi32((__m512i)value);
+#else
+    int32_t largest = value[0];
+    UNROLLED for (int lane = 1; lane < LANES; ++lane) largest = value[lane] > largest ? value[lane] : largest;
+    return largest;
 #endif
 }
 

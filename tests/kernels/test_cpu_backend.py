@@ -20,7 +20,10 @@ from frugal_opt.kernels import cpu_build, cpu_jobs, cpu_library
 
 CLASSES = [name for name in frugal_opt.__all__ if isinstance(getattr(frugal_opt, name), type)]
 FORMS = [
-    *((name, {"state_bits": 32} if name == "LeanMuon" else {}) for name in CLASSES),
+    *((name, {}) for name in CLASSES),
+    ("LeanMuon", {"state_bits": 32}),
+    ("LeanMuon", {"betas": (0.0, 0.99)}),
+    ("AdamSN", {"state_bits": 4}),
     *(("Frugal", {"projection": projection}) for projection in ("columns", "rows", "svd", "power", "random", "topk")),
     ("GaLoreAdamW", {"rank": 8}),
     *((name, {"column_guard": True, "subset_guard": True, "max_step": 1.5}) for name in ("AdamSN", "AdamSNSM")),

@@ -1,6 +1,7 @@
 """Every compiled variant that this CPU can run, job by job against the torch backend."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
@@ -15,6 +16,7 @@ from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import View
+from tests.kernels.few_bits import assert_codes_agree, halves, packed_momentum
 
 F32, BF16 = torch.float32, torch.bfloat16
 SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.0, 0.6, 0.8, 0.2, 0.5, 0.0, math.inf)
@@ -55,9 +57,11 @@ RULES = {
     "adam-sn-guarded": {"stateful": "sgdm", **GUARD},
     "adam-snsm-guarded": {"projection": "svd", **MOMENTUM, **GUARD},
     "lean": {"projection": "svd", "side": "input", **MOMENTUM, **GUARD},
+    "adam-sn-4-bit": {"stateful": "sgdm", "state_bits": 4, **GUARD},
+    "adamw-8-bit": {"state_bits": 8},
 }
 FAMILIES = ["adamw", "rmsprop", "adam-sn", "adam-snsm", "frugal-svd", "frugal-columns"]
-FAMILIES += ["adam-sn-guarded", "adam-snsm-guarded"]
+FAMILIES += ["adam-sn-guarded", "adam-snsm-guarded", "adam-sn-4-bit"]
 # Past one block and one stretch of the products in each direction, and never a whole number of vectors.
 SHAPES = [(301, 277), (277, 301), (3, 37, 45), (40, 5, 3, 3)]
 STORAGE = {
@@ -90,7 +94,7 @@ def set_threads(monkeypatch):
 
 def make_job(rule, shape, dtype=F32, seed=0, **options):
     """A job in mid-run, on a shard that begins away from the origin."""
-    plan = make_plan(StateOptions(**RULES[rule], **options), shape, dtype)
+    plan = make_plan(StateOptions(**RULES[rule] | options), shape, dtype)
     generator = torch.Generator().manual_seed(seed)
     state = {}
     for name, spec in plan.tensors.items():
@@ -107,6 +111,7 @@ def make_job(rule, shape, dtype=F32, seed=0, **options):
         elif name == "compensation":
             values *= 1e-3
         state[name] = values.to(spec.dtype).contiguous()
+    state |= packed_momentum(plan, generator) if plan.rule.packed_bits else {}
     weight, grad = (torch.randn(shape, generator=generator).to(dtype) for _ in range(2))
     view = plan.view._replace(start=(2, 1001, 77))
     scalars = GUARDED if plan.rule.column_guard else SCALARS
@@ -114,7 +119,7 @@ def make_job(rule, shape, dtype=F32, seed=0, **options):
 
 
 def copied(job, convert=torch.clone):
-    state = {name: convert(tensor) if tensor.is_floating_point() else tensor for name, tensor in job.state.items()}
+    state = {name: convert(tensor) for name, tensor in job.state.items()}
     return dataclasses.replace(job, weight=convert(job.weight), grad=convert(job.grad), state=state)
 
 
@@ -132,14 +137,22 @@ def assert_identical(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def beside_the_codes(job, got, wanted):
+    """Compares packed momentum, and returns what is left to compare."""
+    if job.rule.packed_bits:
+        assert_codes_agree(got.pop("exp_avg"), wanted.pop("exp_avg"), job.rule.packed_bits)
+    return got, wanted
+
+
 def assert_matches_float64(job):
-    wanted = stepped(reference, job, torch.Tensor.double)
-    torch.testing.assert_close(stepped(cpu_backend, job), wanted, rtol=2e-6, atol=2e-6, check_dtype=False)
+    wanted = stepped(reference, job, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.clone())
+    got, wanted = beside_the_codes(job, stepped(cpu_backend, job), wanted)
+    torch.testing.assert_close(got, wanted, rtol=2e-6, atol=2e-6, check_dtype=False)
 
 
 def assert_rounds_alike(job):
     """Arithmetic in another order tips a rare value's rounding. Other noise would tip a third of them."""
-    got, wanted = stepped(cpu_backend, job), stepped(reference, job)
+    got, wanted = beside_the_codes(job, stepped(cpu_backend, job), stepped(reference, job))
     if "compensation" in got:
         exact = [each["weight"].double() + each["compensation"].double() for each in (got, wanted)]
         torch.testing.assert_close(*exact, rtol=2**-14 if got["compensation"].dtype == BF16 else 2e-6, atol=2e-6)
@@ -209,6 +222,38 @@ def test_rounding_is_bit_for_bit_where_the_arithmetic_is_exact(variant, storage,
     if transposed:
         job.view = job.view._replace(shape=(2, 16400, 35), transposed=True)
     assert_identical(stepped(cpu_backend, job), stepped(reference, job))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("subset", [None, "row", "column"])
+def test_codes_are_bit_for_bit_where_the_arithmetic_is_exact(variant, subset, bits):
+    """The longest rows span two blocks of a thread, and those of 1100 two strips of columns."""
+    subsets = {"subset": subset, **SUBSET_NORM} if subset else {}
+    for shape in [(3, 16451), (2, 33, 1100), (9, 1), (9, 63), (9, 64), (9, 65)]:
+        job = make_job("momentum", shape, state_bits=bits, **subsets)
+        job.scalars = SCALARS._replace(beta1=0.5, gain1=0.5)
+        job.state["exp_avg_scale"][..., :4, :] = 0
+        for row, factor in enumerate((0, 1e-30, 2e37)):
+            job.grad[..., row, :] *= factor
+        got, wanted = stepped(cpu_backend, job), stepped(reference, job)
+        assert_identical(*([each["exp_avg"], each["exp_avg_scale"]] for each in (got, wanted)))
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
+def test_the_jobs_around_an_orthogonalisation(variant, bits):
+    for dtype, operand_dtype in itertools.product((F32, BF16), repeat=2):
+        for shape in [(7, 1091), (3, 37, 45)]:
+            job = make_job("momentum", shape, dtype, orthogonalize=True, column_guard=True, state_bits=bits)
+            for half in halves(job, operand_dtype):
+                assert_rounds_alike(half)
+
+
+@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_scale"])
+def test_packed_momentum_of_another_size_never_reaches_the_kernels(name):
+    job = make_job("adam-sn-4-bit", (50, 40))
+    job.state[name] = job.state[name][1:]
+    with pytest.raises(RuntimeError, match=f"{name} of"):
+        cpu_backend.step([job])
 
 
 def test_float32_gradient_of_a_bfloat16_weight(variant):
@@ -375,7 +420,7 @@ def test_each_pass_alone(variant, rule):
         direction, twin = reference.update(job, sums), copied(job)
         cpu_backend.apply(job, direction)
         reference.apply(twin, direction)
-        torch.testing.assert_close(tensors(job), tensors(twin), rtol=2e-6, atol=2e-6)
+        torch.testing.assert_close(*beside_the_codes(job, tensors(job), tensors(twin)), rtol=2e-6, atol=2e-6)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e33, 0.0], ids=str)
@@ -385,7 +430,7 @@ def test_nan_and_inf_reach_what_they_reach_in_the_reference(variant, value, dtyp
         for shape in [(45, 37), (37, 45)]:
             job = make_job(rule, shape, dtype)
             job.grad[3, 5] = job.grad[-1, -1] = job.weight[7, 7] = value
-            got, wanted = stepped(cpu_backend, job), stepped(reference, job)
+            got, wanted = beside_the_codes(job, stepped(cpu_backend, job), stepped(reference, job))
             for name in got:
                 for test in (torch.isnan, torch.isposinf, torch.isneginf):
                     assert torch.equal(test(got[name]), test(wanted[name])), (rule, shape, name)
