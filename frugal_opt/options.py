@@ -96,6 +96,7 @@ class CommonOptions(TypedDict, total=False):
     fused: bool | None
     capturable: bool
     differentiable: bool
+    step_in_backward: bool | Mapping[str, Any]  # it belongs to the optimizer, and to no group or checkpoint
 
 
 ALLOWED: dict[str, Allowed] = {
@@ -107,7 +108,7 @@ ALLOWED: dict[str, Allowed] = {
 _DEFAULTS = StateOptions._field_defaults | StepOptions._field_defaults | _GroupOptions._field_defaults
 # For the roles that a class does not compress.
 UNCOMPRESSED = {"orthogonalize": False, "state_bits": None}
-COMMON_DEFAULTS = {name: _DEFAULTS[name] for name in CommonOptions.__annotations__}
+COMMON_DEFAULTS = {name: _DEFAULTS[name] for name in CommonOptions.__annotations__ if name in _DEFAULTS}
 
 
 class RoleOptions(NamedTuple):

@@ -38,6 +38,7 @@ class Clipper:
             raise ValueError(f"max_grad_norm={max_grad_norm!r} is not allowed. It must be None or a number above 0.")
         self._max_norm = None if max_grad_norm in (None, math.inf) else float(max_grad_norm or 0)
         self.history = ClipHistory(self._max_norm) if self._max_norm is not None and clip == "global" else None
+        self.arguments = {"max_grad_norm": self._max_norm, "clip": clip}
         self.last_norm: Tensor | None = None
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
         self._norms: list[Tensor] = []

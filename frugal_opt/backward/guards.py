@@ -41,11 +41,14 @@ _CLIPPING = (
 )
 
 _steppers: list[Stepper] = []
+_on_prepared: dict[Stepper, Callable[[Any], None]] = {}
 _undo: dict[str, patches.Undo] = {}
 
 
-def install_guards(stepper: Stepper) -> None:
+def install_guards(stepper: Stepper, on_prepared: Callable[[Any], None]) -> None:
+    """`on_prepared` is given each optimizer that accelerate has wrapped."""
     _steppers.append(stepper)
+    _on_prepared[stepper] = on_prepared
     cover_libraries()
 
 
@@ -60,6 +63,7 @@ def cover_libraries() -> None:
 
 def remove_guards(stepper: Stepper) -> None:
     _steppers.remove(stepper)
+    del _on_prepared[stepper]
     for name in [] if _steppers else list(_undo):
         if _undo[name]():  # otherwise someone has wrapped ours, which is harmless
             del _undo[name]
@@ -136,6 +140,14 @@ def _start_deepspeed(start: Callable[..., Any], self: Any, *args: Any, **kwargs:
     start(self, *args, **kwargs)
 
 
+def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    prepared = prepare(*args, **kwargs)
+    for each in prepared if isinstance(prepared, tuple) else (prepared,):
+        for on_prepared in list(_on_prepared.values()) if isinstance(each, torch.optim.Optimizer) else ():
+            on_prepared(each)
+    return prepared
+
+
 def _reduce_layer(reduce: Callable[..., Any], layer: list[Any], *args: Any, **kwargs: Any) -> Any:
     params = [param.sharded_param for param in reversed(layer)]
     last = [next((param for param in params if stepper.watches([param])), None) for stepper in _steppers]
@@ -201,6 +213,7 @@ _GUARDS: dict[str, Callable[..., Any]] = {
     "clip_value": _clip,
     "total_norm": _norm,
     "accelerate_clip": _clip_as_method,
+    "accelerate_prepare": _prepare,
     "fsdp_reduce": _reduce_layer,
     "fsdp_layer": _finish_layer,
 }

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
+import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from frugal_opt.backward import clip_history, guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.stepper import Stepper
 from frugal_opt.foreign import wrappers
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import PartitionedOptimizer, option_checks, roster_of
 from frugal_opt.optimizer.roster import Roster
 
 # The first group carries the norms that the next step clips by, since checkpoints keep nothing but groups and state.
@@ -52,15 +53,35 @@ def step_in_backward(
         >>> handle.remove()
     """
     roster_of(optimizer, "step_in_backward")
-    clipper = Clipper(max_grad_norm, clip)
-    # accelerate's wrapper knows its scaler, and which micro-batch is the last.
+    clipper, gradient_state = Clipper(max_grad_norm, clip), _gradient_state_of(optimizer, micro_batches)
+    return BackwardHandle(wrappers.unwrap(optimizer), clipper, gradient_state, micro_batches)
+
+
+def _attach_handle(optimizer: PartitionedOptimizer, asked: Any) -> None:
+    """For the `step_in_backward` keyword of every class."""
+    if asked is not True and not isinstance(asked, Mapping):
+        raise ValueError(
+            f"step_in_backward={asked!r} is not allowed. It must be True, False, or a dict of the arguments of "
+            "frugal_opt.step_in_backward, such as {'max_grad_norm': 1.0}."
+        )
+    arguments = {} if asked is True else dict(asked)
+    _, *known = inspect.signature(step_in_backward).parameters
+    option_checks.reject_unknown_keywords("step_in_backward", arguments, known)
+    step_in_backward(optimizer, **arguments)
+
+
+PartitionedOptimizer._attach_handle = _attach_handle
+
+
+def _gradient_state_of(optimizer: Any, micro_batches: int) -> Any:
+    """accelerate's wrapper knows its scaler, and which micro-batch is the last."""
     guards.refuse_scaler(getattr(optimizer, "scaler", None))
     gradient_state = getattr(optimizer, "gradient_state", None)
     if micro_batches != 1 and (steps := getattr(gradient_state, "num_steps", 1)) not in (1, micro_batches):
         raise ValueError(
             f"micro_batches={micro_batches!r} must equal accelerate's gradient_accumulation_steps={steps}."
         )
-    return BackwardHandle(wrappers.unwrap(optimizer), clipper, gradient_state, micro_batches)
+    return gradient_state
 
 
 class BackwardHandle:
@@ -87,8 +108,8 @@ class BackwardHandle:
         self._meet_wrappers(self._params())
         self._stepper.watch(self._params())
         _live_handles.append(self)
-        guards.install_guards(self._stepper)
-        self._roster.on_new_parameters = self._watch_new_group
+        guards.install_guards(self._stepper, self._follow_accelerate)
+        self._roster.on_new_parameters, self._roster.backward_handle = self._watch_new_group, self
         self._optimizer_hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -148,9 +169,14 @@ class BackwardHandle:
     def remove(self) -> None:
         """Returns the optimizer to ordinary steps."""
         if self._is_live:
-            self._roster.on_new_parameters = None
+            self._roster.on_new_parameters = self._roster.backward_handle = None
             self._optimizer.param_groups[0].pop(NORM_KEY, None)
             self._finalizer()
+
+    def _hand_over(self) -> dict[str, Any]:
+        """Readies the optimizer for being copied, and returns the arguments for the copy's handle."""
+        self._before_save(self._optimizer)
+        return self._clipper.arguments | {"micro_batches": self.micro_batches}
 
     def _unhook(self) -> None:
         for hook in self._optimizer_hooks:
@@ -177,6 +203,13 @@ class BackwardHandle:
     def _meet_wrappers(self, params: list[Tensor]) -> None:
         guards.refuse_deepspeed(params)
         self._stepper.averager.adopt(wrappers.ddp_around(params))
+
+    def _follow_accelerate(self, prepared: Any) -> None:
+        """Under FSDP2 it has swapped the parameters, and the first pass must not find them without hooks."""
+        if wrappers.unwrap(prepared).param_groups is self._optimizer.param_groups:
+            self._gradient_state = _gradient_state_of(prepared, self.micro_batches)
+            self.micro_batches = self.micro_batches  # which passes it on
+            self._open_step()
 
     def _params(self) -> list[Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]

@@ -35,11 +35,14 @@ TARGETS = {
     "clip_value": Target(_CLIP_GRAD, "clip_grad_value_", "it would silently clip nothing"),
     "total_norm": Target(_CLIP_GRAD, "_get_total_norm", "it would report a norm of 0"),
     "accelerate_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "with no gradients it never calls torch's"),
+    "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
     "fsdp_reduce": Target(_FSDP, "foreach_reduce", "no hook shows which gradient is a layer's last"),
     "fsdp_layer": Target(_FSDP, "FSDPParamGroup.post_backward", "HSDP keeps every layer's gradients to the end"),
     # On the one object that `configure_trainer` was given.
     "trainer_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "Trainer logs the norm that this returns"),
     "trainer_train": Target("transformers", "Trainer.train", "callbacks are not told of an exception"),
+    "trainer_save": Target("transformers", "Trainer.save_model", "it would store the name of another optimizer"),
+    "trainer_card": Target("transformers", "Trainer.create_model_card", "it would name another optimizer"),
     "trainer_load": Target("transformers", "Trainer._load_optimizer_and_scheduler", "no callback precedes a load"),
     # For good, once an optimizer's state dict may be a template. They pass other optimizers' state through.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),

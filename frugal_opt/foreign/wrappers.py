@@ -35,6 +35,10 @@ def unwrap(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def is_trainer(candidate: Any) -> bool:
+    return isinstance(candidate, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
 def refuse_flattened(group: Group) -> None:
     params = group["params"]
     if any(hasattr(param, "_is_flat_param") or getattr(param, "_fsdp_flattened", False) for param in params):

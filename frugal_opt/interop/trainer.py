@@ -4,31 +4,46 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
 
 from frugal_opt.foreign import patches
+from frugal_opt.interop import by_name
 from frugal_opt.interop.conversion import convert
 from frugal_opt.interop.sharded_checkpoint import prepare_load
-from frugal_opt.optimizer import PartitionedOptimizer, intake
+from frugal_opt.optimizer import PartitionedOptimizer, intake, option_checks
+from frugal_opt.options import CommonOptions
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.specs import Group
 from frugal_opt.stepping import turns
 
 
+@dataclass
+class _Factory:
+    """Trainer takes anything but an optimizer class for a factory, and calls `factory()(model)`."""
+
+    name: str
+    build: Callable[[nn.Module], PartitionedOptimizer]
+
+    def __call__(self) -> Callable[[nn.Module], PartitionedOptimizer]:
+        return self.build
+
+
 def configure_trainer(
     trainer: Any,
-    optimizer_class: type[PartitionedOptimizer] = LeanAdamW,
+    optimizer_class: type[PartitionedOptimizer] | str = LeanAdamW,
     *,
     step_in_backward: bool = False,
     clip: str = "global",
     **options: Any,
 ) -> None:
-    """Makes a `transformers.Trainer` train with `optimizer_class`. Call it before `trainer.train()`.
+    """Makes a `transformers.Trainer` train with `optimizer_class`, or the class of that name. Call it before `train()`.
 
-    `learning_rate`, `weight_decay` and `adam_*` come from the `TrainingArguments`, unless `options` name them. With
+    `learning_rate`, `weight_decay` and `adam_*` come from the `TrainingArguments`. Their `optim_args`, such as
+    "rank=8,step_in_backward=true", win over those, and the keywords given here win over both. With
     `step_in_backward`, `max_grad_norm` is applied as `clip` says (see `frugal_opt.step_in_backward`), and the true norm
     is logged. `gradient_accumulation_steps` then becomes its `micro_batches`. Resuming from a checkpoint that AdamW
     wrote converts it, with a warning.
@@ -39,32 +54,85 @@ def configure_trainer(
 
     if not isinstance(trainer, Trainer):
         raise TypeError(f"configure_trainer needs a transformers.Trainer, but got {type(trainer).__name__}.")
-    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, PartitionedOptimizer)):
-        raise TypeError(f"Expected one of frugal_opt's optimizer classes, such as LeanAdamW, not {optimizer_class!r}.")
+    cls = by_name.class_named(optimizer_class) if isinstance(optimizer_class, str) else optimizer_class
+    if not (isinstance(cls, type) and issubclass(cls, PartitionedOptimizer)):
+        raise TypeError(f"Expected one of frugal_opt's optimizer classes, such as LeanAdamW, not {cls!r}.")
     if trainer.optimizer is not None:
         raise ValueError(
             "This Trainer already has an optimizer. Call configure_trainer before train(), on a Trainer that was "
             "built without `optimizers`."
         )
+    written = _written_options(trainer.args.optim_args, cls)
+    step_in_backward = written.pop("step_in_backward", False) or step_in_backward
+    written_clip = written.pop("clip", clip)
+    clip = written_clip if clip == "global" else clip
     if clip != "global" and not step_in_backward:
         raise ValueError(f"clip={clip!r} needs step_in_backward=True. Without it, Trainer clips by the global norm.")
     callback = StepInBackward(trainer, clip) if step_in_backward else None
 
     def build(model: nn.Module) -> PartitionedOptimizer:
-        chosen = _options_from(trainer.args, optimizer_class) | options
-        optimizer = optimizer_class(_groups(model, set(trainer.get_decay_parameter_names(model))), **chosen)
+        chosen = _options_from(trainer.args, cls) | written | options
+        optimizer = cls(_groups(model, set(trainer.get_decay_parameter_names(model))), **chosen)
         optimizer.register_load_state_dict_pre_hook(_convert_foreign)
         if callback:
             callback.prepare(optimizer)
         return optimizer
 
-    # Trainer takes anything but an optimizer class for a factory, and calls `factory()(model)`.
-    cast(Any, trainer).optimizer_cls_and_kwargs = (lambda: build, {})
+    cast(Any, trainer).optimizer_cls_and_kwargs = (_Factory(cls.__name__, build), {})
+    for target in ("trainer_train", "trainer_save", "trainer_card"):
+        patches.wrap(target, functools.partial(_under_our_name, trainer), trainer)
     patches.wrap("trainer_load", functools.partial(_prepare_and_load, trainer), trainer)
     trainer.pop_callback(StepInBackward)
     if callback:
         trainer.add_callback(callback)
         patches.wrap("trainer_train", callback.train_and_stop, trainer)
+
+
+def optimizer_of(trainer: Any) -> Any:
+    """The one that it has, or else one like the one that it would build. The Trainer is left as it was."""
+    if trainer.optimizer is not None:
+        return trainer.optimizer
+    try:
+        optimizer = trainer.create_optimizer()
+    finally:
+        trainer.optimizer = None
+    if isinstance(optimizer, PartitionedOptimizer):
+        turns.thaw(optimizer.param_groups)
+        if optimizer.backward_handle:
+            optimizer.backward_handle.remove()
+    return optimizer
+
+
+def _under_our_name(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Loggers and the model card read `optim`. It is put back, since the arguments may serve another Trainer."""
+    arguments, earlier = trainer.args, trainer.args.optim
+    if isinstance(factory := (trainer.optimizer_cls_and_kwargs or [None])[0], _Factory):
+        arguments.optim = factory.name
+    try:
+        return method(*args, **kwargs)
+    finally:
+        arguments.optim = earlier
+
+
+def _written_options(optim_args: str | None, cls: type) -> dict[str, Any]:
+    written = by_name.parse_options(optim_args) if optim_args and optim_args.strip() else {}
+    known = {*_keywords_of(cls), *_keywords_of(_preset_of(cls)), *CommonOptions.__annotations__, "clip"}
+    try:
+        option_checks.reject_unknown_keywords(cls.__name__, written, known)
+    except TypeError as error:
+        raise ValueError(f"Cannot use optim_args={optim_args!r}: {error}") from None
+    if not isinstance(asked := written.get("step_in_backward", False), bool):
+        raise ValueError(f"step_in_backward={asked!r} is not allowed in optim_args. It must be true or false.")
+    return written
+
+
+def _keywords_of(cls: type) -> list[str]:
+    _, *arguments = inspect.signature(cls).parameters.values()
+    return [each.name for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+
+def _preset_of(cls: type) -> type:
+    return next(base for base in cls.__mro__ if base.__module__.startswith("frugal_opt."))
 
 
 def _prepare_and_load(trainer: Any, load: Callable[[str | None], None], checkpoint: str | None) -> None:
@@ -83,8 +151,7 @@ def _options_from(args: Any, optimizer_class: type) -> dict[str, Any]:
         "alpha": args.adam_beta2,
         "eps": args.adam_epsilon,
     }
-    preset = next(cls for cls in optimizer_class.__mro__ if cls.__module__.startswith("frugal_opt."))
-    return {name: value for name, value in given.items() if name in inspect.signature(preset).parameters}
+    return {name: value for name, value in given.items() if name in _keywords_of(_preset_of(optimizer_class))}
 
 
 def _groups(model: nn.Module, decayed: set[str]) -> list[Group]:

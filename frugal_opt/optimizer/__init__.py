@@ -83,6 +83,9 @@ class PartitionedOptimizer(Optimizer):
         "state_free": one_of(None, "sgd", "sign"),
     }
 
+    # `backward/` lies above this layer, and fills this in when it is imported.
+    _attach_handle: ClassVar[Callable[[Any, Any], None]]
+
     @offers_options
     def __init__(
         self,
@@ -154,7 +157,8 @@ class PartitionedOptimizer(Optimizer):
 
     def _set_up(self, params: Params, own: dict[str, Any], common: CommonOptions) -> None:
         wrappers.refuse_zero_redundancy()
-        option_checks.reject_unknown_keywords(type(self).__name__, common, [*own, *COMMON_DEFAULTS])
+        option_checks.reject_unknown_keywords(type(self).__name__, common, [*own, *CommonOptions.__annotations__])
+        in_backward = common.pop("step_in_backward", False)
         defaults = {**own, **COMMON_DEFAULTS, **common}
         option_checks.check_options(defaults, list(defaults), self._allowed)
         self.defaults, self._constructing = defaults, True
@@ -163,6 +167,18 @@ class PartitionedOptimizer(Optimizer):
         turns.take_over(self.param_groups)
         self._roster.lay_out()
         savings.warn_of_none(type(self).__name__, self._roster.records, self._options_for)
+        if in_backward is not False:
+            self._step_in_backward(in_backward)
+
+    def _step_in_backward(self, arguments: Any) -> None:
+        """A handle that the constructor has made is part of the optimizer, so a copy or a pickle gets one too."""
+        self._attach_handle(arguments)
+        self._own_handle = self.backward_handle
+
+    @property
+    def backward_handle(self) -> Any:
+        """What `step_in_backward` has returned for this optimizer, or None while it takes ordinary steps."""
+        return self._roster.backward_handle
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
@@ -216,12 +232,16 @@ class PartitionedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._roster.confirm_refreshes()
-        return super().__getstate__()
+        handle = self.backward_handle
+        is_own = handle and handle is vars(self).get("_own_handle")
+        return super().__getstate__() | ({"step_in_backward": handle._hand_over()} if is_own else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         preset = _preset_of(self)
         versions.upgrade_pickled(vars(self), preset.__name__, inspect.signature(preset).parameters)
+        if arguments := vars(self).pop("step_in_backward", None):
+            self._step_in_backward(arguments)
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:

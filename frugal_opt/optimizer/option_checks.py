@@ -27,6 +27,7 @@ _OTHER_OPTIMIZERS_KEYS = (
     "initial_accumulator_value",
     "learning_rate",
     "eps_before_correction",
+    "step_in_backward",
 )
 
 

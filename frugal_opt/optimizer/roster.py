@@ -63,6 +63,7 @@ class Roster:
         self._last_squads: dict[tuple[Any, ...], Squad] = {}
         self._is_thawed = self._memory_is_checked = False
         self.on_new_parameters: Callable[[], None] | None = None
+        self.backward_handle: Any = None
 
     def belongs_to(self, optimizer: Optimizer) -> bool:
         return self._optimizer is weakref.proxy(optimizer)  # an object has only one proxy

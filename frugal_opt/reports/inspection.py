@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from frugal_opt import layout
 from frugal_opt.foreign import wrappers
+from frugal_opt.interop.trainer import optimizer_of
 from frugal_opt.layout.blocks import NO_BLOCK
 from frugal_opt.layout.evidence import Evidence
 from frugal_opt.optimizer import PartitionedOptimizer, roster_of
@@ -83,7 +84,11 @@ class Description(str):
 
 
 def describe(optimizer: Any) -> Description:
-    """Each parameter's role, evidence, rule, backend and state, and each role's rate. It needs no step first."""
+    """Each parameter's role, evidence, rule, backend and state, and each role's rate. It needs no step first.
+
+    It also takes a `transformers.Trainer`, before or after training.
+    """
+    optimizer = optimizer_of(optimizer) if wrappers.is_trainer(optimizer) else optimizer
     roster = roster_of(optimizer, "describe")
     records = roster.records
     parameters = tuple(map(_describe, records, layout.evidence_for(roster.groups, roster.module_findings)))

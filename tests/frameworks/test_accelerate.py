@@ -71,3 +71,27 @@ def test_micro_batches_are_those_of_a_plain_loop():
         optimizer.step()
         scheduler.step()
     assert_same(train(run, range(SAVED_AT), clip=False), weights(model))
+
+
+def test_the_keyword_follows_an_optimizer_that_is_prepared_later_with_other_parameters(monkeypatch):
+    """Under FSDP2, `prepare` puts the sharded parameters into the groups."""
+    accelerate = pytest.importorskip("accelerate")
+    ordinary = train(prepared("LeanAdamW"), range(2), clip=False)
+    model, wrap = llama(), accelerate.Accelerator.prepare_optimizer
+
+    def swapping(*args, **kwargs):
+        wrapped = wrap(*args, **kwargs)
+        wrapped.param_groups[0]["params"] = list(model.parameters())
+        return wrapped
+
+    monkeypatch.setattr(accelerate.Accelerator, "prepare_optimizer", swapping)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=MICRO_BATCHES)
+    optimizer = new_optimizer("LeanAdamW", llama().parameters(), step_in_backward=True)
+    run = (
+        accelerator,
+        *accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)),
+    )
+    held = []
+    optimizer.register_step_pre_hook(lambda *_: held.append(optimizer.backward_handle._stepper.has_taken_gradients))
+    assert_same(train(run, range(2), clip=False), ordinary)
+    assert held == [True, True]

@@ -234,3 +234,60 @@ def test_step_in_backward_without_the_helper_points_to_it(tmp_path):
     frugal_opt.step_in_backward(trainer.create_optimizer())
     with pytest.raises(RuntimeError, match="configure_trainer"):
         trainer.train()
+
+
+def test_a_name_and_optim_args_configure_it_and_keywords_win(tmp_path):
+    written = "rank=3, betas=0.8,0.9, projection=power,lr=0.5,step_in_backward=true,clip=tensor"
+    named = new_trainer(tmp_path, optim_args=written, max_steps=2)
+    frugal_opt.configure_trainer(named, "lean_adamw", lr=1e-3)
+    spelt = new_trainer(tmp_path, max_steps=2)
+    options = {"rank": 3, "betas": (0.8, 0.9), "projection": "power", "lr": 1e-3}
+    frugal_opt.configure_trainer(spelt, frugal_opt.LeanAdamW, step_in_backward=True, clip="tensor", **options)
+    for trainer in (named, spelt):
+        trainer.train()
+    assert_same(weights(named.model), weights(spelt.model))
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "message"),
+    [
+        ("adamw_torch", None, "no optimizer 'adamw_torch'. Choose from .*LeanAdamW"),
+        ("LeanAdamW", "rnak=3", "optim_args='rnak=3'.*Did you mean 'rank'.*update_gap"),
+        ("AdamSN", "rank", "Write KEY=VALUE"),
+        ("AdamSN", "step_in_backward=no", "true or false"),
+    ],
+)
+def test_an_unknown_name_or_key_lists_the_known_ones(tmp_path, name, written, message):
+    with pytest.raises(ValueError, match=message):
+        frugal_opt.configure_trainer(new_trainer(tmp_path, optim_args=written), name)
+
+
+def test_what_is_logged_and_saved_names_our_optimizer_and_the_arguments_stay_usable(tmp_path):
+    class Logger(pytest.importorskip("transformers").TrainerCallback):
+        def on_train_begin(self, args, *rest, **kwargs):
+            seen.append(args.to_dict()["optim"])
+
+    trainer, seen = configured(tmp_path, "AdamSN", max_steps=1), []
+    before = trainer.args.optim
+    frugal_opt.configure_trainer(trainer, "GaLore")
+    trainer.add_callback(Logger())
+    trainer.train()
+    trainer.save_model(str(tmp_path))
+    trainer.create_model_card()
+    assert seen == ["GaLore"] == [torch.load(tmp_path / "training_args.bin", weights_only=False).optim]
+    assert "GaLore" in (tmp_path / "README.md").read_text()
+    assert trainer.args.optim is before
+
+
+@pytest.mark.filterwarnings("error:An earlier BAdam")
+def test_describe_shows_a_trainers_optimizer_before_training_and_changes_nothing(tmp_path):
+    options = {"freeze_inactive": True, "step_in_backward": True}
+    described, untouched = (configured(tmp_path, "BAdam", options, max_steps=1) for _ in range(2))
+    before = frugal_opt.describe(described)
+    assert described.optimizer is None and all(param.requires_grad for param in described.model.parameters())
+    for trainer in (described, untouched):
+        trainer.train()
+    assert_same(weights(described.model), weights(untouched.model))
+    assert [row.method for row in frugal_opt.describe(described).parameters] == [r.method for r in before.parameters]
+    with pytest.raises(TypeError, match="but got AdamW"):
+        frugal_opt.describe(new_trainer(tmp_path))
