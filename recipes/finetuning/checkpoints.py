@@ -14,10 +14,8 @@ from typing import Any
 import safetensors
 import transformers
 
-from common import storage
+from common import ranks, storage
 from common.errors import RESTORE_OR_MOVE, InputError
-
-_ARCHIVES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
 
 
 class Publisher(transformers.TrainerCallback):
@@ -27,9 +25,13 @@ class Publisher(transformers.TrainerCallback):
         self.checkpoints, self.previous = checkpoints, previous
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        target = self.checkpoints / f"checkpoint-{state.global_step}"
+        ranks.on_each(lambda: None)  # each has then written its random state
+        ranks.on_first(self._publish, Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def _publish(self, written: Path) -> None:
+        target = self.checkpoints / written.name
         self.checkpoints.mkdir(exist_ok=True)
-        storage.publish(Path(args.output_dir, target.name), target)
+        storage.publish(written, target)
         if self.previous and self.previous != target:
             storage.remove_files(self.previous, [path.name for path in target.iterdir()])
         self.previous = target
@@ -43,7 +45,10 @@ def newest_checkpoint(checkpoints: Path, has_adapters: bool) -> Path | None:
         step = transformers.TrainerState.load_from_json(str(path)).global_step
         if folder.name != f"checkpoint-{step}":
             raise ValueError(f"it is that of step {step}")
-    for name in _ARCHIVES:
+    random_states = (
+        [f"rng_state_{rank}.pth" for rank in range(ranks.count())] if ranks.count() > 1 else ["rng_state.pth"]
+    )
+    for name in ("optimizer.pt", "scheduler.pt", *random_states):
         with _blamed_on(folder, name) as path, zipfile.ZipFile(path) as archive:
             if archive.testzip():
                 raise ValueError("its checksum is wrong")

@@ -32,5 +32,5 @@ class _Sampler(torch.utils.data.Sampler[int]):
 class LengthGroupingTrainer(transformers.Trainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> _Sampler:
         rows: Any = self.train_dataset if train_dataset is None else train_dataset
-        batch_size = self.args.train_batch_size * self.args.gradient_accumulation_steps
+        batch_size = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         return _Sampler([len(row["input_ids"]) for row in rows], batch_size, self.args.seed)

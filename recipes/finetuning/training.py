@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import frugal_opt
+from common import ranks
 from common.activations import checkpoint_activations
 from common.errors import InputError, explained
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
@@ -34,6 +35,8 @@ def check_optimizer(settings: Settings) -> None:
     name, options = optimizer_options(settings)
     if name == "AdamW" and settings.step_in_backward:
         raise InputError("--step-in-backward is only for frugal_opt's optimizers. Change --optimizer.")
+    if "step_in_backward" in options:
+        raise InputError("Here step_in_backward is a flag of its own, --step-in-backward. Take it out of --optimizer.")
     if options.get("blocks"):
         options = options | {"blocks": None}  # these name parts of the real model
     with explained(f"Cannot build --optimizer {settings.optimizer}", kinds=OPTION_ERRORS):
@@ -42,9 +45,22 @@ def check_optimizer(settings: Settings) -> None:
         print("Note: AdamW rounds bfloat16 weights to nearest, which loses most updates at a fine-tuning rate.")
 
 
+def check_ranks(settings: Settings, began_with: int | None) -> None:
+    count = ranks.count()
+    if began_with not in (None, count):
+        raise InputError(f"Cannot resume on {count} ranks: the batches are those of {began_with}. Use as many again.")
+    if settings.batch_size % (count * settings.grad_accumulation):
+        raise InputError(
+            f"--batch-size {settings.batch_size} counts the examples of all ranks, so it must be a multiple of "
+            f"{count} ranks times --grad-accumulation {settings.grad_accumulation}."
+        )
+    if count > 1 and optimizer_options(settings)[1].get("freeze_inactive"):
+        raise InputError("freeze_inactive cannot work with DDP. Leave it out, or run without torchrun.")
+
+
 def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
     name, options = optimizer_options(settings)
-    micro_batch = settings.batch_size // settings.grad_accumulation
+    micro_batch = settings.batch_size // (ranks.count() * settings.grad_accumulation)
     arguments = transformers.TrainingArguments(
         output_dir=str(staging),
         learning_rate=options["lr"],

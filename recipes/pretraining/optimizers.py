@@ -7,6 +7,8 @@ import torch
 
 from common.errors import explained
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
+from frugal_opt.backward.stepper import refuse_micro_steps
+from frugal_opt.optimizer import roster_of
 
 from .savings import CLASS_SAVINGS, TRAINER_SAVINGS, settings_of
 from .settings import Settings
@@ -31,7 +33,10 @@ def build_optimizer(spec: str, settings: Settings, model: torch.nn.Module) -> to
     hint = "--option goes to every optimizer; write NAME:KEY=VALUE for one of them." if is_shared else ""
     given = ", ".join(f"{key}={value!r}" for key, value in options.items())
     with explained(f"Cannot build {name}({given})", hint, OPTION_ERRORS):
-        return cls(model, **options)
+        optimizer = cls(model, **options)
+        if settings_of(spec, settings).micro_steps and settings.grad_accumulation > 1:
+            refuse_micro_steps(roster_of(optimizer, "--micro-steps").records)
+        return optimizer
 
 
 def _adamw(model: Any, lr: float, embedding_lr_scale: float = 1.0, **options: Any) -> torch.optim.AdamW:

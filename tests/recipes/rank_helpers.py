@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import io
 import json
 import os
@@ -17,6 +18,10 @@ import pytest
 from recipe_helpers import SCRIPT, flags, signal_after
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "MASTER_ADDR": "127.0.0.1"}
+_STEPS = {
+    "pretrain_llama": "pretraining.loop.Loop.training_step",
+    "finetune": "finetuning.training.Watcher.on_step_begin",
+}
 
 
 def free_port():
@@ -25,7 +30,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def on_ranks(count, commands):
+def on_ranks(count, commands, recipe="pretrain_llama"):
     """Run each command's settings on the same ranks. Gives, for each, every rank's exit code and printed text.
 
     `stop_after` sends SIGTERM to the last rank alone in that step, and `last_rank` changes that rank's flags.
@@ -34,19 +39,20 @@ def on_ranks(count, commands):
 
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
-        calls = [(rank, count, port, commands, Path(folder, str(rank))) for rank in range(count)]
+        calls = [(recipe, rank, count, port, commands, Path(folder, str(rank))) for rank in range(count)]
         assert run_in_processes(_be_rank, calls, jobs=count) == [None] * count
         by_rank = [json.loads(Path(folder, str(rank)).read_text()) for rank in range(count)]
     return [tuple(map(list, zip(*outcomes, strict=True))) for outcomes in zip(*by_rank, strict=True)]
 
 
-def _be_rank(rank, count, port, commands, report, slot):
+def _be_rank(recipe, rank, count, port, commands, report, slot):
     import pretrain_llama
     from common import ranks
     from pretraining import comparison
 
     os.environ.update(LOOPBACK, MASTER_PORT=str(port), WORLD_SIZE=str(count), RANK=str(rank), LOCAL_RANK=str(rank))
     pretrain_llama.plot_loss = comparison.plot_comparison = lambda *arguments: None
+    main = importlib.import_module(recipe).main
     gc.freeze()
     outcomes = []
     with ranks.joined():
@@ -60,8 +66,8 @@ def _be_rank(rank, count, port, commands, report, slot):
             ):
                 if rank == count - 1:
                     settings |= changes
-                    signal_after("pretraining.loop.Loop.training_step", step, signal.SIGTERM, patch.setattr)
-                outcomes.append((pretrain_llama.main(flags(settings)), text.getvalue()))
+                    signal_after(_STEPS[recipe], step, signal.SIGTERM, patch.setattr)
+                outcomes.append((main(flags(settings)), text.getvalue()))
     report.write_text(json.dumps(outcomes))
 
 

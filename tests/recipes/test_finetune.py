@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from rank_helpers import on_ranks
 from recipe_helpers import FIRST_LEAN, LEAN, MICRO_LLAMA, as_format_1, contents, flags, sentences, signal_after
 
 from common.flags import presets
@@ -185,6 +186,36 @@ def test_accumulation_with_steps_in_backward_holds_no_gradients(modelling, tmp_p
     monkeypatch.setattr(transformers.Trainer, "training_step", counting)
     assert main(flags(modelling | switch | {"steps": 2, "grad_accumulation": 2, "out": tmp_path})) == 0
     assert held == [0] * 4
+
+
+@pytest.mark.skipif("os.name != 'posix'")
+def test_two_ranks_step_in_backward_as_one_process_does_and_resume_bit_for_bit(modelling, tmp_path, capsys):
+    model = shutil.copytree(modelling["model"], tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"attention_dropout": 0.0}))
+    settings = modelling | {"model": str(model), "steps": 4, "batch_size": 8, "grad_accumulation": 2}
+    settings |= {"step_in_backward": True, "chunked_loss": True, "activation_checkpointing": True}
+    commands = [
+        settings | {"out": tmp_path / "whole"},
+        settings | {"out": tmp_path / "stopped", "stop_after": 2},
+        settings | {"out": tmp_path / "run", "stop_after": 2},
+        {"out": tmp_path / "run", "resume": True},
+        settings | {"out": tmp_path / "odd", "batch_size": 6},
+    ]
+    whole, stopped, _, resumed, odd = on_ranks(2, commands, "finetune")
+    assert [codes for codes, _ in (whole, stopped, resumed, odd)] == [[0, 0], [143, 143], [0, 0], [2, 2]], whole
+    assert "Validation" in whole[1][0] and "Validation" not in whole[1][1]
+    assert "a multiple of 2 ranks" in odd[1][0] and odd[1][1] == ""
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+
+    finetune(tmp_path / "alone", **settings)
+    start, alone, ours = (
+        torch.nn.utils.parameters_to_vector(transformers.AutoModelForCausalLM.from_pretrained(folder).parameters())
+        for folder in (model, tmp_path / "alone/model", tmp_path / "whole/model")
+    )
+    assert (ours - alone).norm() < 1e-3 * (alone - start).norm()
+    assert main(["--resume", "--out", str(tmp_path / "stopped")]) == 2
+    assert "the batches are those of 2" in capsys.readouterr().err
 
 
 def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):

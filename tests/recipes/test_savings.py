@@ -110,6 +110,12 @@ def test_micro_steps_hold_no_gradients_between_passes(micro, tmp_path, memory_pa
     assert "saves little" not in format_table([summary])
 
 
+def test_an_optimizer_that_cannot_take_micro_steps_is_refused_before_the_run_begins(micro, tmp_path, capsys):
+    own = {"optimizer": "Frugal:stateful=lion", "grad_accumulation": 2, "micro_steps": True, "out": tmp_path / "run"}
+    assert main(flags(micro | own)) == 2
+    assert "cannot take a step in micro-batches" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
 def test_the_kind_of_clipping_reaches_the_optimizer(micro, tmp_path):
     settings = micro | {"optimizer": LEAN, "clip": 0.1, "steps": 3, "step_in_backward": True}
     for kind in ("global", "tensor"):
