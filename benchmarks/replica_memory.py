@@ -52,7 +52,8 @@ def measure(setting: Setting, fields: dict[str, int], device: torch.device) -> l
     memory = PeakMemory(device)
     memory.reset()
     with device:
-        model = trained = LlamaForCausalLM(LlamaConfig.from_dict(fields | {"use_cache": False}))
+        model = LlamaForCausalLM(LlamaConfig.from_dict(fields | {"use_cache": False}))
+    trained: Any = model
     optimizer, passes = frugal_opt.LeanAdamW(model), setting.micro_batches or 1
     if setting.wrapping is not None and not setting.handle_first:
         trained = DistributedDataParallel(model, **setting.wrapping)

@@ -150,7 +150,8 @@ class Averager:
         for param in params:
             alike[param.device, gradient_dtype(param)].append(param)
         for members in alike.values():
-            batch, size = [], 0
+            batch: list[Any] = []
+            size = 0
             for param in sorted(members, key=gradient_bytes):
                 if batch and size + gradient_bytes(param) > self._bound:
                     yield batch

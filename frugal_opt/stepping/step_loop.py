@@ -107,7 +107,8 @@ def _count_step(records: list[ParameterRecord]) -> list[StepScalars]:
     """Returns each one's scalars. Parameters of one group and role share theirs, if their counts agree."""
     scalars: list[StepScalars] = []
     shared: dict[tuple[int, float, float, MicroStep], StepScalars] = {}
-    options, part, usual = None, None, None  # the last record's, if its counts need nothing but to go up by one
+    options, part = None, None  # the last record's
+    usual: Any = None  # and its counts, if they needed nothing but to go up by one
     for record in records:
         known = record.preparation
         if record.options is options and record.part == part and known.step.value == usual == known.moment_step.value:

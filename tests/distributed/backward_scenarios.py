@@ -89,6 +89,28 @@ def buckets_end_alike_on_uneven_shards(layout):
     assert fewest < most
 
 
+def micro_batches_on_shards_end_where_one_process_ends(layout):
+    """Every tensor of the toy is sampled whole, so the estimate of the norm does not depend on the shards."""
+
+    def run(model, share):
+        optimizer, norms = toy.build("LeanAdamW", model), []
+        handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=0.05, micro_batches=2)
+        for step in range(3):
+            for index in range(2):
+                generator = torch.Generator().manual_seed(2 * step + index)
+                tokens = torch.randint(toy.VOCABULARY, (toy.BATCH, 17), generator=generator)
+                (model(tokens.chunk(share[1])[share[0]]) / 2).backward()
+                assert all(param.grad is None for param in model.parameters())
+            optimizer.step()
+            norms.append(handle.grad_norm)
+        handle.remove()
+        return toy.weights(model), norms
+
+    sharded = run(*shard(toy.Model(), layout))
+    with warnings.catch_warnings(action="ignore"):
+        torch.testing.assert_close(sharded, run(toy.Model(), (0, 1)), **FLOAT64)
+
+
 def replicas_are_warned_unless_they_average_in_hooks():
     def run(hook):
         model = toy.Model()

@@ -26,3 +26,8 @@ def test_a_loop_that_averages_gradients_itself(ranks):
 @pytest.mark.parametrize(("size", "layout"), [(3, "fsdp"), (4, "tp")])
 def test_buckets_end_alike_on_uneven_shards(ranks, size, layout):
     ranks(size).run(scenarios.buckets_end_alike_on_uneven_shards, layout)
+
+
+@pytest.mark.parametrize(("size", "layout"), [(3, "fsdp"), pytest.param(4, "hsdp", marks=pytest.mark.slow)])
+def test_micro_batches_on_shards_end_where_one_process_ends(ranks, size, layout):
+    ranks(size).run(scenarios.micro_batches_on_shards_end_where_one_process_ends, layout)
