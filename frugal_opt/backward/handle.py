@@ -15,7 +15,7 @@ from frugal_opt.backward import clip_history, guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.stepper import Stepper
 from frugal_opt.foreign import wrappers
-from frugal_opt.optimizer import PartitionedOptimizer, option_checks, roster_of
+from frugal_opt.optimizer import option_checks, roster_of
 from frugal_opt.optimizer.roster import Roster
 
 # The first group carries the norms that the next step clips by, since checkpoints keep nothing but groups and state.
@@ -57,7 +57,7 @@ def step_in_backward(
     return BackwardHandle(wrappers.unwrap(optimizer), clipper, gradient_state, micro_batches)
 
 
-def _attach_handle(optimizer: PartitionedOptimizer, asked: Any) -> None:
+def _attach_handle(optimizer: Optimizer, asked: Any) -> None:
     """For the `step_in_backward` keyword of every class."""
     if asked is not True and not isinstance(asked, Mapping):
         raise ValueError(
@@ -70,7 +70,7 @@ def _attach_handle(optimizer: PartitionedOptimizer, asked: Any) -> None:
     step_in_backward(optimizer, **arguments)
 
 
-PartitionedOptimizer._attach_handle = _attach_handle
+Roster.attach_handle = _attach_handle
 
 
 def _gradient_state_of(optimizer: Any, micro_batches: int) -> Any:

@@ -83,9 +83,6 @@ class PartitionedOptimizer(Optimizer):
         "state_free": one_of(None, "sgd", "sign"),
     }
 
-    # `backward/` lies above this layer, and fills this in when it is imported.
-    _attach_handle: ClassVar[Callable[[Any, Any], None]]
-
     @offers_options
     def __init__(
         self,
@@ -172,7 +169,7 @@ class PartitionedOptimizer(Optimizer):
 
     def _step_in_backward(self, arguments: Any) -> None:
         """A handle that the constructor has made is part of the optimizer, so a copy or a pickle gets one too."""
-        self._attach_handle(arguments)
+        Roster.attach_handle(self, arguments)
         self._own_handle = self.backward_handle
 
     @property

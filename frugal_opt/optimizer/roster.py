@@ -5,7 +5,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,9 @@ class Roster:
 
     It is never pickled. It refers to its optimizer weakly, so that deleting that frees its state at once.
     """
+
+    # Takes an optimizer and its `step_in_backward` keyword. `backward/` lies above this layer, and fills it in.
+    attach_handle: ClassVar[Callable[[Any, Any], None]]
 
     def __init__(self, optimizer: Optimizer, choices: Choices) -> None:
         self._optimizer, self._choices = weakref.proxy(optimizer), choices
