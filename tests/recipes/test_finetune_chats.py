@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from chat_helpers import DATED, PLAIN, byte_tokenizer, dialogue, turn, write_rows
-from recipe_helpers import MICRO_LLAMA, flags, sentences, signal_after
+from rank_helpers import on_ranks
+from recipe_helpers import MICRO_LLAMA, flags, metrics, sentences, signal_after, strict_json
 
 from finetune import finetune, main
 from finetuning.chat_data import padded
@@ -86,6 +87,21 @@ def test_a_run_resumes_bit_for_bit_though_its_template_writes_the_time(chatting,
     finetune(tmp_path / "whole", resume=True)
     ours, theirs = ((tmp_path / name / "model" / "model.safetensors").read_bytes() for name in ("run", "whole"))
     assert ours == theirs
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("os.name != 'posix'")
+def test_two_ranks_weigh_the_tokens_as_one_batch_does(chatting, tmp_path):
+    # Two whole batches an epoch, and a validation that splits unevenly.
+    settings = chatting | {"data": str(write_rows(tmp_path / "rows.jsonl", CHATS[:27])), "batch_size": 12}
+    settings |= {"optimizer": "AdamW", "steps": 10, "lr": 3e-3, "chunked_loss": True}
+    ((codes, printed),) = on_ranks(2, [settings | {"grad_accumulation": 2, "out": tmp_path / "two"}], "finetune")
+    assert codes == [0, 0], printed
+    alone, two = finetune(tmp_path / "one", **settings), strict_json((tmp_path / "two/summary.json").read_text())
+    for name in ("initial_validation", "validation"):
+        assert two[name] == pytest.approx(alone[name], rel=1e-4)
+    for name in ("loss", "grad_norm"):
+        assert metrics(tmp_path / "two")[0][name] == pytest.approx(metrics(tmp_path / "one")[0][name], rel=1e-4)
 
 
 def test_chats_that_are_cut_or_left_out_are_named_and_the_validation_is_apart(chatting, tmp_path, capsys):
