@@ -65,7 +65,8 @@ def unsupported(signature: Signature) -> str | None:
         return f"it is on {device.type}"
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
         raise BackendUnavailableError("The triton backend needs an NVIDIA GPU of compute capability 8.0 or more.")
-    floats = (dtype for name, dtype in signature.state_dtypes if name not in ("slots", "shifts"))
+    integers = ("slots", "shifts", "exp_avg") if rule.packed_bits else ("slots", "shifts")
+    floats = (dtype for name, dtype in signature.state_dtypes if name not in integers)
     for dtype in (signature.weight_dtype, signature.grad_dtype, *floats):
         if dtype not in DTYPES:
             return f"it is {dtype}"

@@ -24,6 +24,7 @@ from .triton_addressing import (
     weight_pointers,
     within,
 )
+from .triton_packing import packed_pointers
 from .triton_primitives import (
     DeviceFunction,
     add_up,
@@ -195,7 +196,7 @@ def _elementwise_step(job: tl.tensor, place: tl.tuple, row_scales: tl.tensor, F:
         grad *= column_scales(open_column_scales(job, place[0], F), place[2], F)
     if F.subspace == "whole":
         moments = (
-            state_pointers(job, place, EXP_AVG, F.exp_avg, F),
+            packed_pointers(job, place, F) if F.packed_bits else state_pointers(job, place, EXP_AVG, F.exp_avg, F),
             state_pointers(job, place, EXP_AVG_SQ, F.exp_avg_sq, F),
         )
         change = stateful(job, grad, moments, mask, tile_indices(job, place, F), F)

@@ -108,6 +108,21 @@ def _add_up(values: tl.tensor, axis: int) -> tl.tensor:
 
 
 @DeviceFunction
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right)
+
+
+@DeviceFunction
+def largest(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.reduce(values, AXIS, _larger)
+
+
+@largest.twin
+def _largest(values: tl.tensor, axis: int) -> tl.tensor:
+    return tl.reduce(values, axis, tl.standard._elementwise_max)
+
+
+@DeviceFunction
 def loop_bound(scalar: tl.tensor) -> tl.tensor:
     return scalar
 

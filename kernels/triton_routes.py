@@ -73,6 +73,7 @@ class Form:
     stochastic_state: bool
     compensated: bool
     column_guard: bool
+    packed_bits: int
 
     weight: tl.dtype
     grad: tl.dtype
@@ -195,6 +196,7 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
         stochastic_state=rule.stochastic_state,
         compensated=rule.compensated,
         column_guard=rule.column_guard,
+        packed_bits=rule.packed_bits,
         weight=weight,
         grad=grad,
         exp_avg=state["exp_avg"],
@@ -240,7 +242,7 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
     else:
         tile = tiling.row_sums if kernel is kernels.row_sums_kernel else tiling.elementwise
     heavy = form.stateful == "adam" or form.subsets == "elements" or form.compensated or form.vector == 1
-    if tiling.fits_registers and heavy and not form.selects:
+    if tiling.fits_registers and (heavy or form.packed_bits) and not form.selects:
         tile = tile._replace(rows=tile.rows // 2)
 
     _, stored_rows, stored_columns = request.view.stored

@@ -1,4 +1,4 @@
-"""The arithmetic of `frugal_opt.backends.reference` and `frugal_opt.rounding`, on one tile in registers."""
+"""The arithmetic of `frugal_opt.backends.reference` and `frugal_opt.numerics.rounding`, on one tile in registers."""
 
 import triton.language as tl
 
@@ -6,6 +6,7 @@ from frugal_opt.backends import reference
 from frugal_opt.numerics.rounding import STREAMS
 
 from .triton_addressing import by_column, by_row, row_pointers, state_pointers, weight_pointers
+from .triton_packing import load_packed, store_packed
 from .triton_primitives import DeviceFunction, narrow, widen
 from .triton_table import (
     BETA1,
@@ -67,12 +68,17 @@ def tile_indices(job: tl.tensor, place: tl.tuple, F: tl.constexpr) -> tl.tuple:
 
 
 @DeviceFunction
+def _noise(job: tl.tensor, indices: tl.tuple, STREAM: tl.constexpr) -> tl.tensor:
+    key = _mix(tl.load(job + NOISE_KEY).to(tl.uint32) + STREAM)
+    return (_mix(_mix(key + indices[0]) + indices[1]) + _mix((key ^ 0xFFFFFFFF) + indices[2])) >> 16
+
+
+@DeviceFunction
 def _rounded(
     job: tl.tensor, values: tl.tensor, indices: tl.tuple, STREAM: tl.constexpr, DTYPE: tl.constexpr, NOISY: tl.constexpr
 ) -> tl.tensor:
     if NOISY and tl.bfloat16 == DTYPE:
-        key = _mix(tl.load(job + NOISE_KEY).to(tl.uint32) + STREAM)
-        noise = (_mix(_mix(key + indices[0]) + indices[1]) + _mix((key ^ 0xFFFFFFFF) + indices[2])) >> 16
+        noise = _noise(job, indices, STREAM)
         bits = (values.to(tl.uint32, bitcast=True) + noise) & 0xFFFF0000
         values = tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
     return narrow(values, DTYPE)
@@ -93,15 +99,21 @@ def saturated(low: tl.tensor) -> tl.tensor:
 def stateful(
     job: tl.tensor, grad: tl.tensor, moments: tl.tuple, mask: tl.tensor, indices: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
-    """Updates the moments behind these two tiles of pointers, and returns `scale` times the rule's direction."""
-    stored = tl.load(moments[0], mask)
+    """Updates the moments behind these two tiles of pointers, and returns `scale` times the rule's direction.
+
+    With packed bits, `packed_pointers` stand in for the first tile.
+    """
+    stored = load_packed(moments[0], F) if F.packed_bits else tl.load(moments[0], mask)
     if F.stateful == "adam":
         second = widen(tl.load(moments[1], mask)) * number(job, BETA2) + number(job, GAIN2) * grad * grad
         tl.store(moments[1], _rounded(job, second, indices, EXP_AVG_SQ_STREAM, F.exp_avg_sq, F.stochastic_state), mask)
     old = widen(stored)
     blend = old * number(job, BETA1) + grad * number(job, GAIN1)
     first = old * number(job, BETA2) + grad * number(job, GAIN2) if F.stateful == "lion" else blend
-    tl.store(moments[0], _rounded(job, first, indices, EXP_AVG_STREAM, F.exp_avg, F.stochastic_state), mask)
+    if F.packed_bits:
+        store_packed(moments[0], first, mask, _noise(job, indices, EXP_AVG_STREAM), F)
+    else:
+        tl.store(moments[0], _rounded(job, first, indices, EXP_AVG_STREAM, F.exp_avg, F.stochastic_state), mask)
     if F.stateful == "adam":
         denominator = tl.sqrt(second) * tl.rsqrt(number(job, CORRECTION2)) + number(job, EPS)
         direction = first / denominator * (number(job, SCALE) / number(job, CORRECTION1))

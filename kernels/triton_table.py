@@ -10,7 +10,10 @@ import triton.language as tl
 from .packed_scalars import Scalars
 from .triton_primitives import DeviceFunction, aligned_pointer
 
-STATE_NAMES = ("exp_avg", "exp_avg_sq", "subset_sq", "compensation", "basis", "slots", "shifts", "column_scale")
+STATE_NAMES = (
+    *("exp_avg", "exp_avg_scale", "exp_avg_sq", "subset_sq", "compensation"),
+    *("basis", "slots", "shifts", "column_scale"),
+)
 BUFFER_NAMES = ("delta", "low", "denominator", "squares", "sign_floor")  # what lies between the passes
 MAX_PASSES = 3
 
@@ -40,7 +43,8 @@ def _floats(names: str, structure: type = Scalars, offset: int = Row.scalars.off
 
 
 FIRST_PROGRAMS, WEIGHT, GRAD, NOISE_KEY, SKIP = _words("first_programs weight grad noise_key skip")
-EXP_AVG, EXP_AVG_SQ, SUBSET_SQ, COMPENSATION = _words("exp_avg exp_avg_sq subset_sq compensation")
+EXP_AVG, EXP_AVG_SCALE, EXP_AVG_SQ = _words("exp_avg exp_avg_scale exp_avg_sq")
+SUBSET_SQ, COMPENSATION = _words("subset_sq compensation")
 BASIS, SLOTS, SHIFTS, COLUMN_SCALE = _words("basis slots shifts column_scale")
 DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
 ROWS, COLUMNS, RANK, WHOLE_COLUMNS, START, MOMENT_START = _words("rows columns rank whole_columns start moment_start")

@@ -11,7 +11,7 @@ from frugal_opt.kernels.triton_tiles import TILINGS
 
 from frugal_opt.kernels import triton_kernels
 from tests.kernels.triton_builds import TARGETS, builds_of, inspect, route_of
-from tests.kernels.triton_support import make_job
+from tests.kernels.triton_support import make_job, orthogonal_jobs
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # The 1B model's down projection has rows of 5461 values, so they do not begin on 16 bytes.
@@ -33,7 +33,7 @@ REPRESENTATIVE = [
 _DEFAULT_RULES = ["adamw", "momentum", "sign", "rmsprop", "rmsprop-momentum", "rmsprop-sn", "adam-sn", "snsm", "sgdsm"]
 _RULES = [*((name, {}) for name in [*_DEFAULT_RULES, "galore"]), ("snsm", {"rank": 0.0625})]
 _RULES += [(name, {}) for name in ("frugal-svd", "frugal-columns", "frugal-rows")]
-_RULES += [(name, {}) for name in ("rmsprop-sn-guarded", "adam-sn-guarded", "snsm-guarded")]
+_RULES += [(name, {}) for name in ("rmsprop-sn-guarded", "adam-sn-guarded", "snsm-guarded", "adam-sn-4-bit")]
 _RULES += [("lean", {"rank": 0.0625})]
 EVERYTHING = [
     *((method, shape, dtype, options) for method, options in _RULES for shape in SHAPES for dtype in (BF16, F32, F16)),
@@ -47,7 +47,11 @@ EVERYTHING = [
 
 
 def check_builds(method, shape, dtype, options, target, **how):
-    for build in builds_of(make_job(method, SHAPES[shape], dtype, device="meta", **options), **how):
+    check_job(make_job(method, SHAPES[shape], dtype, device="meta", **options), shape, target, **how)
+
+
+def check_job(job, shape, target, **how):
+    for build in builds_of(job, **how):
         report, form = inspect(build, target), build.form
         subject = f"{build.kernel.__name__}: {report}"
         assert report.atomics == 0, subject
@@ -62,12 +66,17 @@ def check_builds(method, shape, dtype, options, target, **how):
         if shape != "1b-down" and build.kernel is not triton_kernels.sign_floor_kernel:
             assert report.wide_loads, subject
             assert report.wide_stores or build.kernel is triton_kernels.row_sums_kernel, subject
-            assert form.selects or not report.halfword_loads, subject
+            assert form.selects or form.vector * form.packed_bits == 16 or not report.halfword_loads, subject
 
 
 @pytest.mark.parametrize(("method", "shape", "dtype", "options", "target"), REPRESENTATIVE, ids=str)
 def test_representative_builds(method, shape, dtype, options, target):
     check_builds(method, shape, dtype, options, target)
+
+
+def test_the_jobs_around_an_orthogonalisation():
+    for job in orthogonal_jobs(SHAPES["1b-up"], F32, device="meta"):
+        check_job(job, "1b-up", "sm_90")
 
 
 def test_rows_that_are_not_contiguous_compile():
@@ -104,6 +113,15 @@ def test_those_hold_every_kernel_and_every_target():
 @pytest.mark.parametrize(("method", "shape", "dtype", "options"), EVERYTHING, ids=str)
 def test_every_build(method, shape, dtype, options, target):
     check_builds(method, shape, dtype, options, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("dtype", "bits"), [(BF16, 4), (F32, 4), (BF16, 8), (BF16, 32)], ids=str)
+@pytest.mark.parametrize("shape", ["1b-down", "7b-up"])
+def test_every_build_around_an_orthogonalisation(shape, dtype, bits, target):
+    for job in orthogonal_jobs(SHAPES[shape], dtype, state_bits=bits, device="meta"):
+        check_job(job, shape, target)
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ from tests.kernels.triton_support import (
     in_phases,
     make_job,
     matmul_precision,
+    orthogonal_jobs,
     written,
 )
 
@@ -155,6 +156,11 @@ def test_compiled_kernels_take_the_float64_step(gpu, method, shapes, options, ca
     check([make_job(method, shape, BF16, seed, **options) for seed, shape in enumerate(shapes)], gpu.run)
     assert 1 <= len(gpu.launches) <= 2
     assert gpu.current_device == 0
+
+
+def test_the_compiled_jobs_around_an_orthogonalisation(gpu):
+    for job in orthogonal_jobs((11, 328), F32):
+        check([job], gpu.run)
 
 
 def test_compiled_rounding_has_the_noise_of_the_torch_backend(gpu):

@@ -23,7 +23,8 @@ from tests.kernels.triton_support import DEVICE, assert_same_bits, clone, make_j
 
 CLASSES = ["AdamSN", "RMSPropSN", "AdaGradSN", "AdamSNSM", "AdaGradSNSM", "SGDSM", "Frugal", "GaLore", "GaLoreAdamW"]
 CASES = [
-    *((name, {}) for name in [*CLASSES, "BAdam", "LeanAdamW"]),
+    *((name, {}) for name in [*CLASSES, "BAdam", "LeanAdamW", "LeanMuon"]),
+    ("AdamSN", {"state_bits": 4}),
     *(("Frugal", {"projection": projection}) for projection in ("columns", "rows", "random")),
     ("GaLoreAdamW", {"rank": 8}),
     *((name, {"column_guard": True, "subset_guard": True, "max_step": 1.5}) for name in ("AdamSN", "AdamSNSM")),
@@ -80,7 +81,7 @@ def auto_takes_triton(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
-def test_every_class_follows_the_torch_backend(name, options):
+def test_every_class_follows_the_torch_backend(name, options, float32_products):
     ours, theirs = new_model(), new_model()
     start = weights_of(ours)
     for model, backend in ((ours, "triton"), (theirs, "torch")):
@@ -228,7 +229,7 @@ def test_the_interpreter_and_the_compiler_both_work_with_triton_interpret_set():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "Frugal", "GaLore"])
+@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon", "AdamSN", "Frugal", "GaLore"])
 def test_an_ordinary_step_never_waits_for_the_gpu(name):
     model = new_model(torch.bfloat16)
     optimizer = getattr(frugal_opt, name)(model)

@@ -13,6 +13,7 @@ from frugal_opt.backends import reference
 from frugal_opt.backends.job import Signature
 from frugal_opt.kernels import triton_backend, triton_tiles
 from frugal_opt.specs.view import View
+from tests.kernels.few_bits import assert_codes_agree
 from tests.kernels.triton_support import (
     DEVICE,
     EXACT,
@@ -25,12 +26,14 @@ from tests.kernels.triton_support import (
     in_phases,
     make_job,
     matmul_precision,
+    orthogonal_jobs,
     written,
 )
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # One of each path through the kernels.
 PATHS = ["adamw", "adam-sn", "snsm", "frugal-svd", "frugal-columns", "adam-sn-guarded", "snsm-guarded"]
+PATHS += ["adam-sn-4-bit"]
 
 
 @pytest.fixture
@@ -135,6 +138,27 @@ def test_columns_of_very_unequal_scale(method, dtype, power):
         job.state["subset_sq"].zero_()
         job.scalars = GUARDED._replace(eps=1e-8, max_step=math.inf)
     check(jobs, triton_backend.step)
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
+@pytest.mark.parametrize(("dtype", "operand_dtype"), [(F32, BF16), (BF16, BF16), (F16, BF16), (BF16, F32)], ids=str)
+def test_the_jobs_around_an_orthogonalisation(dtype, operand_dtype, bits):
+    for job in orthogonal_jobs((2, 33, 67), dtype, operand_dtype, bits):
+        check([job], triton_backend.step)
+
+
+@pytest.mark.usefixtures("gpu_tiles")
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("subset", [None, "row", "column"])
+def test_packed_rows_of_any_length_on_a_shard(subset, bits):
+    options = {"subset": subset, "step_size": "average"} if subset else {}
+    shapes = [(3, 1089), (3, 64), (3, 15), (1, 130)]
+    jobs = [make_job("momentum", shape, state_bits=bits, **options) for shape in shapes]
+    for job in jobs:
+        job.view = job.view._replace(start=(7, 2**31 - 64, 2**32 - 64))
+        job.state["exp_avg_scale"][0, 0] = job.grad[0, :64] = 0
+    check(jobs, triton_backend.step)
+    assert not any(job.state["exp_avg"][0, : 8 * bits].any() for job in jobs)
 
 
 def test_the_sign_floor_of_a_long_matrix():
@@ -365,6 +389,8 @@ def test_extreme_gradients_do_as_in_the_torch_backend(method):
     for job, other in zip(jobs, expected, strict=True):
         for name, tensor in written(job).items():
             assert torch.equal(tensor.isfinite(), written(other)[name].isfinite()), name
+        if job.rule.packed_bits:
+            assert_codes_agree(job.state["exp_avg"], other.state["exp_avg"], job.rule.packed_bits)
 
 
 def test_jobs_keep_their_own_numbers_and_do_not_depend_on_their_neighbours(monkeypatch):
@@ -419,7 +445,8 @@ def test_a_skipped_job_writes_nothing_and_its_neighbour_steps(method, run):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "precision"), [(BF16, "ieee"), (F32, "tf32"), (F32, "ieee")], ids=str)
 @pytest.mark.parametrize(
-    ("method", "rank"), [("lean", 128), ("snsm", 128), ("snsm", 512), ("frugal-svd", 128), ("adam-sn", None)]
+    ("method", "rank"),
+    [("lean", 128), ("snsm", 128), ("snsm", 512), ("frugal-svd", 128), ("adam-sn", None), ("adam-sn-4-bit", None)],
 )
 def test_a_large_step_repeats_bit_for_bit(method, rank, dtype, precision):
     """A race shows only when the whole GPU is busy, and then only now and then."""

@@ -159,8 +159,12 @@ class _Block:
 
     def op_prmt(self, modifiers, result, low, high, selector):
         both, selector = self.get(low, "b32") | self.get(high, "b32").astype("u8") << 32, self.get(selector, "b64")
-        assert not (selector & 0x8888).any()
-        self.put(result, sum((both >> 8 * (selector >> 4 * byte & 7) & 0xFF) << 8 * byte for byte in range(4)))
+
+        def chosen(nibble):  # its top bit asks for the byte's sign in place of the byte
+            byte = both >> 8 * (nibble & 7) & 0xFF
+            return np.where(nibble & 8, (byte >> 7) * 0xFF, byte)
+
+        self.put(result, sum(chosen(selector >> 4 * byte) << 8 * byte for byte in range(4)))
 
     def op_selp(self, modifiers, result, yes, no, condition):
         self.put(result, np.where(self.get(condition, "pred"), *(self.get(o, modifiers[-1]) for o in (yes, no))))
@@ -193,7 +197,7 @@ class _Block:
             halves = [_to_half(value.astype("f4"), out.removesuffix("x2")).astype("u4") for value in values]
             self.put(result, halves[0] << 16 | halves[1] if out.endswith("x2") else halves[0])
         else:
-            self.put(result, values[0].astype(_TYPES[out]))
+            self.put(result, (np.floor(values[0]) if "rmi" in modifiers else values[0]).astype(_TYPES[out]))
 
     def op_shfl(self, modifiers, result, value, lane, *_):
         lane = self.get(lane, "s32")

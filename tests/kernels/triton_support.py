@@ -16,6 +16,7 @@ from frugal_opt.kernels import triton_backend
 from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
 from frugal_opt.specs.scalars import StepScalars
+from tests.kernels.few_bits import assert_codes_agree, halves, packed_momentum
 
 DEVICE = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -72,6 +73,8 @@ METHODS = {
     "adam-sn-sum": StateOptions(stateful="sgdm", step_size="sum", subset_reduction="sum"),
     "rmsprop-sn-guarded": StateOptions("empty", state_free="sgd", **_GUARD),
     "adam-sn-guarded": StateOptions(stateful="sgdm", **_GUARD),
+    "adam-sn-4-bit": StateOptions(stateful="sgdm", state_bits=4, **_GUARD),
+    "adamw-8-bit": StateOptions(state_bits=8),
     "snsm-guarded": StateOptions("svd", 0.25, **_GUARD, **_MOMENTUM),
     "lean": StateOptions("svd", 0.25, side="input", **_GUARD, **_MOMENTUM),
     "snsm": StateOptions("svd", 0.25, step_size="average", **_MOMENTUM),
@@ -104,9 +107,17 @@ def make_job(method, shape, dtype=torch.float32, seed=0, device=DEVICE, **option
         return _values(name, shape, plan, generator).to(dtype).contiguous().to(device)
 
     state = {name: tensor(name, spec.shape, spec.dtype) for name, spec in plan.tensors.items()}
+    if plan.rule.packed_bits and device != "meta":
+        state |= {name: values.to(device) for name, values in packed_momentum(plan, generator).items()}
     weight, grad = tensor("weight", shape, dtype), tensor("grad", shape, dtype)
     scalars = GUARDED if plan.rule.column_guard else SCALARS
     return Job(weight, grad, state, plan.rule, plan.view, scalars, (0xDEADBEEF + 977 * seed) % 2**32, (0, 0, 0))
+
+
+def orthogonal_jobs(shape, dtype, operand_dtype=torch.bfloat16, state_bits=4, **how):
+    """LeanMuon's two."""
+    job = make_job("momentum", shape, dtype, orthogonalize=True, column_guard=True, state_bits=state_bits, **how)
+    return halves(job, operand_dtype)
 
 
 def _values(name, shape, plan, generator):
@@ -194,6 +205,8 @@ def _compare(job, old):
         actual["weight"] += actual["compensation"]
         precisions["weight"] *= precisions["compensation"]
 
+    if job.rule.packed_bits:
+        assert_codes_agree(actual["exp_avg"], expected.pop("exp_avg"), job.rule.packed_bits)
     for name, value in expected.items():
         if name in ("basis", "slots", "shifts", "column_scale", "column_sq"):
             assert torch.equal(actual[name], value), name

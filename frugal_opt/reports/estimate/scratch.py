@@ -33,7 +33,6 @@ def _is_compiled(plan: Plan, dtype: torch.dtype, workload: Workload) -> bool:
 def _is_in_triton(plan: Plan, workload: Workload) -> bool:
     """Only rules that the kernels are sure to take. Between a shard's kernels, torch does part of the step."""
     is_taken = plan.rule.subspace in ("whole", "empty", "basis") and plan.rule.subsets in (None, "rows", "elements")
-    is_taken = is_taken and not plan.rule.packed_bits
     return is_taken and workload.device == "cuda" and workload.backend == "auto" and workload.shards == 1
 
 
