@@ -5,7 +5,9 @@ five times:  R = X X^T,  X = (a I + b R + c R^2) X
 """
 
 import functools
+import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,6 +19,10 @@ _LEAST_ASPECT_FOR_GRAM = 1.5
 # Each such step multiplies the Gram matrix's rounding errors by 12, so bfloat16 has to form it anew.
 _GRAM_RUNS_IN_BFLOAT16 = (1, 2, 2)
 _MOST_IN_A_BATCH = 8
+# A CPU computes only the lower half of a large symmetric product, in strips of columns.
+_LEAST_SIDE_FOR_STRIPS = 768
+_STRIP_UNIT = 128
+_MOST_STRIPS = 8
 
 
 @functools.cache
@@ -83,23 +89,48 @@ def _iterate(batch: Tensor) -> Tensor:
         runs = _GRAM_RUNS_IN_BFLOAT16 if batch.dtype == torch.bfloat16 else (_STEPS,)
     for steps in runs:
         if rows > columns:
-            batch = batch @ _factor(batch.mT @ batch, steps).mT
+            batch = batch @ _factor(_symmetric_product(batch.mT, batch), steps).mT
         else:
-            batch = _factor(batch @ batch.mT, steps) @ batch
+            batch = _factor(_symmetric_product(batch, batch.mT), steps) @ batch
     return batch
 
 
 def _factor(gram: Tensor, steps: int) -> Tensor:
-    """What these steps multiply X by, from X X^T alone."""
+    """What these steps multiply X by, from X X^T alone. Polynomials of it commute, so every product is symmetric."""
     total = factor = _polynomial(gram)
     for _ in range(steps - 1):
-        gram = factor @ gram @ factor
+        gram = _symmetric_product(_symmetric_product(factor, gram), factor)
         factor = _polynomial(gram)
-        total = factor @ total
+        total = _symmetric_product(factor, total)
     return total
 
 
 def _polynomial(gram: Tensor) -> Tensor:
-    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    def part(rows: slice, columns: slice) -> Tensor:
+        return torch.addmm(gram[0, rows, columns], gram[0, rows], gram[0, :, columns], beta=_B, alpha=_C)
+
+    factor = _mirrored(part, gram) if _takes_strips(gram) else torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
     factor.diagonal(dim1=1, dim2=2).add_(_A)
     return factor
+
+
+def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    if _takes_strips(left):
+        return _mirrored(lambda rows, columns: left[0, rows] @ right[0, :, columns], left)
+    return left @ right
+
+
+def _takes_strips(left: Tensor) -> bool:
+    return left.is_cpu and len(left) == 1 and left.shape[1] >= _LEAST_SIDE_FOR_STRIPS
+
+
+def _mirrored(part: Callable[[slice, slice], Tensor], left: Tensor) -> Tensor:
+    """A batch of one symmetric matrix, from parts of its lower half. `mm` reads slices in place, and `bmm` does not."""
+    side = left.shape[1]
+    width = math.ceil(side / (_MOST_STRIPS * _STRIP_UNIT)) * _STRIP_UNIT
+    whole = left.new_empty(side, side)
+    for first in range(0, side, width):
+        below, own = slice(first, side), slice(first, first + width)
+        whole[below, own] = strip = part(below, own)
+        whole[own, own.stop :] = strip[width:].T.contiguous()  # only a contiguous target gets torch's fast transpose
+    return whole[None]
