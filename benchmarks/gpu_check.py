@@ -1,4 +1,4 @@
-"""Tests the Triton kernels on this machine's GPU, and times the step beside fused AdamW.
+"""Tests the Triton kernels on this machine's GPU, and times the step beside fused AdamW and torch's Muon.
 
 python benchmarks/gpu_check.py
 
@@ -50,11 +50,13 @@ class Tests(NamedTuple):
 class Timing(NamedTuple):
     flags: tuple[str, ...]
     tiling: str = "default"
+    optimizers: tuple[str, ...] = OPTIMIZERS
 
 
 PARTS: dict[str, Tests | Timing] = {
     "repeats": Tests(REPEATS),
     "bfloat16": Timing(("--dtype", "bfloat16")),
+    "muon": Timing(("--dtype", "bfloat16"), optimizers=("Muon", "LeanMuon")),
     "tests": Tests(f"not {REPEATS}"),
     "float32": Timing(("--dtype", "float32", "--no-svd")),
     "tf32": Timing(("--dtype", "float32", "--tf32", "--no-svd")),
@@ -123,7 +125,8 @@ def run_tests(part: Tests, log: Path, scratch: Path, deadline: float) -> str:
 
 def run_timing(part: Timing, shapes: str, log: Path, scratch: Path, deadline: float) -> tuple[str, dict[str, Any]]:
     stored = scratch / "results.json"
-    flags = [*part.flags, "--shapes", shapes, "--seconds", "0.5", "--json", str(stored), "--optimizers", *OPTIMIZERS]
+    flags = [*part.flags, "--shapes", shapes, "--seconds", "0.5", "--json", str(stored)]
+    flags += ["--optimizers", *part.optimizers]
     outcome = run_together([["-c", _BENCHMARK, part.tiling, *flags]], log, deadline)
     if outcome != "passed":
         return outcome, {}

@@ -2,6 +2,7 @@
 
 python benchmarks/step_time.py
 python benchmarks/step_time.py --shapes 50m 500m --optimizers AdamW-fused LeanAdamW
+python benchmarks/step_time.py --optimizers Muon LeanMuon --json results.json --merge
 python benchmarks/step_time.py --device cuda --dtype bfloat16 --shapes llama-1b
 """
 
@@ -36,6 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--optimizers", nargs="+", default=list(CONTENDERS), choices=CONTENDERS, help="default: all")
     add("--seconds", type=float, default=2.0, help="to sample each figure for, beyond three steps (default: 2)")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
+    add("--merge", action="store_true", help="keep the earlier results in that file that were not all timed again")
     add("--update-docs", action="store_true", help="time nothing, and fill docs/speed.md from benchmarks/results/")
     args = parser.parse_args(argv)
     try:
@@ -44,6 +46,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--device {args.device} cannot be used: {error}")
     if args.json and args.json.is_dir():
         parser.error(f"--json {args.json} is a folder. Name a file.")
+    if args.merge and not args.json:
+        parser.error("--merge needs --json FILE.")
+    try:
+        args.stored = report.read(args.json) if args.merge and args.json.exists() else None
+    except (OSError, ValueError) as error:
+        parser.error(f"--merge cannot read {args.json}: {error}")
+    if args.stored and "runs" not in args.stored:
+        parser.error(f"--merge cannot add to {args.json}, which holds another benchmark's results.")
     return args
 
 
@@ -61,8 +71,9 @@ def time_shapes(shapes: str, args: argparse.Namespace) -> measure.Record:
         if CONTENDERS[name].svd and "products" not in run:
             run["products"] = measure.time_products(named, watch)
         run["optimizers"][name] = measure.time_contender(CONTENDERS[name], named, watch, svd=not args.no_svd)
+    timed = {name for name, record in run["optimizers"].items() if "skipped" not in record}
     for target in report.TARGETS.get((args.device.type, args.dtype, shapes), ()):
-        if args.device.type == "cpu" and {target.optimizer, target.baseline} <= set(args.optimizers):
+        if args.device.type == "cpu" and {target.optimizer, target.baseline} <= timed:
             pair = (CONTENDERS[target.optimizer], CONTENDERS[target.baseline])
             run["optimizers"][target.optimizer]["in_turns"] = measure.time_in_turns(*pair, named, watch)
     return run | {"targets": report.measured_targets(args.device.type, args.dtype, run)}
@@ -86,6 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     print(report.render(results))
     if args.json:
+        results = report.merged(args.stored, results) if args.stored else results
         args.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     return 0
 

@@ -72,6 +72,7 @@ CONTENDERS: dict[str, Contender] = {
     "Frugal-svd": _ours("Frugal", "update_gap", svd=True, projection="svd"),
     "Adafactor": _drop_in("torch.optim", "Adafactor"),
     "Muon": Contender(_muon, "torch"),
+    "LeanMuon": _ours("LeanMuon"),
     "galore-torch": Contender(_galore_torch, "galore_torch", "update_proj_gap", svd=True),
     "bitsandbytes": _drop_in("bitsandbytes.optim", "AdamW8bit"),
     "torchao": _drop_in("torchao.optim", "AdamW8bit"),

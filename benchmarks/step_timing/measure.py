@@ -121,22 +121,26 @@ def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatc
 
 def time_in_turns(ours: Contender, theirs: Contender, named: NamedParameters, watch: Stopwatch) -> Record:
     """Our ordinary step over theirs. Taking turns cancels a drift in the memory's speed, which a shared machine has."""
-    ((first,), (second,)) = ours.build(named), theirs.build(named)
+    (first,), second = ours.build(named), _stepper(theirs.build(named))
     if ours.gap_option:
         first.param_groups[0][ours.gap_option] = 10**9
-    pairs = [(watch.once(first.step), watch.once(second.step)) for _ in range(2)]
+    pairs = [(watch.once(first.step), watch.once(second)) for _ in range(2)]
     while len(pairs) < 5 or (sum(map(sum, pairs[2:])) < 2e3 * watch.seconds and len(pairs) < _MOST_SAMPLES):
-        pairs.append((watch.once(first.step), watch.once(second.step)))
+        pairs.append((watch.once(first.step), watch.once(second)))
     ratios = summary([mine / other for mine, other in pairs[2:]])
     return {"ratio": ratios["ms"], "quartiles": ratios["quartiles_ms"], "samples": ratios["samples"]}
 
 
-def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch, svd: bool) -> Record:
+def _stepper(optimizers: list[Optimizer]) -> Callable[[], None]:
     def step() -> None:
         for optimizer in optimizers:
             optimizer.step()
 
-    option = contender.gap_option
+    return step
+
+
+def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch, svd: bool) -> Record:
+    step, option = _stepper(optimizers), contender.gap_option
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if option in group]
     gap = groups[0][option] if option else None
 

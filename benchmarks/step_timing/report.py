@@ -28,6 +28,7 @@ TARGETS = {
         Target("Frugal-columns", "AdamW-fused", 1.2),
         Target("AdamSNSM", PRODUCTS, 1.3),
         Target("GaLore", PRODUCTS, 1.3),
+        Target("LeanMuon", "Muon", 1.0, with_refreshes=False),
     ),
     ("cuda", "bfloat16", "llama-1b"): (
         Target("LeanAdamW", "AdamW-fused", 1.0, with_refreshes=False),
@@ -36,6 +37,7 @@ TARGETS = {
         Target("AdamSNSM", "AdamW-fused", 1.5, with_refreshes=False),
         Target("GaLore", "AdamW-fused", 1.5, with_refreshes=False),
         Target("LeanAdamW", "AdamW-fused", 1.25),
+        Target("LeanMuon", "Muon", 1.0, with_refreshes=False),
     ),
 }
 
@@ -104,9 +106,25 @@ def render_growth(results: Record) -> str:
 
 def read(path: Path) -> Record:
     results = json.loads(path.read_text(encoding="utf-8"))
-    if results.get("format_version") != FORMAT_VERSION:
+    if not isinstance(results, dict) or results.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"{path} is not in results format {FORMAT_VERSION}. Run the benchmark again to replace it.")
     return results
+
+
+def merged(stored: Record, new: Record) -> Record:
+    """Each measurement stays whole, with its own machine and floor. One goes when `new` has timed all that it has."""
+    kept = [each for each in _measurements(stored) if not _subjects(each) <= _subjects(new)]
+    first, *later = [*kept, new]
+    return first | {"later": later} if later else first
+
+
+def _measurements(results: Record) -> list[Record]:
+    return [{key: value for key, value in results.items() if key != "later"}, *results.get("later", ())]
+
+
+def _subjects(results: Record) -> set[tuple[str, ...]]:
+    setting = results["device"], results["dtype"]
+    return {(*setting, run["shapes"], name) for run in results["runs"] for name in _timed(run)}
 
 
 def render_file(path: Path) -> str:
@@ -116,7 +134,7 @@ def render_file(path: Path) -> str:
     results = read(path)
     if "host_cost" in results:
         return render_host_cost(results)
-    return render_growth(results) if len(results["runs"]) > 1 else render(results)
+    return "\n\n".join((render_growth if len(each["runs"]) > 1 else render)(each) for each in _measurements(results))
 
 
 def _timed(run: Record) -> dict[str, Record]:

@@ -105,6 +105,36 @@ def test_several_shapes_show_the_growth(tmp_path):
     assert report.render_growth(results).endswith(f" {after / before:.1f} x |")
 
 
+def test_muon_takes_turns_with_its_two_optimizers(tmp_path, monkeypatch):
+    monkeypatch.setitem(shapes.SHAPES, "50m", shapes.SHAPES["small"])
+    (timed,) = run(tmp_path, "--optimizers", "Muon", "LeanMuon")["runs"]
+    (target,) = timed["targets"]
+    assert target["baseline"] == "Muon"
+    assert target["ratio"] == round(timed["optimizers"]["LeanMuon"]["in_turns"]["ratio"], 3)
+
+
+def test_merging_keeps_each_measurement_whole_until_all_of_it_is_timed_again(tmp_path):
+    def merge(*names):
+        results = run(tmp_path, "--shapes", "small", "--merge", "--optimizers", *names)
+        return [results, *results.pop("later", ())]
+
+    (first,) = merge("AdamW", "AdamSN")
+    assert merge("RMSPropSN")[0] == first
+    merge("AdamSN")
+    kept = merge("RMSPropSN")
+    assert [list(each["runs"][0]["optimizers"]) for each in kept] == [["AdamW", "AdamSN"], ["AdamSN"], ["RMSPropSN"]]
+    assert report.render_file(tmp_path / "a folder" / "results.json") == "\n\n".join(map(report.render, kept))
+    assert len(merge("AdamW", "AdamSN", "RMSPropSN")) == 1
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format_version": 0}', '{"format_version": 1, "host_cost": {}}'])
+def test_a_file_that_cannot_be_merged_into_is_refused_and_kept(text, tmp_path, capsys):
+    (path := tmp_path / "other.json").write_text(text)
+    with pytest.raises(SystemExit):
+        step_time.main(["--merge", "--json", str(path)])
+    assert "--merge cannot" in capsys.readouterr().err and path.read_text() == text
+
+
 def test_targets_are_ratios_of_one_run():
     def timed(step, average):
         return {"step": {"ms": step}, "average_ms": average}
@@ -128,7 +158,9 @@ def test_targets_are_ratios_of_one_run():
     assert ratios("cuda", "bfloat16") == [("AdamSN", 0.9, True), ("GaLore", 2.0, False)]
 
 
-@pytest.mark.parametrize("arguments", [["--device", "abacus"], ["--shapes", "1t"], ["--json", "."]], ids=" ".join)
+@pytest.mark.parametrize(
+    "arguments", [["--device", "abacus"], ["--shapes", "1t"], ["--json", "."], ["--merge"]], ids=" ".join
+)
 def test_a_bad_argument_stops_it_before_any_timing(arguments, capsys):
     with pytest.raises(SystemExit):
         step_time.main(arguments)

@@ -47,3 +47,12 @@ def test_a_large_square_takes_nine_sixteenths_of_its_symmetric_products(monkeypa
     with FlopCounterMode(display=False) as counter:
         orthogonalized(normal(256, 256))
     assert counter.get_total_flops() == 5 * (1 + 2 * 9 / 16) * 2 * 256**3
+
+
+def test_the_operations_of_a_layer_are_those_in_the_manual():
+    width = 3072
+    shapes = [(width, width)] * 4 + [(width * 8 // 3, width)] * 2 + [(width, width * 8 // 3)]
+    with FlopCounterMode(display=False) as counter:
+        for shape in shapes:
+            newton_schulz._iterate(torch.empty(1, *shape, dtype=torch.bfloat16, device="meta"))
+    assert counter.get_total_flops() == 282 * width**3

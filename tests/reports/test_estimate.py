@@ -193,8 +193,9 @@ def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
         ("LeanAdamW", {}, [(1024, 1376)]),
         ("LeanMuon", {}, [(256, 896)]),
         ("LeanMuon", {"state_bits": 32}, [(384, 384)] * 3),
+        ("LeanMuon", {}, [(768, 768)]),
     ],
-    ids=["columns", "a long basis", "scaled pieces", "orthogonalised", "the products alone"],
+    ids=["columns", "a long basis", "scaled pieces", "orthogonalised", "the products alone", "products in strips"],
 )
 def test_the_scratch_of_guarded_matrices(name, options, shapes):
     model = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
