@@ -204,6 +204,11 @@ class _Block:
         source = self.thread ^ lane if "bfly" in modifiers else self.thread & ~31 | lane & 31
         self.put(result, self.get(value, "b32")[source])
 
+    def op_redux(self, modifiers, result, value, members):
+        if "max" not in modifiers or (self.get(members, "b32") != 0xFFFFFFFF).any():
+            raise UnknownInstructionError(".".join(["redux", *modifiers]))
+        self.put(result, self.get(value, modifiers[-1]).reshape(-1, 32).max(1).repeat(32))
+
     def locate(self, operand, is_global, size, active):
         """The memory, and the `size` byte indices in it of each active thread."""
         base, _, offset = operand[1:-1].partition("+")
