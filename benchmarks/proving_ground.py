@@ -53,7 +53,9 @@ PUBLISHED = reports_for(studies.Contender("LeanAdamW", {}))
 
 
 def published_table(name: str, folder: Path = command.RESULTS) -> str:
-    return PUBLISHED[name].shown(folder)
+    """`name` is a study of LeanAdamW, or OPTIMIZER.STUDY."""
+    optimizer, _, study = name.rpartition(".")
+    return reports_for(studies.Contender(optimizer or "LeanAdamW", {}))[study].shown(folder)
 
 
 def update_docs(folder: Path) -> None:

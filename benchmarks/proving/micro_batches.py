@@ -8,10 +8,6 @@ from benchmarks.sweeps.runs import Results
 from benchmarks.sweeps.search import Study
 
 _COUNTS = (2, 8, 32)
-_FINETUNING_COUNT = 8
-_DISTILGPT2 = tasks.DISTILGPT2._replace(
-    flags=tasks.DISTILGPT2.flags | {"steps": 20, "batch_size": 16, "grad_accumulation": _FINETUNING_COUNT}
-)
 
 
 def pretraining(results: Results, contender: Contender) -> Study[Matches]:
@@ -29,9 +25,9 @@ def pretraining(results: Results, contender: Contender) -> Study[Matches]:
 
 
 def finetuning(results: Results, contender: Contender) -> Study[Matches]:
-    """AdamW accumulates the same micro-batches."""
-    best = (yield from tasks.tuning(results, _DISTILGPT2))[1]
+    """One sequence a pass. AdamW's runs on the whole batch serve here too."""
+    task = tasks.DISTILGPT2
+    best, count = (yield from tasks.tuning(results, task))[1], task.flags["batch_size"]
     spec = tasks.spec_of(contender.name, **contender.options)
-    ours = tasks.seeds_of(best, _DISTILGPT2, optimizer=spec, micro_steps=True)
-    match = yield from played(tasks.seeds_of(best, _DISTILGPT2), ours)
-    return {f"DistilGPT2, {_FINETUNING_COUNT} micro-batches": match}
+    ours = tasks.seeds_of(best, task, optimizer=spec, grad_accumulation=count, micro_steps=True)
+    return {f"DistilGPT2, {count} micro-batches": (yield from played(tasks.seeds_of(best, task), ours))}

@@ -6,19 +6,11 @@ from typing import Any
 from benchmarks.sweeps.runs import Results, Run, Setting
 from benchmarks.sweeps.search import Study, all_of
 from benchmarks.sweeps.studies import lean
+from frugal_opt.optimizer.versions import FIRST_RULE
 
 SMALL = Setting(width=64, mlp=172, heads=2, layers=2, vocabulary=512, steps=3200, batch_size=16, mixed_precision="no")
 _DEFAULTS = lean(replace(SMALL, steps=800), 0.009)
 
-# What a run of format version 1 goes on under.
-FIRST_RULE = {
-    "side": "short",
-    "nesterov": False,
-    "column_guard": False,
-    "subset_guard": False,
-    "max_step": None,
-    "embedding_lr_scale": 8.0,
-}
 # These are tried on the small jobs too.
 SAFEGUARDS: dict[str, dict[str, Any]] = {
     "The defaults": {},
@@ -29,7 +21,7 @@ SAFEGUARDS: dict[str, dict[str, Any]] = {
     "`max_step=None`": {"max_step": None},
     "The rule of format version 1": FIRST_RULE,
 }
-_CHANGES = SAFEGUARDS | {
+_CHANGES: dict[str, dict[str, Any]] = SAFEGUARDS | {
     "`embedding_lr_scale=1`": {"embedding_lr_scale": 1.0},
     "`scale=1`": {"scale": 1.0},
     "`rank=0.25`": {"rank": 0.25},
@@ -43,5 +35,4 @@ _CHANGES = SAFEGUARDS | {
 def ablations(results: Results) -> Study[dict[str, list[Run]]]:
     """One change at a time."""
     runs = {label: _DEFAULTS.with_options(**change) for label, change in _CHANGES.items()}
-    seeds = {label: [run, replace(run, seed=1)] for label, run in runs.items()}
-    return (yield from all_of(seeds))
+    return all_of({label: [run, replace(run, seed=1)] for label, run in runs.items()})

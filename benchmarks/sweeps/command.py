@@ -27,7 +27,7 @@ class Report(NamedTuple):
     study: Callable[[Results], Study[Any]]
     table: Callable[[Results, Any], str]
     file: str = "pretraining.jsonl"
-    train: Callable[[Any, argparse.Namespace], Record] = train_language_model
+    train: Callable[..., Record] = train_language_model
 
     def shown(self, folder: Path) -> str:
         results = Results(folder / self.file)

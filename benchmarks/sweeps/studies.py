@@ -22,6 +22,7 @@ GRID_SIZE = 3
 SECOND_BETAS = (0.95, 0.999)
 
 ADAMW, TWO_RATES, LOW_BETA, LEAN = "AdamW, one rate", "AdamW, two rates", "AdamW, two rates, beta2 0.95", "LeanAdamW"
+MUON = "LeanMuon"
 # The optimizer, its options, and the step of the ladder at which the search begins.
 _OTHERS: dict[str, tuple[str, dict[str, Any], int]] = {
     "Muon": ("Muon", {}, 3),
@@ -29,6 +30,7 @@ _OTHERS: dict[str, tuple[str, dict[str, Any], int]] = {
     "bitsandbytes 8-bit": ("bitsandbytes", {}, 2),
     "galore-torch": ("galore-torch", {}, 5),
     "AdamSN": ("AdamSN", {}, 2),
+    "AdamSN, 4 bits": ("AdamSN", {"state_bits": 4}, 2),
     "AdamSNSM": ("AdamSNSM", {}, 2),
     "Frugal, density 0.25": ("Frugal", {}, 2),
     "Frugal, density 0": ("Frugal", {"density": 0.0}, 2),
@@ -141,6 +143,7 @@ def comparison(results: Results) -> Study[dict[str, Entry]]:
         LOW_BETA: grid(results, lambda step: _adamw(SMALLEST, step, sum(low), 0.95), low[0], GRID_SIZE),
         **{label: search(*other) for label, other in _OTHERS.items()},
         LEAN: grid(results, lambda step: lean(SMALLEST, rate(step)), best, GRID_SIZE),
+        MUON: grid(results, lambda step: Run(SMALLEST, MUON, rate(step), spelt_out(MUON)), best, GRID_SIZE),
     }
     entries = yield from together(*map(_with_seeds, searches.values()), results=results)
     return dict(zip(searches, entries, strict=True))
