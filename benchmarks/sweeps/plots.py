@@ -10,7 +10,7 @@ from benchmarks.sweeps.tables import bytes_a_parameter
 from pretraining.plots import figure_at, label_tokens
 
 _COLOURS = {LEAN: "#d1495b", ADAMW: "#222222", TWO_RATES: "#222222", LOW_BETA: "#222222"}
-_OTHER_COLOURS = ("C0", "C1", "C2", "C4", "C5", "C6", "C7", "C8", "C9", "navy")
+_OTHER_COLOURS = ("C0", "C1", "C2", "C4", "C5", "C6", "C7", "C8", "C9", "navy", "darkgreen", "indigo")
 _DASHES = {ADAMW: ":", LOW_BETA: "--"}
 _PERPLEXITY = "Validation perplexity (lower is better)"
 
