@@ -18,9 +18,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from frugal_opt import sharding
+
 IGNORED = -100
 TOKENS_IN_A_PIECE = 256
 ENTRIES_IN_A_PIECE = 2048
+
+_REFUSAL = "The loss of {name} cannot be computed in pieces: {obstacle}."
+_RESHARDED = (
+    "chunk_loss reads the head after its forward pass, and FSDP2 has sharded it again by then. Leave the head to the "
+    "root module, or give its fully_shard reshard_after_forward=False."
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,8 @@ def summed_loss(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, squash: 
             del logits  # or two pieces would be alive at once
 
     zero = _HeadGradient.apply(head.weight, head.bias, hidden.detach(), targets, log_sums, squash)
-    if zero.grad_fn:
+    # FSDP2 gives another class to a head that it shards on its own, and frees its weight early in the pass.
+    if zero.grad_fn and type(head) is torch.nn.Linear:
         zero.grad_fn._set_sequence_nr(0)  # of the nodes that are ready, autograd runs the highest number first
     return losses.sum() + _KnownGradient.apply(hidden, gradient) + zero
 
@@ -129,14 +138,14 @@ def chunk_loss(model: Any) -> None:
 
     From now on a call with `labels=` returns the same loss and gradients, and empty logits. Other calls are as they
     were. The model's own `forward` still runs, and adds any loss of its own, such as a router's. Call this before
-    wrapping the model. Under FSDP2 the head must belong to the root, which keeps it gathered until the pass ends.
+    wrapping the model. Under FSDP2 the head must stay gathered after its forward pass, as it does in the root.
 
     It tries both losses on four tokens first, and raises ValueError for a model whose loss it would get wrong.
     """
     if hasattr(model, "_unchunked_forward"):
         return
     if obstacle := obstacle_to_chunking(model) or _mismatch(model):
-        raise ValueError(f"The loss of {type(model).__name__} cannot be computed in pieces: {obstacle}.")
+        raise ValueError(_REFUSAL.format(name=type(model).__name__, obstacle=obstacle))
 
     @functools.wraps(type(model).forward)  # Trainer reads the signature
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -150,12 +159,21 @@ def obstacle_to_chunking(model: Any) -> str | None:
     """What can be seen without running the model."""
     if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
         return "it is no causal language model of transformers"
-    return None if type(model.get_output_embeddings()) is torch.nn.Linear else "its head is not a plain linear layer"
+    return _own_head_or_loss(model)
+
+
+def _own_head_or_loss(model: Any) -> str | None:
+    """The pieces would pass over either."""
+    if getattr(type(model.get_output_embeddings()), "forward", None) is not torch.nn.Linear.forward:
+        return "its head is not a plain linear layer. It may have an adapter, or be in PEFT's modules_to_save"
+    return "it was given a loss_function of its own" if "_loss_function" in vars(model) else None
 
 
 def _call_chunked(model: Any, ordinary: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     if keywords.get("labels") is None:
         return ordinary(*arguments, **keywords)
+    if obstacle := _own_head_or_loss(model):  # which has come since `chunk_loss`
+        raise ValueError(f"{_REFUSAL.format(name=type(model).__name__, obstacle=obstacle)} Do without chunk_loss.")
     head, squash = model.get_output_embeddings(), Squash.of(model.config)
     reached_head: list[Tensor] = []
 
@@ -166,16 +184,20 @@ def _call_chunked(model: Any, ordinary: Callable[..., Any], /, *arguments: Any, 
     def loss(logits: Tensor, labels: Tensor, *_: Any, **given: Any) -> Tensor:
         if (targets := given.get("shift_labels")) is None:
             targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        if sharding.is_sharded(head.weight):
+            raise RuntimeError(_RESHARDED)
         count = given.get("num_items_in_batch")
         total = summed_loss(reached_head.pop(), head, targets, squash)
         return total / ((targets != IGNORED).sum() if count is None else count)
 
-    # Both are shadowed on the instance, for this call alone.
+    # Both are shadowed on the instance, for this call alone. accelerate's `device_map` keeps a forward there too.
+    earlier = {name: value for name, value in vars(head).items() if name == "forward"}
     head.forward, model.loss_function = skip_head, loss
     try:
         return ordinary(*arguments, **keywords)
     finally:
         del head.forward, model._loss_function
+        vars(head).update(earlier)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -50,7 +50,7 @@ def configure_trainer(
     """
     from transformers import Trainer
 
-    from frugal_opt.interop.trainer_callback import StepInBackward
+    from frugal_opt.interop.trainer_callback import RanksTrainTogether, StepInBackward
 
     if not isinstance(trainer, Trainer):
         raise TypeError(f"configure_trainer needs a transformers.Trainer, but got {type(trainer).__name__}.")
@@ -61,6 +61,11 @@ def configure_trainer(
         raise ValueError(
             "This Trainer already has an optimizer. Call configure_trainer before train(), on a Trainer that was "
             "built without `optimizers`."
+        )
+    if isinstance(step_in_backward, Mapping):
+        raise ValueError(
+            "Here step_in_backward must be True or False. Set max_grad_norm and gradient_accumulation_steps in the "
+            "TrainingArguments, and pass clip to configure_trainer."
         )
     written = _written_options(trainer.args.optim_args, cls)
     step_in_backward = written.pop("step_in_backward", False) or step_in_backward
@@ -82,6 +87,8 @@ def configure_trainer(
     for target in ("trainer_train", "trainer_save", "trainer_card"):
         patches.wrap(target, functools.partial(_under_our_name, trainer), trainer)
     patches.wrap("trainer_load", functools.partial(_prepare_and_load, trainer), trainer)
+    trainer.pop_callback(RanksTrainTogether)
+    trainer.add_callback(RanksTrainTogether(trainer))
     trainer.pop_callback(StepInBackward)
     if callback:
         trainer.add_callback(callback)

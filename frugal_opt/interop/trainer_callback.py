@@ -1,4 +1,4 @@
-"""Keeps `step_in_backward` on while a Trainer trains. This imports transformers."""
+"""What `configure_trainer` does while a Trainer trains. This imports transformers."""
 
 import logging
 import weakref
@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
+from frugal_opt import sharding
 from frugal_opt.backward import guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.handle import NORM_KEY, BackwardHandle, step_in_backward
@@ -19,6 +21,23 @@ _MICRO_STEPS = (
     "frugal_opt: with step_in_backward=True, each of a step's %d micro-batches takes a part of the step at once and "
     "frees its gradients. That is another algorithm than accumulating them. For that, leave step_in_backward out."
 )
+_ALONE = (
+    "Each of the {ranks} ranks would train alone, on its own share of the data: Trainer has not wrapped the model in "
+    "DDP. accelerate leaves that out once evaluate() or predict() has run on the model. Call them after train(), and "
+    "set eval_on_start=True for a score before training."
+)
+
+
+class RanksTrainTogether(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        accelerator, model = self._trainer.accelerator, self._trainer.model_wrapped
+        is_split = any(map(sharding.is_sharded, model.parameters())) or (getattr(model, "tp_size", None) or 1) > 1
+        needs_ddp = accelerator.num_processes > 1 and accelerator.distributed_type.startswith("MULTI_") and not is_split
+        if needs_ddp and not any(isinstance(part, DistributedDataParallel) for part in model.modules()):
+            raise RuntimeError(_ALONE.format(ranks=accelerator.num_processes))
 
 
 class StepInBackward(TrainerCallback):

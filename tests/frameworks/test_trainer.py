@@ -229,6 +229,11 @@ def test_what_cannot_work_is_refused_before_training(tmp_path):
         frugal_opt.configure_trainer(trainer)
 
 
+def test_the_arguments_of_step_in_backward_are_refused_and_not_ignored(tmp_path):
+    with pytest.raises(ValueError, match="Set max_grad_norm"):
+        frugal_opt.configure_trainer(new_trainer(tmp_path), step_in_backward={"max_grad_norm": 0.1})
+
+
 def test_step_in_backward_without_the_helper_points_to_it(tmp_path):
     trainer = new_trainer(tmp_path, (frugal_opt.LeanAdamW, {}))
     frugal_opt.step_in_backward(trainer.create_optimizer())

@@ -134,6 +134,34 @@ def test_a_model_that_computes_its_loss_itself_is_refused():
         chunk_loss(model)
 
 
+def test_a_loss_function_of_the_users_is_refused_and_kept():
+    def smoothed(logits, labels, **_):
+        return torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.001)
+
+    before, after = build(*MODELS["plain"]), chunked(build(*MODELS["plain"]))
+    before.loss_function = after.loss_function = smoothed
+    for refused in (lambda: chunk_loss(before), lambda: after(**batch())):
+        with pytest.raises(ValueError, match="loss_function of its own"):
+            refused()
+    assert before.loss_function is after.loss_function is smoothed
+
+
+@pytest.mark.parametrize("on_head", [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}])
+def test_a_head_that_peft_wraps_later_is_refused_and_not_left_untrained(on_head):
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(chunked(build(*MODELS["plain"])), peft.LoraConfig(r=2, **on_head))
+    with pytest.raises(ValueError, match=r"not a plain linear layer.*Do without chunk_loss"):
+        adapted(**batch())
+
+
+def test_the_head_keeps_the_hook_of_a_device_map():
+    hooks, model = pytest.importorskip("accelerate.hooks"), build(*MODELS["plain"])
+    hooked = hooks.add_hook_to_module(model.lm_head, hooks.AlignDevicesHook("cpu")).forward
+    chunk_loss(model)
+    model(**batch())
+    assert model.lm_head.forward is hooked
+
+
 def test_another_kind_of_model_is_refused():
     with pytest.raises(ValueError, match="no causal language model"):
         chunk_loss(torch.nn.Linear(4, 4))
