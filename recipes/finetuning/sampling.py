@@ -1,4 +1,4 @@
-"""Batches of similar length, which spares padding. Trainer's own come in another order after a resume."""
+"""Batches of similar length, which spares padding, and batches that come in the same order after a resume."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +27,13 @@ class _Sampler(torch.utils.data.Sampler[int]):
         # They come sorted by length. The last may be short, so it stays last.
         shuffled = [*torch.randperm(len(batches) - 1, generator=generator).tolist(), -1]
         return (index for number in shuffled for index in batches[number])
+
+
+class ResumedEpoch(transformers.TrainerCallback):
+    """Resumed within an epoch on several ranks, Trainer cannot reach the sampler, and would shuffle as in the first."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        kwargs["train_dataloader"].set_epoch(int(state.epoch or 0))
 
 
 class LengthGroupingTrainer(transformers.Trainer):

@@ -17,7 +17,7 @@ from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
 from common.signals import StopRequest
 
 from .chat_trainer import ChatTrainer
-from .sampling import LengthGroupingTrainer
+from .sampling import LengthGroupingTrainer, ResumedEpoch
 from .settings import CHAT, LANGUAGE_MODELLING, Settings
 from .tasks import Task
 
@@ -96,6 +96,7 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
         eval_dataset=task.validation,
         processing_class=task.tokenizer,
         compute_metrics=task.compute_metrics,
+        callbacks=[ResumedEpoch()],
         optimizer_cls_and_kwargs=(torch.optim.AdamW, options) if name == "AdamW" else None,
     )
     if name != "AdamW":

@@ -104,6 +104,25 @@ def test_two_ranks_weigh_the_tokens_as_one_batch_does(chatting, tmp_path):
         assert metrics(tmp_path / "two")[0][name] == pytest.approx(metrics(tmp_path / "one")[0][name], rel=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif("os.name != 'posix'")
+@pytest.mark.parametrize("is_text", [False, True])
+def test_every_saving_on_two_ranks_resumes_bit_for_bit_within_a_later_epoch(chatting, tmp_path, is_text):
+    # An epoch's 27 chats make groups of 3, 3 and 1 micro-batches.
+    settings = chatting | {"preset": "7b-24gb", "batch_size": 12, "grad_accumulation": 3, "steps": 7, "lr": 3e-3}
+    if is_text:
+        data = write_rows(tmp_path / "texts.jsonl", [{"text": text[:15]} for text in sentences(30)])
+        settings |= {"data": data, "seq_len": 16, "cache_dir": tmp_path / "cache"}
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    commands = [settings | {"out": whole}, settings | {"out": run, "stop_after": 4}, {"out": run, "resume": True}]
+    outcomes = on_ranks(2, commands, "finetune")
+    assert [codes for codes, _ in outcomes] == [[0, 0], [143, 143], [0, 0]], outcomes
+    assert (run / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+    assert 2 < metrics(whole)[-1]["epoch"] < 3  # so an epoch has three steps, and the fourth lies within the second
+    summary = strict_json((whole / "summary.json").read_text())
+    assert summary["validation"]["loss"] < summary["initial_validation"]["loss"]
+
+
 def test_chats_that_are_cut_or_left_out_are_named_and_the_validation_is_apart(chatting, tmp_path, capsys):
     odd = [dialogue("Q"), dialogue("Q" * 99, "R"), dialogue("Q", "R" * 99)]
     data = write_rows(tmp_path / "odd.jsonl", [*({"messages": turns} for turns in odd), *CHATS])
