@@ -16,6 +16,7 @@ from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
 from frugal_opt.reports.estimate.llama import Llama
 from frugal_opt.reports.estimate.peers import EIGHT_BIT_ADAMW, FUSED_ADAMW, LORA
 from frugal_opt.reports.estimate.workload import Workload
+from frugal_opt.reports.render.text import format_bytes
 from frugal_opt.reports.report import Budget
 
 SMALL = {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4, "num_hidden_layers": 3}
@@ -52,6 +53,13 @@ def test_llama_3_8b_on_24_gb(capsys, tmp_path):
     assert unfolded.count("<svg") == 6
     assert unfolded.index(settings) < unfolded.index("<svg") < unfolded.index("micro_batches=8")
     assert all(word in html and word not in unfolded for word in ("rule of thumb", "GaLore", "configure_trainer"))
+
+
+def test_it_says_that_ddp_is_not_counted(capsys):
+    assert main(["memory", "llama-60m", "--budget", "24GB"]) == 0
+    _, verdict, *_, rest = capsys.readouterr().out.split("\n\n")
+    size = format_bytes(4 * 58_073_600)
+    assert f"DDP would add a copy of the gradients, {size}" in verdict and "No figure counts DDP" in rest
 
 
 @pytest.mark.parametrize(

@@ -87,10 +87,14 @@ def _verdict(estimator: Estimator, chosen: Option, given: Workload, limit: Budge
         return Verdict(limit, f"Nothing fits {size} if every weight is trained.", reasons, {})
 
     spare = format_bytes(limit.usable - chosen.peak)
+    gradients = format_bytes(estimator.estimate(chosen.optimizer, workload).largest.weights)
     remarks = {
         f"The estimated peak is {format_bytes(chosen.peak)}, with {spare} to spare. {_headroom(limit, given)}": True,
         "Each pass takes a part of the step at once. That is another algorithm than accumulating the gradients.": (
             workload.takes_micro_steps
+        ),
+        f"That is for one device alone. DDP would add a copy of the gradients, {gradients}, which is not counted.": (
+            workload.shards == 1 and not workload.step_in_backward
         ),
         "8-bit state needs bitsandbytes.": workload.state_dtype == "8bit",
         f"{RECOMMENDED} does not fit. {chosen.optimizer} keeps less state, and may learn less well.": (

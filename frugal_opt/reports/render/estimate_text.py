@@ -26,7 +26,8 @@ def estimate_text(model: str, findings: Findings, everything: bool) -> str:
     if not everything:
         others = [report for report in findings.classes if report.name not in [each.name for each in reports]]
         peaks = ", ".join(f"{each.name} {format_bytes(each.peak_bytes)}".replace(" ", _GLUE) for each in others)
-        hint = "--all shows their parts and the assumptions." + " --budget 24GB says what fits." * (not verdict)
+        hint = "No figure counts DDP. --all shows the parts and the assumptions."
+        hint += " --budget 24GB says what fits." * (not verdict)
         lines = [*reports[0].notes, f"Other classes, with {findings.flags}: {peaks}.", hint]
         return "\n\n".join([*parts, "\n".join(map(_wrapped, lines)).replace(_GLUE, " ")])
     if verdict:
