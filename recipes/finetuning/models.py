@@ -37,8 +37,10 @@ def load_language_model(settings: Settings) -> Any:
     if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
         raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
     if settings.chunked_loss:
-        with explained("--chunked-loss does not work here", "Add --no-chunked-loss.", ValueError):
+        try:
             frugal_opt.chunk_loss(model)
+        except ValueError as error:  # a preset asks for it whatever the model, and only the memory differs
+            print(f"Note: {error} The run goes on with the ordinary loss, which holds all the logits.")
     return model
 
 

@@ -118,7 +118,7 @@ def test_speed_hints_change_nothing(name):
 
 @every_variant
 def test_maximize_is_descent_on_the_negated_gradient(name, options):
-    if takes(name, "state_bits"):  # the same noise rounds M and -M differently
+    if name == "LeanMuon" or "state_bits" in options:  # the same noise rounds M and -M differently
         options = options | {"state_bits": 32}
     ascent = train(build(name, new_model(), maximize=True, **options), 3)
     descent = train(build(name, new_model(), **options), 3, factor=-1.0)

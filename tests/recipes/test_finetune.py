@@ -159,6 +159,13 @@ def test_the_chunked_loss_trains_as_the_ordinary_one_and_no_logits_are_made(mode
     assert max(widths) < MICRO_LLAMA["vocab_size"]
 
 
+def test_a_model_that_cannot_be_chunked_trains_with_a_note(modelling, tmp_path, monkeypatch, capsys):
+    expected = finetune(tmp_path / "plain", **modelling)
+    monkeypatch.setattr("frugal_opt.interop.chunked_loss.obstacle_to_chunking", lambda model: "it is odd")
+    assert finetune(tmp_path / "odd", **modelling, chunked_loss=True)["validation"] == expected["validation"]
+    assert "it is odd" in capsys.readouterr().out
+
+
 def test_a_preset_run_from_before_the_chunked_loss_resumes_without_it(modelling, tmp_path, monkeypatch, capsys):
     settings = modelling | {"preset": "7b-24gb"}
     finetune(tmp_path / "whole", **settings, chunked_loss=False)
