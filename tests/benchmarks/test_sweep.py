@@ -8,9 +8,8 @@ import pytest
 import torch
 from sweep_stand_in import bowl
 
-import frugal_opt
 from benchmarks import sweep
-from benchmarks.sweeps import ablations, contenders, search, studies, training
+from benchmarks.sweeps import ablations, command, search, studies, training
 from benchmarks.sweeps.runner import run_all
 from benchmarks.sweeps.runs import Results, Run, Setting
 from pretrain_llama import pretrain
@@ -30,7 +29,7 @@ def text(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def published():
-    return Results(sweep.RESULTS / "pretraining.jsonl")
+    return Results(command.RESULTS / "pretraining.jsonl")
 
 
 def found_by(study, results):
@@ -42,7 +41,7 @@ def found_by(study, results):
 def test_the_page_shows_the_kept_results_of_todays_defaults():
     page = sweep.PAGE.read_text()
     assert "Not measured" not in page
-    assert page == sweep.filled_page(sweep.PAGE, lambda name: sweep.table_of(name, sweep.RESULTS))
+    assert page == sweep.filled_page(sweep.PAGE, lambda name: sweep.STUDIES[name].shown(command.RESULTS))
 
 
 def test_every_grid_has_one_size_and_its_best_rate_inside(published):
@@ -65,41 +64,23 @@ def test_a_run_is_the_recipes_run(text, tmp_path):
 
 def test_every_published_kind_of_run_trains(text, published):
     runs = [studies.middle(entry.grid) for entry in found_by(studies.comparison, published).values()]
-    runs += [run for _, run in found_by(ablations.ablations, published).values()]
+    runs += [run for run, _ in found_by(ablations.ablations, published).values()]
     for run in runs:
         record = training.train(replace(run, setting=replace(MICRO, steps=3)), text, compiled=False)
         assert record["perplexity"] < MICRO.vocabulary, run
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "Candidate"])
+@pytest.mark.parametrize("optimizer", ["AdamW", "LeanAdamW"])
 def test_a_run_that_diverges_is_a_result_and_no_failure(text, optimizer):
-    options = {"projection": "svd", "update_gap": 1} if optimizer == "Candidate" else {}
+    options = {"projection": "svd", "update_gap": 1} if optimizer == "LeanAdamW" else {}
     record = training.train(Run(MICRO, optimizer, 1e30, options), text, compiled=False)
     assert record["perplexity"] is None and record["curve"][-1][0] < MICRO.steps * MICRO.batch_size * MICRO.seq_len
 
 
 @pytest.mark.slow
 def test_the_script_finds_the_recipes_packages_from_any_folder(tmp_path):
-    command = [sys.executable, sweep.__file__, "comparison", "--results", "."]
-    assert "needs --novels" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-
-
-def test_the_last_candidate_is_lean_adamw():
-    """Up to the first basis, which both draw at random: two directions far apart in size leave no doubt about it."""
-    models = [training._model(MICRO, 0) for _ in range(2)]
-    (candidate,) = contenders.build(ablations.DEFAULTS, models[0])
-    lean = frugal_opt.LeanAdamW(models[1], ablations.DEFAULTS.lr, weight_decay=0)
-    torch.manual_seed(0)
-    for step in range(lean.defaults["update_gap"] + 2):
-        for first, second in zip(*(model.parameters() for model in models), strict=True):
-            first.grad = torch.randn_like(first)
-            if step == 0 and first.ndim == 2:
-                left, _, right = torch.linalg.svd(first.grad, full_matrices=False)
-                first.grad = left[:, :2] * torch.tensor([30.0, 3.0]) @ right[:2]
-            second.grad = first.grad.clone()
-        candidate.step()
-        lean.step()
-    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-5)
+    line = [sys.executable, sweep.__file__, "comparison", "--results", "."]
+    assert "needs --novels" in subprocess.run(line, cwd=tmp_path, capture_output=True, text=True).stderr
 
 
 def test_a_sweep_finds_the_best_rate_and_resumes_after_a_kill(tmp_path):
