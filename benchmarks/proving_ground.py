@@ -10,7 +10,7 @@ docs/proving-ground.md has the method.
 import argparse
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its kern
 sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this script has a `common` too
 
 from benchmarks.common.pages import filled_page  # noqa: E402
-from benchmarks.proving import micro_batches, small_training, studies, tables  # noqa: E402
+from benchmarks.proving import micro_batches, muon, small_training, studies, tables  # noqa: E402
 from benchmarks.sweeps import command  # noqa: E402
 from benchmarks.sweeps.command import Report  # noqa: E402
 from benchmarks.sweeps.runs import Record  # noqa: E402
+from benchmarks.sweeps.search import Study  # noqa: E402
 from common.errors import InputError  # noqa: E402
 from common.optimizer_spec import parse_spec  # noqa: E402
 
@@ -34,19 +35,19 @@ def train_small(run: Any, args: argparse.Namespace) -> Record:
 
 
 def reports_for(contender: studies.Contender) -> dict[str, Report]:
-    small: dict[str, Any] = {"file": "small_jobs.jsonl", "train": train_small}
-    reports = {
-        "small-jobs": Report(functools.partial(studies.small_jobs, contender=contender), tables.small_jobs, **small),
-        "pretraining": Report(functools.partial(studies.pretraining, contender=contender), tables.pretraining),
-        "finetuning": Report(
-            functools.partial(studies.finetuning, contender=contender), tables.finetuning, "finetuning.jsonl"
-        ),
-        "micro-batches": Report(functools.partial(micro_batches.pretraining, contender=contender), tables.pretraining),
-        "micro-batches-finetuning": Report(
-            functools.partial(micro_batches.finetuning, contender=contender), tables.finetuning, "finetuning.jsonl"
-        ),
+    def of(study: Callable[..., Study[Any]]) -> Callable[..., Study[Any]]:
+        return functools.partial(study, contender=contender)
+
+    return {
+        "small-jobs": Report(of(studies.small_jobs), tables.small_jobs, "small_jobs.jsonl", train_small),
+        "pretraining": Report(of(studies.pretraining), tables.pretraining),
+        "beside-muon": Report(of(muon.beside_muon), tables.beside_muon),
+        "finetuning": Report(of(studies.finetuning), tables.finetuning, "finetuning.jsonl"),
+        "cola": Report(of(studies.cola), tables.finetuning, "finetuning.jsonl"),
+        "micro-batches": Report(of(micro_batches.pretraining), tables.pretraining),
+        "micro-batches-finetuning": Report(of(micro_batches.finetuning), tables.finetuning, "finetuning.jsonl"),
+        "safeguards": Report(studies.safeguards, tables.safeguards, "small_jobs.jsonl", train_small),
     }
-    return reports | {"safeguards": Report(studies.safeguards, tables.safeguards, **small)}
 
 
 PUBLISHED = reports_for(studies.Contender("LeanAdamW", {}))

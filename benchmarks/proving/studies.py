@@ -27,7 +27,7 @@ class Contender(NamedTuple):
 class Match(NamedTuple):
     """The same seeds for both."""
 
-    adamw: list[Any]
+    baseline: list[Any]
     contender: list[Any]
 
 
@@ -38,9 +38,9 @@ def by_label(results: Results, searches: dict[str, Study[Any]]) -> Study[dict[st
     return dict(zip(searches, (yield from together(*searches.values(), results=results)), strict=True))
 
 
-def played(adamw: list[Any], contender: list[Any]) -> Study[Match]:
-    yield [*adamw, *contender]
-    return Match(adamw, contender)
+def played(baseline: list[Any], contender: list[Any]) -> Study[Match]:
+    yield [*baseline, *contender]
+    return Match(baseline, contender)
 
 
 def _short_run(results: Results, contender: Contender, label: str, **changes: Any) -> Study[Match]:
@@ -82,15 +82,18 @@ def _finetuned(results: Results, contender: Contender, task: tasks.Task, doublin
 
 
 def finetuning(results: Results, contender: Contender) -> Study[Matches]:
-    """At AdamW's best rate and, on text, at twice that."""
+    """On text, at AdamW's best rate and at twice that."""
     settings = {
         "SmolLM2, perplexity": (tasks.SMOLLM2, 0),
         "SmolLM2 at twice the rate": (tasks.SMOLLM2, 1),
         "DistilGPT2, perplexity": (tasks.DISTILGPT2, 0),
         "DistilGPT2 at twice the rate": (tasks.DISTILGPT2, 1),
-        "CoLA, Matthews correlation": (tasks.COLA, 0),
     }
     return by_label(results, {label: _finetuned(results, contender, *each) for label, each in settings.items()})
+
+
+def cola(results: Results, contender: Contender) -> Study[Matches]:
+    return by_label(results, {"CoLA, Matthews correlation": _finetuned(results, contender, tasks.COLA, 0)})
 
 
 def small_loss(results: Results, run: SmallRun) -> float:

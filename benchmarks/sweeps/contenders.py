@@ -37,7 +37,8 @@ def build(run: Run, model: Any) -> list[Optimizer]:
     body = [param for param in model.parameters() if param is not embedding and param is not head]
     matrices, vectors = ([param for param in body if param.ndim == ndim] for ndim in (2, 1))
     if run.optimizer == "Muon":
-        rest = torch.optim.AdamW([*ends, {"params": vectors}], run.lr, weight_decay=0.0)
+        rest = torch.optim.AdamW([*ends, {"params": vectors}], **options)
+        options.pop("betas", None)
         return [torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **options), rest]
     if run.optimizer == "galore-torch":
         projected = {"rank": run.setting.width // 4, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}

@@ -30,6 +30,7 @@ _OTHERS: dict[str, tuple[str, dict[str, Any], int]] = {
     "bitsandbytes 8-bit": ("bitsandbytes", {}, 2),
     "galore-torch": ("galore-torch", {}, 5),
     "AdamSN": ("AdamSN", {}, 2),
+    "AdamSN, 4 bits": ("AdamSN", {"state_bits": 4}, 2),
     "AdamSNSM": ("AdamSNSM", {}, 2),
     "Frugal, density 0.25": ("Frugal", {}, 2),
     "Frugal, density 0": ("Frugal", {"density": 0.0}, 2),
