@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 import frugal_opt  # noqa: E402
-from benchmarks.common import machine  # noqa: E402
+from benchmarks.common import defaults, machine  # noqa: E402
 from benchmarks.step_timing import measure, report  # noqa: E402
 from benchmarks.step_timing.shapes import SHAPES, make_parameters, quarter_rank  # noqa: E402
 
@@ -147,6 +147,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     results = {"format_version": report.FORMAT_VERSION, "host_cost": all_costs(args.shapes, max(1, args.samples))}
     results |= {"shapes": args.shapes, "machine": machine.describe(torch.device("cpu"))}
+    results["defaults"] = defaults.own_defaults()
     print(report.render_host_cost(results))
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

@@ -17,7 +17,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its compiled kernels come first
 
-from benchmarks.common import machine, pages  # noqa: E402
+from benchmarks.common import defaults, machine, pages  # noqa: E402
 from benchmarks.step_timing import measure, report  # noqa: E402
 from benchmarks.step_timing.contenders import CONTENDERS  # noqa: E402
 from benchmarks.step_timing.shapes import SHAPES, make_parameters  # noqa: E402
@@ -93,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "device": args.device.type,
         "dtype": args.dtype + (" with TF32" if args.tf32 else ""),
         "machine": machine.describe(args.device),
+        "defaults": defaults.own_defaults(),
         "runs": [time_shapes(shapes, args) for shapes in args.shapes],
     }
     print(report.render(results))

@@ -29,6 +29,7 @@ STUDIES = {
     "half-the-tokens": Report(studies.half_the_tokens, tables.half_the_tokens),
     "large": Report(studies.large, tables.large),
     "ablations": Report(ablations.ablations, tables.ablations),
+    "savings": Report(ablations.savings, tables.ablations),
     "cola": Report(finetuning.cola, tables.finetuned, "finetuning.jsonl"),
     "language-model": Report(finetuning.language_model, tables.finetuned, "finetuning.jsonl"),
 }

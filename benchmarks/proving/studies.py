@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from benchmarks.common.defaults import spelt_out
 from benchmarks.proving.small_jobs import SMALL_JOBS
 from benchmarks.proving.small_training import SmallRun
 from benchmarks.sweeps import finetuning as tasks
 from benchmarks.sweeps import studies
 from benchmarks.sweeps.ablations import SAFEGUARDS, SMALL
-from benchmarks.sweeps.contenders import spelt_out
 from benchmarks.sweeps.runs import Results, Run, Setting
 from benchmarks.sweeps.search import Study, descend, rate, together, walk
 

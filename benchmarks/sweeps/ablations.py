@@ -1,11 +1,11 @@
-"""What each of LeanAdamW's defaults is worth in pre-training."""
+"""What each of LeanAdamW's defaults is worth in pre-training, and what each further saving of memory costs."""
 
 from dataclasses import replace
 from typing import Any
 
 from benchmarks.sweeps.runs import Results, Run, Setting
 from benchmarks.sweeps.search import Study, all_of
-from benchmarks.sweeps.studies import lean
+from benchmarks.sweeps.studies import SMALLEST, lean
 from frugal_opt.optimizer.versions import FIRST_RULE
 
 SMALL = Setting(width=64, mlp=172, heads=2, layers=2, vocabulary=512, steps=3200, batch_size=16, mixed_precision="no")
@@ -30,9 +30,23 @@ _CHANGES: dict[str, dict[str, Any]] = SAFEGUARDS | {
     '`on_refresh="reset"`': {"on_refresh": "reset"},
     "`head_momentum=True`": {"head_momentum": True},
 }
+_SAVINGS: dict[str, dict[str, Any]] = {
+    "None: float32 weights under bfloat16 autocast": {},
+    "Stepping in backward": {"step_in_backward": True},
+    "That, and bfloat16 weights and state": {"step_in_backward": True, "weights_dtype": "bfloat16"},
+}
+
+
+def _on_two_seeds(first: Run, changes: dict[str, dict[str, Any]]) -> Study[dict[str, list[Run]]]:
+    runs = {label: first.with_options(**change) for label, change in changes.items()}
+    return all_of({label: [run, replace(run, seed=1)] for label, run in runs.items()})
 
 
 def ablations(results: Results) -> Study[dict[str, list[Run]]]:
     """One change at a time."""
-    runs = {label: _DEFAULTS.with_options(**change) for label, change in _CHANGES.items()}
-    return all_of({label: [run, replace(run, seed=1)] for label, run in runs.items()})
+    return _on_two_seeds(_DEFAULTS, _CHANGES)
+
+
+def savings(results: Results) -> Study[dict[str, list[Run]]]:
+    """At the comparison's best rate."""
+    return _on_two_seeds(lean(SMALLEST, 0.003), _SAVINGS)

@@ -1,7 +1,6 @@
 """Builds a run's optimizers. They have no weight decay unless the run's options give one."""
 
 import importlib
-import inspect
 from typing import Any
 
 import torch
@@ -15,14 +14,6 @@ _PEERS = {
     "Adafactor": ("torch.optim", "Adafactor"),
     "bitsandbytes": ("bitsandbytes.optim", "AdamW8bit"),
 }
-
-
-def spelt_out(optimizer: str, **options: Any) -> dict[str, Any]:
-    """A class's options with today's defaults among them, so that a change of one asks for new runs."""
-    if optimizer in _PEERS:
-        return options
-    arguments = inspect.signature(getattr(frugal_opt, optimizer)).parameters.values()
-    return {each.name: each.default for each in arguments if each.kind is each.KEYWORD_ONLY} | options
 
 
 def build(run: Run, model: Any) -> list[Optimizer]:

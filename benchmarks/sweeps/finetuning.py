@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.sweeps.contenders import spelt_out
+from benchmarks.common.defaults import spelt_out
 from benchmarks.sweeps.runs import Record, Results
 from benchmarks.sweeps.search import Study, all_of, walk
 from benchmarks.sweeps.studies import Entry

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from benchmarks.sweeps.contenders import spelt_out
+from benchmarks.common.defaults import spelt_out
 from benchmarks.sweeps.runs import Results, Run, Setting
 from benchmarks.sweeps.search import Study, all_of, descend, grid, rate, step_of, together
 

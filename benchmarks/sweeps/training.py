@@ -21,6 +21,7 @@ from corpus.token_cache import Corpus, tokenize_once
 from pretraining.gradients import clip_gradients
 from pretraining.loop import Loop, Loss, mean_loss
 from pretraining.model import build_skeleton, materialise
+from pretraining.savings import TRAINER_SAVINGS
 from pretraining.settings import Settings
 
 _FLOAT32 = Settings()
@@ -31,11 +32,12 @@ def train(run: Run, data: Path | None, compiled: bool = True) -> Record:
     setting = run.setting
     precision = setting.mixed_precision if has_fast_products(setting.mixed_precision) else "emulated bfloat16"
     shared = {field.name: getattr(setting, field.name) for field in fields(Settings) if hasattr(setting, field.name)}
-    options = dict(run.options)
+    shared |= {name: value for name, value in run.options.items() if name in TRAINER_SAVINGS}
+    options = {name: value for name, value in run.options.items() if name not in TRAINER_SAVINGS}
     if count := options.pop("micro_batches", None):
         shared |= {"micro_steps": True, "grad_accumulation": count}
     recipe = Settings(**shared, seed=run.seed)
-    corpus, model = _corpus(data, setting.vocabulary, recipe.cache), _model(setting, run.seed)
+    corpus, model = _corpus(data, setting.vocabulary, recipe.cache), _model(setting, run.seed, recipe.weights_dtype)
     optimizers = contenders.build(replace(run, options=options), model)
     loop = Loop(model, optimizers, recipe, torch.device("cpu"), _loss(precision == "emulated bfloat16", compiled))
     validated_steps = {round(setting.steps * count / run.validations) for count in range(1, run.validations + 1)}
@@ -69,7 +71,7 @@ def _corpus(data: Path | None, vocabulary: int, cache: Path) -> Corpus:
     return tokenize_once(open_source(str(data) if data else None, None, "text"), None, vocabulary, {}, cache)
 
 
-def _model(setting: Setting, seed: int) -> Any:
+def _model(setting: Setting, seed: int, weights_dtype: str = "float32") -> Any:
     config = transformers.LlamaConfig(
         hidden_size=setting.width,
         intermediate_size=setting.mlp,
@@ -77,7 +79,7 @@ def _model(setting: Setting, seed: int) -> Any:
         num_hidden_layers=setting.layers,
         vocab_size=setting.vocabulary,
     )
-    model = build_skeleton(config.to_dict())
+    model = build_skeleton(config.to_dict(), weights_dtype)
     materialise(model, seed, torch.device("cpu"))
     model.set_attn_implementation("eager")  # on a CPU, the fused kind has a slow backward pass in bfloat16
     return model
