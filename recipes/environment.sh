@@ -3,8 +3,8 @@
 # use_environment FOLDER EXTRA [CONSTRAINTS]: makes and activates a virtual environment with this checkout and extra.
 use_environment() {
     local python="${PYTHON:-python3}" constraints="${3:-tests/constraints.txt}"
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "frugal_opt needs Python 3.11 or newer. Name one with PYTHON=/path/to/python." >&2
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+        echo "frugal_opt needs Python 3.10 or newer. Name one with PYTHON=/path/to/python." >&2
         return 1
     fi
     [ -x "$1/bin/pip" ] || "$python" -m venv "$1"

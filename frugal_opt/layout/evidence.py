@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 
-class Evidence(enum.StrEnum):
+class Evidence(str, enum.Enum):
     """From the strongest to the weakest. The values are what `describe` shows."""
 
     OPTION = "option"  # the group's `role`, or GaLoreAdamW's `rank`

@@ -5,11 +5,12 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar, Unpack, cast, overload
+from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from frugal_opt.foreign import wrappers
 from frugal_opt.optimizer import checkpoint, intake, option_checks, savings, templates, versions

@@ -1,9 +1,10 @@
 """BAdam (arXiv 2404.02827): block coordinate descent with Adam."""
 
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from frugal_opt.foreign import wrappers
 from frugal_opt.optimizer import Params, offers_options

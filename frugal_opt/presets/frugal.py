@@ -1,8 +1,9 @@
 """FRUGAL (arXiv 2411.07837): a state-full rule in a moving subspace, and a state-free one outside it."""
 
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions

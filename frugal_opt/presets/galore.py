@@ -1,8 +1,9 @@
 """GaLore (arXiv 2403.03507): Adam in a low-rank subspace, with the remainder dropped."""
 
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions

@@ -1,8 +1,9 @@
 """The recommended mix."""
 
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions

@@ -1,9 +1,10 @@
 """Muon with its momentum in 4 bits, and LeanAdamW's rules for all that is no layer's matrix."""
 
 import inspect
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import UNCOMPRESSED, CommonOptions, RoleOptions

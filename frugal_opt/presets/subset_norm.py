@@ -1,8 +1,7 @@
 """Subset-Norm (arXiv 2411.07120): each subset of a matrix shares one second moment."""
 
-from typing import Unpack
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions

@@ -1,8 +1,7 @@
 """Subspace-Momentum (arXiv 2411.07120): momentum in a low-rank subspace, and plain SGD on the remainder."""
 
-from typing import Unpack
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions

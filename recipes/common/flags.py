@@ -3,13 +3,18 @@
 import argparse
 import math
 import re
-import tomllib
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 Rule = tuple[str, Callable[[Any], bool]]
 POSITIVE: Rule = ("above 0", lambda value: 0 < value < math.inf)

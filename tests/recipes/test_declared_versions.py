@@ -1,7 +1,8 @@
-import tomllib
 from pathlib import Path
 
 from packaging.requirements import Requirement
+
+from common.flags import tomllib
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
