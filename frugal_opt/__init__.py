@@ -1,4 +1,11 @@
-"""Memory-efficient optimizers that drop in for `torch.optim.AdamW`. The names below are the whole public surface."""
+"""Memory-efficient optimizers that drop in for `torch.optim.AdamW`.
+
+The names below are the whole public surface, and submodules are internal. For the mathematics, see docs/methods.md.
+
+Every option of an optimizer can also be set per group, and lives in `param_groups` under its own name. Options that do
+not shape the state are read at each step. A bad value, a misspelt keyword or a group key that looks like an option
+raises an error. A function that takes an optimizer also takes accelerate's or Lightning's wrapper of it.
+"""
 
 from frugal_opt.backward.handle import step_in_backward
 from frugal_opt.interop.chunked_loss import chunk_loss

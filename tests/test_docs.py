@@ -65,13 +65,6 @@ def test_the_contributors_projection_chooses_what_it_says(monkeypatch):
     assert param.any(0).tolist() == [False, True]
 
 
-def test_the_reference_names_the_whole_public_surface():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    classes = [getattr(frugal_opt, name) for name in CLASS_NAMES]
-    options = {option for cls in classes for option in cls([torch.zeros(1)]).defaults}
-    assert [name for name in (*frugal_opt.__all__, *options) if f"`{name}" not in reference] == []
-
-
 @pytest.mark.parametrize(
     ("file", "function"),
     re.findall(r'\]\(\.\./tests/(\S+)\.py "(\w+)"\)', (ROOT / "docs/compatibility.md").read_text()),

@@ -32,15 +32,23 @@ def step_in_backward(
 ) -> "BackwardHandle":
     """Updates parameters during `backward()` and frees their gradients. Keep calling `step()` and the scheduler.
 
-    The whole gradient's norm is not known until the pass is over. So with `max_grad_norm`, `clip="global"` scales by
-    the last step's global norm and stops a spike by each tensor's own recent norms, while `clip="tensor"` clips each
-    tensor to `max_grad_norm`. A gradient that is not finite is skipped, and counted in the handle's `skipped`.
-    Under DDP the gradients are averaged a bucket at a time, and DDP keeps no copy of them. GradScaler, DeepSpeed and
-    torch's clipping functions are refused.
+    A gradient that is not finite is skipped, and counted in the handle's `skipped`. Under DDP the gradients are
+    averaged a bucket at a time, and DDP keeps no copy of them. GradScaler, DeepSpeed and torch's clipping functions are
+    refused. See docs/step-in-backward.md.
 
-    With `micro_batches=k`, the loop is the accumulating one: k backward passes of the loss divided by k, and then one
-    `step()`. Each pass takes a part of the step at once and frees its gradients. That is another algorithm than
-    accumulation, which `handle.accumulate` gives exactly. The rate and the other options stay those of the whole step.
+    Args:
+        optimizer: One of frugal_opt's optimizers.
+        max_grad_norm: The limit to clip gradients to, in place of `clip_grad_norm_`. `None` does not clip.
+        clip: How to clip, since the whole gradient's norm is not known until the pass is over. `"global"` scales by the
+            last step's global norm, and stops a spike by each tensor's own recent norms. `"tensor"` clips each tensor
+            to `max_grad_norm`.
+        micro_batches: The backward passes in one step. For k of them, the loop is the accumulating one: k passes of the
+            loss divided by k, and then one `step()`. Each pass takes a part of the step at once and frees its
+            gradients. That is another algorithm than accumulation, which `handle.accumulate` gives exactly. The rate
+            and the other options stay those of the whole step.
+
+    Returns:
+        A handle, with `grad_norm`, `skipped`, `micro_batches`, `accumulate()` and `remove()`.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
@@ -130,12 +138,18 @@ class BackwardHandle:
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The global norm of the last step's gradients before clipping. `optimizer.step()` sets it."""
+        """The global norm of the last step's gradients before clipping, as a tensor on the device.
+
+        `optimizer.step()` sets it. It is `None` before the first step.
+        """
         return self._clipper.last_norm
 
     @property
     def skipped(self) -> Tensor:
-        """How many gradients, one a tensor and step, were left out as not finite. `optimizer.step()` adds to it."""
+        """How many gradients were left out as not finite, as an integer tensor on the device.
+
+        Each tensor counts once a step. `optimizer.step()` adds to it.
+        """
         return self._clipper.skipped
 
     @property
@@ -159,7 +173,11 @@ class BackwardHandle:
 
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
-        """Backward passes in this block only add to the gradients. The first one after it steps on the sum."""
+        """Backward passes in this block only add to the gradients. The first one after it steps on the sum.
+
+        Args:
+            enabled: With `False` the block has no effect, which suits a step's last pass.
+        """
         earlier, self._accumulating = self._accumulating, self._accumulating or enabled
         try:
             yield

@@ -140,7 +140,11 @@ def chunk_loss(model: Any) -> None:
     were. The model's own `forward` still runs, and adds any loss of its own, such as a router's. Call this before
     wrapping the model. Under FSDP2 the head must stay gathered after its forward pass, as it does in the root.
 
-    It tries both losses on four tokens first, and raises ValueError for a model whose loss it would get wrong.
+    Args:
+        model: The model, which is changed in place.
+
+    Raises:
+        ValueError, for a model whose loss it would get wrong. To find out, it tries both losses on four tokens.
     """
     if hasattr(model, "_unchunked_forward"):
         return

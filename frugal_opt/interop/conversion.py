@@ -30,11 +30,16 @@ _LEAST_SHARE_WITH_MOMENTUM = 1 / 8
 
 
 def convert(state_dict: Any, optimizer: Any) -> None:
-    """Lets `optimizer` go on from a `torch.optim.AdamW`, given as its state dict or as the live optimizer.
+    """Lets `optimizer` go on from a `torch.optim.AdamW`, in mid-run.
 
     Momentum is projected onto a subspace chosen from itself, and second moments are pooled over each subset. The step
     counts, `lr`, `betas`, `eps`, `weight_decay`, `maximize` and the scheduler's keys are taken over too. The source is
     only read, one parameter at a time. If it does not fit, this raises and changes nothing.
+    See docs/migration.md#from-adamw-in-mid-run.
+
+    Args:
+        state_dict: AdamW's state dict, or the live AdamW.
+        optimizer: One of frugal_opt's optimizers, on the same parameters.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)

@@ -34,7 +34,12 @@ def prepare_load(optimizer: Any, checkpoint_id: str | os.PathLike[str], key: str
 
     Call it on every rank before `get_state_dict`, and load as usual. The block methods need it, since their state must
     belong to the saved window. It also spares any method the full set of gradients that torch would allocate to make
-    the state. `key` is the optimizer's place in the saved dict, such as "optimizers.0", if there are several.
+    the state. See docs/distributed.md#sharded-checkpoints.
+
+    Args:
+        optimizer: One of frugal_opt's optimizers, which is about to be loaded.
+        checkpoint_id: The checkpoint's folder.
+        key: The optimizer's place in the saved dict, such as `"optimizers.0"`, where the folder holds several.
     """
     roster = roster_of(optimizer, "prepare_load")
     roster.notice_replaced_parameters()

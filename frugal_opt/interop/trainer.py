@@ -40,13 +40,19 @@ def configure_trainer(
     clip: str = "global",
     **options: Any,
 ) -> None:
-    """Makes a `transformers.Trainer` train with `optimizer_class`, or the class of that name. Call it before `train()`.
+    """Makes a `transformers.Trainer` train with one of frugal_opt's optimizers. Call it before `train()`.
 
     `learning_rate`, `weight_decay` and `adam_*` come from the `TrainingArguments`. Their `optim_args`, such as
-    "rank=8,step_in_backward=true", win over those, and the keywords given here win over both. With
-    `step_in_backward`, `max_grad_norm` is applied as `clip` says (see `frugal_opt.step_in_backward`), and the true norm
-    is logged. `gradient_accumulation_steps` then becomes its `micro_batches`. Resuming from a checkpoint that AdamW
-    wrote converts it, with a warning.
+    "rank=8,step_in_backward=true", win over those, and the keywords given here win over both. Resuming from a
+    checkpoint that AdamW wrote converts it, with a warning. See docs/frameworks.md#trainer.
+
+    Args:
+        trainer: A Trainer, or a subclass such as TRL's, that was built without `optimizers`.
+        optimizer_class: The class, or its name.
+        step_in_backward: `True` steps during the backward pass, and logs the true gradient norm.
+            `gradient_accumulation_steps` then becomes `micro_batches`. It takes no dict.
+        clip: How `max_grad_norm` is applied with `step_in_backward`: `"global"` or `"tensor"`, as in that function.
+        **options: Keywords for the optimizer.
     """
     from transformers import Trainer
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from frugal_opt.foreign import wrappers
-from frugal_opt.optimizer import checkpoint, intake, option_checks, savings, templates, versions
+from frugal_opt.optimizer import checkpoint, intake, option_checks, option_help, savings, templates, versions
 from frugal_opt.optimizer.roster import Choices, Roster
 from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, UNCOMPRESSED, CommonOptions, RoleOptions
 from frugal_opt.projections import PROJECTIONS
@@ -69,6 +69,11 @@ class PartitionedOptimizer(Optimizer):
 
     Any combination is allowed, and each parameter group may have its own. With the defaults this is AdamW. A role
     outside `compress` gets the same rules with nothing saved: the whole space, and one subset per coordinate.
+
+    Args:
+        projection: Also `"rows"` and `"coordinates"`, whole matrices in turn (`"blocks"`), one layer at a time
+            (`"layers"`), everything (`"whole"`) and nothing (`"empty"`).
+        state_free: `None` drops the remainder.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
@@ -179,6 +184,14 @@ class PartitionedOptimizer(Optimizer):
         return self._roster.backward_handle
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters, in time proportional to their number.
+
+        Up to 16 groups, it infers roles and blocks at once. Beyond that, this waits for the next step, save or
+        `describe`, and so does an error about `blocks` or `backend`.
+
+        Args:
+            param_group: A dict with `"params"`, which may be a module, and any options.
+        """
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
             param_group = param_group | self._group_of(param_group["params"])
         earlier, self.param_groups = self.param_groups, []
@@ -218,7 +231,16 @@ class PartitionedOptimizer(Optimizer):
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. A closure is called first, and its result returned."""
+        """Updates every parameter that has a gradient.
+
+        Sparse, complex and float8 gradients raise an error. So do trained weights that share memory: one made by
+        `expand`, or two `Parameter`s on overlapping memory. That is checked at construction, and before any step that
+        allocates or moves state. Views of one buffer that share no element are fine, and so is one `Parameter` used in
+        two places.
+
+        Args:
+            closure: It is called first, and its result is returned.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -251,7 +273,11 @@ class PartitionedOptimizer(Optimizer):
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes over a checkpoint's state and options. If it does not fit, this raises and changes nothing."""
+        """Takes over a checkpoint's state and options. If it does not fit, this raises and changes nothing.
+
+        Args:
+            state_dict: What `state_dict()` of the same class returned. For one of AdamW, use `convert`.
+        """
         # torch's own method would cast every tensor to the parameter's dtype and alias the caller's tensors.
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -269,3 +295,6 @@ class PartitionedOptimizer(Optimizer):
         versions.pass_on_first_rule(groups, self.defaults)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+
+option_help.complete_docstring(PartitionedOptimizer)

@@ -1,8 +1,8 @@
 """The named optimizers. Each is a signature, its equations, and a choice of parts for each role."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from frugal_opt.optimizer import PartitionedOptimizer
+from frugal_opt.optimizer import PartitionedOptimizer, option_help
 from frugal_opt.specs.allowed import Allowed
 
 MATRIX_AND_HEAD = ("matrix", "head")
@@ -10,3 +10,8 @@ MATRIX_AND_HEAD = ("matrix", "head")
 
 class Preset(PartitionedOptimizer):
     _allowed: ClassVar[dict[str, Allowed]] = {}
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__module__.startswith(__name__):  # a user's subclass keeps its docstring
+            option_help.complete_docstring(cls)

@@ -59,7 +59,8 @@ class BAdam(Preset):
 def unfreeze(optimizer: Any) -> None:
     """Ends `BAdam(freeze_inactive=True)`: every parameter that it froze asks for gradients again.
 
-    Where that optimizer is no longer at hand, pass the model.
+    Args:
+        optimizer: That optimizer, or the model where the optimizer is no longer at hand.
     """
     if isinstance(optimizer, nn.Module):
         turns.thaw_marked(optimizer.parameters())

@@ -22,6 +22,9 @@ class Frugal(Preset):
     `density` is the state-full share: of the matrices with `projection="blocks"`, and otherwise of each matrix, where
     `rank` may take its place. Layer matrices are compressed. The rest gets AdamW.
 
+    Args:
+        projection: Also `"rows"`, `"coordinates"`, and `"blocks"`, which gives state to whole matrices in turn.
+
     Example:
         >>> model = torch.nn.Linear(64, 64)
         >>> optimizer = frugal_opt.Frugal(model.parameters(), lr=1e-3, projection="columns")

@@ -24,7 +24,9 @@ class LeanAdamW(WithLeanEnds):
     gradients stand out are scaled down first, and no weight moves more than `max_step` times lr, or 7.5 times that in
     an embedding or head. The boost is `embedding_lr_scale`. With "auto" it is 1, except early on in a language model's
     table that starts as noise. With no head, as where the two are tied, the embeddings take the head's rule.
-    `head_momentum` gives the head full momentum in place of a subspace.
+
+    Args:
+        side: Only `"input"` and `"short"` are allowed here.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)

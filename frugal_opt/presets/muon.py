@@ -31,6 +31,9 @@ class LeanMuon(WithLeanEnds):
     M is kept in `state_bits` bits and rounded stochastically. Columns whose gradients stand out are scaled down, in G
     and again in U. With `betas=(0, b2)` no parameter has any momentum.
 
+    Args:
+        state_bits: `None` is not allowed here.
+
     Example:
         >>> model = torch.nn.Linear(64, 64)
         >>> optimizer = frugal_opt.LeanMuon(model.parameters(), lr=1e-3)

@@ -21,7 +21,14 @@ from frugal_opt.stepping.record import ParameterRecord
 
 
 def state_bytes(optimizer: Any) -> int:
-    """The bytes of every state tensor that this process holds now, bases included. Any torch optimizer will do."""
+    """Counts the memory that an optimizer's state takes now.
+
+    Args:
+        optimizer: Any torch optimizer.
+
+    Returns:
+        The bytes of every state tensor that this process holds, bases included. frugal_opt's step counts are left out.
+    """
     return bytes_in(counted_state(wrappers.unwrap(optimizer)))
 
 
@@ -84,9 +91,17 @@ class Description(str):
 
 
 def describe(optimizer: Any) -> Description:
-    """Each parameter's role, evidence, rule, backend and state, and each role's rate. It needs no step first.
+    """Shows each parameter's role, the evidence for it, its rule, its backend and its state. It needs no step first.
 
-    It also takes a `transformers.Trainer`, before or after training.
+    Below that stands each role's effective rate in the next step: `lr` times every scale and boost, for the part with
+    state and for the remainder. For the kinds of evidence, see docs/methods.md#evidence.
+
+    Args:
+        optimizer: One of frugal_opt's optimizers, or a `transformers.Trainer` before or after training.
+
+    Returns:
+        A table to print. Its `parameters` have `name`, `shape`, `role`, `block`, `method`, `backend`, `state_bytes`,
+        `evidence`, `rate` and `remainder_rate`, and its `state_bytes` is their sum.
     """
     optimizer = optimizer_of(optimizer) if wrappers.is_trainer(optimizer) else optimizer
     roster = roster_of(optimizer, "describe")

@@ -45,11 +45,24 @@ def profile(
     html: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Iterator[Report]:
-    """Measures the training that runs inside the `with` block, and prints a table at its end unless `quiet`.
+    """Measures the training that runs inside the `with` block, and prints a table at its end.
 
-    It records the first `steps` optimizer steps, and the next refresh of a subspace or a block if the loop gets that
-    far. In between it is off, so the block may hold a whole run. Training stays exactly as it is, unless
-    `force_refresh` is set: that makes the last of those steps a refresh. `html` names a page to write.
+    It records the first optimizer steps, and the next refresh of a subspace or a block if the loop gets that far. In
+    between it is off, so the block may hold a whole run. See docs/memory.md#where-it-goes-frugal_optprofile.
+
+    Args:
+        model: The module that is trained.
+        optimizer: Any torch optimizer.
+        steps: How many optimizer steps to record at the start.
+        force_refresh: Makes the last of those steps a refresh. Only this changes training: one refresh comes early.
+            Without it, a block that ends before any refresh warns and says how far off the next is.
+        html: A page to write.
+        quiet: Prints no table.
+
+    Returns:
+        A context manager, whose result is complete after the block. `peak_bytes` is the largest total. `at_peak` and
+        `largest` have `weights`, `gradients`, `state`, `activations`, `scratch` and `other`, at the peak and each at
+        its own largest. `to_dict()` gives all of it, with the timeline, as JSON data with a `format_version`.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
