@@ -26,7 +26,7 @@ def run_command(
     out, speaks = None, ranks.rank_on_node() == 0
     try:
         given = ranks.on_each(parse_flags, settings_class, argv, usage, program)
-        out = ranks.on_each(_chosen_folder, given.pop("out", None), "resume" in given, ranks.on_first(_unused_folder))
+        out = ranks.on_each(_chosen_folder, given.pop("out", None), "resume" in given, ranks.on_first(unused_folder))
         return command(out, **given)
     except InputError as error:
         if speaks or not isinstance(error, ranks.SharedError):
@@ -40,7 +40,7 @@ def run_command(
         return 128 + getattr(interruption, "number", signal.SIGINT)
 
 
-def _unused_folder() -> Path:
+def unused_folder() -> Path:
     name = time.strftime("%Y%m%d-%H%M%S")
     candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
     return next(path for path in candidates if not path.exists())
