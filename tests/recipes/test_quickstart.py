@@ -24,7 +24,8 @@ def test_it_writes_a_whole_page_and_leaves_no_large_run(micro, tmp_path, monkeyp
     for name in ("MEMORY", "QUALITY"):
         monkeypatch.setattr(quickstart, name, settings)
     monkeypatch.setattr("pretraining.comparison.run_in_processes", lambda run, calls, _: [run(*c, 0) for c in calls])
-    assert quickstart.main(["--out", str(out := tmp_path / "out")]) == 0
+    out = tmp_path / "out"
+    assert quickstart.main(["--out", str(out)]) == 0
     page, printed = (out / "index.html").read_text(), capsys.readouterr().out
     assert all(imread(out / image).std() > 0.05 for image in re.findall(r'src="(.*?)"', page))
     assert all(label in printed for label in (*quickstart._MEMORY_RUNS, *quickstart._QUALITY_RUNS))
