@@ -1,6 +1,7 @@
 """Memory-efficient optimizers that drop in for `torch.optim.AdamW`.
 
-The names below are the whole public surface, and submodules are internal. For the mathematics, see docs/methods.md.
+The names below are the whole public surface, and submodules are internal. For the terms, such as role and subspace,
+see docs/how-it-works.md. For the mathematics, see docs/methods.md.
 
 Every option of an optimizer can also be set per group, and lives in `param_groups` under its own name. Options that do
 not shape the state are read at each step. A bad value, a misspelt keyword or a group key that looks like an option

@@ -11,6 +11,8 @@ import frugal_opt
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The whole programs of the first page have test_getting_started.py.
+WITH_FRAGMENTS = [page for page in PAGES if "```python" in page.read_text() and page.name != "getting-started.md"]
 CLASS_NAMES = [name for name in frugal_opt.__all__ if name[0].isupper()]
 EXAMPLE = re.compile(r"(?P<mark><!-- needs [^>]*-->\n+)?```python\n(?P<code>.*?)```", re.DOTALL)
 
@@ -31,9 +33,7 @@ def what_examples_assume():
     }
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_FRAGMENTS, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
