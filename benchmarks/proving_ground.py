@@ -20,7 +20,7 @@ sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this scr
 
 from benchmarks.common.pages import filled_page  # noqa: E402
 from benchmarks.proving import micro_batches, muon, small_training, studies, tables  # noqa: E402
-from benchmarks.sweeps import command  # noqa: E402
+from benchmarks.sweeps import command, finetuning  # noqa: E402
 from benchmarks.sweeps.command import Report  # noqa: E402
 from benchmarks.sweeps.runs import Record  # noqa: E402
 from benchmarks.sweeps.search import Study  # noqa: E402
@@ -35,17 +35,21 @@ def train_small(run: Any, args: argparse.Namespace) -> Record:
 
 
 def reports_for(contender: studies.Contender) -> dict[str, Report]:
-    def of(study: Callable[..., Study[Any]]) -> Callable[..., Study[Any]]:
-        return functools.partial(study, contender=contender)
+    def of(study: Callable[..., Study[Any]], **given: Any) -> Callable[..., Study[Any]]:
+        return functools.partial(study, contender=contender, **given)
+
+    def finetuned(study: Callable[..., Study[Any]], **given: Any) -> Report:
+        return Report(of(study, **given), tables.finetuning, "finetuning.jsonl")
 
     return {
         "small-jobs": Report(of(studies.small_jobs), tables.small_jobs, "small_jobs.jsonl", train_small),
         "pretraining": Report(of(studies.pretraining), tables.pretraining),
         "beside-muon": Report(of(muon.beside_muon), tables.beside_muon),
-        "finetuning": Report(of(studies.finetuning), tables.finetuning, "finetuning.jsonl"),
-        "cola": Report(of(studies.cola), tables.finetuning, "finetuning.jsonl"),
+        "smollm2": finetuned(studies.on_text, name="SmolLM2", task=finetuning.SMOLLM2),
+        "distilgpt2": finetuned(studies.on_text, name="DistilGPT2", task=finetuning.DISTILGPT2),
+        "cola": finetuned(studies.cola),
         "micro-batches": Report(of(micro_batches.pretraining), tables.pretraining),
-        "micro-batches-finetuning": Report(of(micro_batches.finetuning), tables.finetuning, "finetuning.jsonl"),
+        "micro-batches-finetuning": finetuned(micro_batches.finetuning),
         "safeguards": Report(studies.safeguards, tables.safeguards, "small_jobs.jsonl", train_small),
     }
 

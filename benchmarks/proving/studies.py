@@ -81,15 +81,10 @@ def _finetuned(results: Results, contender: Contender, task: tasks.Task, doublin
     return (yield from played(tasks.seeds_of(run, task), tasks.seeds_of(run, task, optimizer=spec)))
 
 
-def finetuning(results: Results, contender: Contender) -> Study[Matches]:
-    """On text, at AdamW's best rate and at twice that."""
-    settings = {
-        "SmolLM2, perplexity": (tasks.SMOLLM2, 0),
-        "SmolLM2 at twice the rate": (tasks.SMOLLM2, 1),
-        "DistilGPT2, perplexity": (tasks.DISTILGPT2, 0),
-        "DistilGPT2 at twice the rate": (tasks.DISTILGPT2, 1),
-    }
-    return by_label(results, {label: _finetuned(results, contender, *each) for label, each in settings.items()})
+def on_text(results: Results, contender: Contender, name: str, task: tasks.Task) -> Study[Matches]:
+    """Fine-tuning at AdamW's best rate, and at twice that."""
+    labels = (f"{name}, perplexity", f"{name} at twice the rate")
+    return by_label(results, {label: _finetuned(results, contender, task, at) for at, label in enumerate(labels)})
 
 
 def cola(results: Results, contender: Contender) -> Study[Matches]:
