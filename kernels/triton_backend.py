@@ -21,6 +21,7 @@ from frugal_opt.backends.job import (
     product_jobs,
     square_jobs,
 )
+from frugal_opt.foreign.older_torch import allows_tf32
 from frugal_opt.specs.view import View
 
 from .packed_scalars import packed
@@ -154,8 +155,7 @@ def _run(phase: Phase, jobs: list[Job], buffers: list[dict[str, Tensor | None]])
 
 def _setting(device: torch.device) -> tuple[str, bool]:
     """The tiling, and whether TF32 is allowed."""
-    # Every way to set torch's precision shows here. Its older getters raise once the newer setters are used.
-    return current_tiling(device.type), torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
+    return current_tiling(device.type), allows_tf32() and not torch.version.hip
 
 
 def _address_of(tensor: Tensor) -> int:

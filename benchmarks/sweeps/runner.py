@@ -42,4 +42,4 @@ def run_all(results: Results, wanted: Callable[[], list[Any]], train: Callable[[
 def _set_up_worker() -> None:
     follow_parent()
     torch.set_num_threads(1)
-    torch._dynamo.config.recompile_limit = 64  # a graph for each setting
+    torch._dynamo.config.cache_size_limit = 64  # a graph for each setting

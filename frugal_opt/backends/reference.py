@@ -23,6 +23,7 @@ from torch import Tensor
 
 from frugal_opt.backends import maps
 from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs, square_jobs
+from frugal_opt.foreign.older_torch import allows_tf32
 from frugal_opt.numerics import packing
 from frugal_opt.numerics.rounding import noise, round_stochastically
 from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
@@ -169,7 +170,7 @@ def _low_rank_change(job: Job, grad: Tensor, direction: Direction, subspace: map
         else:
             remainder = grad - subspace.up(direction.low[piece], piece)
             floor = direction.sign_floor[piece][:, :, None]
-            if grad.is_cuda and grad.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            if grad.is_cuda and grad.dtype == torch.float32 and allows_tf32():
                 floor = floor * max(1.0, _TF32_SIGN_TOLERANCE / job.rule.sign_tolerance)
             signs = remainder.sign().masked_fill_(remainder.abs() <= floor, 0)
         change.add_(signs, alpha=job.scalars.state_free_lr_scale)

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt.backward.buckets import bound_for
-from frugal_opt.backward.gradients import gradient_bytes, gradient_dtype, hook_gradient, own_gradient
+from frugal_opt.backward.gradients import gradient_bytes, hook_gradient, own_gradient
 from frugal_opt.foreign import ddp
+from frugal_opt.foreign.older_torch import gradient_dtype
 
 # More than this share of the trained bytes, as in a head's gradient, does not stay in flight beside the next bucket.
 _SHARE_IN_FLIGHT = 1 / 32

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
+from frugal_opt.foreign.older_torch import gradient_dtype
 
 
 def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
@@ -16,10 +17,6 @@ def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHan
     handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
     param.requires_grad_(trainable)
     return handle
-
-
-def gradient_dtype(param: Any) -> torch.dtype:
-    return param.grad_dtype or param.dtype
 
 
 def gradient_bytes(param: Tensor) -> int:

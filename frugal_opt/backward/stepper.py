@@ -6,11 +6,9 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
@@ -19,6 +17,7 @@ from frugal_opt.backward.averaging import Averager
 from frugal_opt.backward.buckets import Bucket, buckets_for
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.gradients import gradient_bytes, hook_gradient
+from frugal_opt.foreign.older_torch import hidden_from_dynamo
 from frugal_opt.optimizer.roster import Roster
 from frugal_opt.stepping import micro_steps, preparation, turns
 from frugal_opt.stepping.micro_steps import MicroStep
@@ -53,13 +52,6 @@ _LATE_OPTIONS = (
     "update happens in backward(), so this step took the earlier value. Set options before backward(), and call "
     "scheduler.step() after optimizer.step()."
 )
-
-
-def _hidden_from_dynamo(function: Any) -> Any:
-    """As `torch._disable_dynamo`, but with no wrapper, which would cost as much as the rest of a gradient's hook."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 class Stepper:
@@ -128,7 +120,7 @@ class Stepper:
         for bucket in self._buckets:
             bucket.restart()
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def _on_gradient(self, param: Tensor) -> None:
         key = id(param)
         with self._lock:
@@ -158,7 +150,7 @@ class Stepper:
                     for alike in [bucket for bucket in self._buckets if bucket.stream == stream]:
                         self._step_early(alike.empty())
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def _on_replicas_gradient(self, param: Tensor) -> None:
         """Also for one that is not stepped here, and has only to be averaged by the end of the pass."""
         with self._lock:
@@ -228,7 +220,7 @@ class Stepper:
             self._graph_tasks.add(task)
             torch.autograd.Variable._execution_engine.queue_callback(self._end_of_graph_task)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def _end_of_graph_task(self) -> None:
         # Reentrant checkpointing runs inner passes, which end inside a node of the outer one.
         if torch._C._current_autograd_node() is None:

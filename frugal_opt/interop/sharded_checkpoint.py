@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frugal_opt.foreign.older_torch import load_alone
 from frugal_opt.foreign.wrappers import unwrapped
 from frugal_opt.layout import LAYOUT_KEYS
 from frugal_opt.optimizer import roster_of
@@ -92,7 +93,7 @@ class _Folder:
             return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu") if is_tensor else None
 
         values = {name: template(self.stored[name]) for name in names if name in self.stored}
-        dcp.load(values, checkpoint_id=self.path, no_dist=True)
+        load_alone(values, self.path)
         return values
 
 

@@ -10,8 +10,6 @@ from common.errors import InputError
 
 Row = tuple[int, list[str]]  # the line that it begins on, and its cells
 
-_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')  # possessive, or matching keeps 100 bytes for each character
-
 
 def likely_delimiters(text: str, kind: str) -> list[str]:
     """Excel may name the delimiter in a first line. Otherwise the extension says only which is likeliest."""
@@ -41,9 +39,13 @@ def _has_literal_quotes(lines: list[str]) -> bool:
     """
     below_titles = dropwhile(lambda line: "\t" not in line, filter(str.strip, lines))
     rows = [line.split("\t") for line in below_titles]
-    with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _QUOTED.fullmatch(cell) for cell in row)}
+    with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _is_quoted(cell) for cell in row)}
     widths = [len(row) for row in rows]
     return bool(rows) and with_stray_quotes == {min(widths)} == {statistics.mode(widths)}
+
+
+def _is_quoted(cell: str) -> bool:
+    return len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
 
 
 def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) -> Iterator[Row]:

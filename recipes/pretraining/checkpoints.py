@@ -62,7 +62,7 @@ def _publishing(run: RunFolder, progress: Progress, target: Path, replaced: Path
 
 def _write(state: dict[str, Any], target: Path) -> None:
     with _writing(target):
-        dcp.save(state, checkpoint_id=storage.partial_of(target), **_participants())
+        dcp.save(state, checkpoint_id=storage.partial_of(target), process_group=ranks.control_group())
 
 
 def _writing(target: Path) -> AbstractContextManager[None]:
@@ -128,7 +128,7 @@ def _make_state(optimizer: torch.optim.Optimizer) -> None:
 
 def _read(state: dict[str, Any], folder: Path) -> None:
     with _reading(folder):
-        dcp.load(state, checkpoint_id=folder, **_participants())
+        dcp.load(state, checkpoint_id=folder, process_group=ranks.control_group())
 
 
 def _reading(folder: Path) -> AbstractContextManager[None]:
@@ -141,14 +141,10 @@ def _state(model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:
     return {"model": model.state_dict(), "optimizer": saved, "scaler": scaler.state_dict()}
 
 
-def _participants() -> dict[str, Any]:
-    return {"process_group": ranks.control_group(), "no_dist": not ranks.are_joined()}
-
-
 @contextmanager
 def _explained(problem: str, remedy: str) -> Iterator[None]:
     with explained(problem, remedy), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said even when asked for
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # said of one process
         try:
             yield
         except CheckpointException as error:  # it wraps every failure, and Ctrl-C too

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import frugal_opt
 from benchmarks import host_cost
+from frugal_opt.backends import OLDEST_TRITON
 from frugal_opt.stepping import batched_refresh, column_guard, refresh, step_loop
 
 
@@ -73,7 +74,7 @@ CHANGES = [
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_tensor_that_moves_between_steps_is_followed(change, backend):
     if backend == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton", minversion=OLDEST_TRITON)
     runs = [lean((40, 32), backend=backend, update_gap=9) for _ in range(2)]
     for number, ((param,), optimizer) in enumerate(runs):
         train(optimizer, 2)

@@ -3,6 +3,8 @@ import torch
 from distributed import muon_scenarios, scenarios, toy
 from distributed.toy import some
 
+from frugal_opt.backends import OLDEST_TRITON
+
 slow = pytest.mark.slow
 
 # The other classes run the same kernels with other scalars.
@@ -83,7 +85,7 @@ def test_an_empty_shard_keeps_the_order_of_the_sums(ranks):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is for machines with no GPU")
 @pytest.mark.parametrize("name", some([*FUSED, "Frugal-columns", "Frugal-rows", "Frugal-power"], "LeanAdamW"))
 def test_triton_kernels_run_on_local_shards(ranks, name):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion=OLDEST_TRITON)
     ranks(3).run(scenarios.fused_backend_matches, name, "triton", steps=range(3))
 
 

@@ -31,7 +31,8 @@ def test_a_step_during_graph_capture_raises_before_anything_moves(monkeypatch):
 
 @pytest.mark.parametrize(("version", "accepted"), [("3.5.1", False), ("3.6.0+git1a2b", True), ("3.10.0", True)])
 def test_an_old_triton_is_refused(version, accepted, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
+    triton = pytest.importorskip("triton", minversion=backends.OLDEST_TRITON if accepted else None)
+    monkeypatch.setattr(triton, "__version__", version)
     if accepted:
         assert backends.load.__wrapped__("triton").step
     else:

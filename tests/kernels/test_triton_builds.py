@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
+from frugal_opt.backends import OLDEST_TRITON
+
+pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
 import triton.language as tl
 from frugal_opt.kernels.triton_primitives import DeviceFunction

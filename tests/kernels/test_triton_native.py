@@ -11,7 +11,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytest.importorskip("triton")
+from frugal_opt.backends import OLDEST_TRITON
+
+pytest.importorskip("triton", minversion=OLDEST_TRITON)
 pytest.importorskip("numpy")
 
 import triton

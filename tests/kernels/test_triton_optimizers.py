@@ -12,7 +12,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytest.importorskip("triton")
+from frugal_opt.backends import OLDEST_TRITON
+
+pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
 import frugal_opt
 from frugal_opt import backends

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-pytest.importorskip("triton")
+from frugal_opt.backends import OLDEST_TRITON
+
+pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Signature

@@ -8,10 +8,12 @@ import copy
 import math
 from dataclasses import replace
 
+import pytest
 import torch
 
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
+from frugal_opt.foreign.older_torch import allows_tf32
 from frugal_opt.kernels import triton_backend
 from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
@@ -163,11 +165,11 @@ def in_phases(jobs):
 
 @contextlib.contextmanager
 def matmul_precision(name):
-    previous, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, name
-    try:
+    matmul = torch.backends.cuda.matmul
+    setting = ("fp32_precision", name) if hasattr(matmul, "fp32_precision") else ("allow_tf32", name == "tf32")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, *setting)
         yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = previous
 
 
 def operand_error(job):
@@ -176,7 +178,7 @@ def operand_error(job):
         return 0.0
     if job.weight.dtype != torch.float32:
         return 2.0**-8
-    return 2.0**-10 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 0.0
+    return 2.0**-10 if allows_tf32() else 0.0
 
 
 def check(jobs, run):

@@ -13,6 +13,7 @@ from common.optimizer_spec import optimizer_classes
 from common.run_folder import RunFolder
 from corpus.batches import validation_batches
 from corpus.token_cache import Corpus
+from frugal_opt.backends import OLDEST_TRITON
 from pretrain_llama import main, pretrain
 from pretraining.loop import Loop
 from pretraining.model import build_skeleton, materialise
@@ -63,7 +64,7 @@ def test_a_block_method_reports_its_largest_state(micro, tmp_path, monkeypatch):
 
 
 def test_the_triton_backend_matches_the_torch_backend(micro, tmp_path):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion=OLDEST_TRITON)
     settings = micro | {"optimizer": ("AdamSNSM",), "steps": 2, "device": None}
     (ours,), (reference,) = (pretrain(tmp_path / name, **settings, backend=name) for name in ("triton", "torch"))
     assert ours["options"]["backend"] == "triton"

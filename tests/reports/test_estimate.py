@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import frugal_opt
+from frugal_opt import backends
 from frugal_opt.backends.job import Signature
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
 from frugal_opt.optimizer import roster_of
@@ -172,7 +173,8 @@ def test_the_chunked_peak_is_within_a_twentieth_whatever_sets_it(settings, field
 @pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "Frugal", "GaLore"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
-    backend = pytest.importorskip("frugal_opt.kernels.triton_backend")
+    pytest.importorskip("triton", minversion=backends.OLDEST_TRITON)
+    backend = backends.load("triton")
     assert scratch.TRITON_WAVE == backend.SCRATCH_BYTES
     model = Llama(**PUBLISHED["llama-3-8b"] | {"num_hidden_layers": 1}).module(Workload()).to(dtype)
     optimizer = build(name, model)
