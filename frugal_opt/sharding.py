@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from frugal_opt.foreign import older_torch
 from frugal_opt.numerics.lockstep import Request, Task
 from frugal_opt.specs.rule import TensorSpec
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple, View, is_stack, swap
@@ -249,9 +250,7 @@ def copy_into(target: Any, source: Any) -> None:
             return
         source = source.full_tensor()
     if is_sharded(target) and _interleaved_dims(target):
-        from torch.distributed.tensor import distribute_tensor
-
-        local(target).copy_(local(distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None)))
+        local(target).copy_(local(older_torch.distributed(source, target.device_mesh, target.placements)))
         return
     sizes, offsets = local_box(target)
     local(target).copy_(source[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))])

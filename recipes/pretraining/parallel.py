@@ -7,7 +7,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from common import ranks
+from common.devices import check_device
 from common.errors import InputError
+from frugal_opt.foreign.older_torch import has_fsdp_for_cpus
 
 from .optimizers import resolve_options
 from .savings import settings_of
@@ -46,6 +48,8 @@ def check_parallel(settings: Settings, given: dict[str, Any]) -> None:
         raise InputError("Under torchrun, compared runs train one after another on all the ranks. Leave --jobs out.")
     if ":" in str(settings.device):
         raise InputError(f"--device {settings.device} would put every rank on one GPU. Use --device cuda.")
+    if used == "fsdp" and not has_fsdp_for_cpus() and check_device(settings.device) == "cpu":
+        raise InputError(f"FSDP2 of torch {torch.__version__} runs only on GPUs. Upgrade torch, or use --parallel ddp.")
     if settings.batch_size < ranks.count() * settings.grad_accumulation:
         raise InputError(
             f"--batch-size {settings.batch_size} counts the sequences of all ranks, and is too few for {ranks.count()} "

@@ -10,6 +10,7 @@ from distributed.scenarios import FLOAT64, mesh_for, shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import frugal_opt
+from frugal_opt.foreign import older_torch
 from frugal_opt.numerics import newton_schulz, packing
 
 
@@ -20,7 +21,7 @@ def _match(name, layout, cases, dtype=torch.float64, tolerance=FLOAT64, **option
 
     def spread(tensors):
         pairs = zip(tensors, cases, strict=True)
-        return [distribute_tensor(tensor, mesh, placements, src_data_rank=None) for tensor, (_, placements) in pairs]
+        return [older_torch.distributed(tensor, mesh, placements) for tensor, (_, placements) in pairs]
 
     sharded = [*map(torch.nn.Parameter, spread(param.detach().clone() for param in whole))]
     optimizers = [toy.build(name, params, role="matrix", **options) for params in (whole, sharded)]

@@ -8,6 +8,7 @@ import traceback
 
 import torch
 import torch.distributed as dist
+from distributed.cpu_fsdp import let_fsdp_run_on_cpus
 
 TIMEOUT_SECONDS = 90
 # Imported once, and not by every rank.
@@ -20,6 +21,7 @@ PRELOADED = [
 def _serve(rank, size, store, pipe, backend):
     os.environ.update(GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    let_fsdp_run_on_cpus()
     if backend == "nccl":
         torch.cuda.set_device(rank)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_map_only
 
 import frugal_opt
 from benchmarks import communication
+from frugal_opt.foreign import older_torch
 from frugal_opt.sharding import local
 
 STEPS = range(5)
@@ -192,7 +193,7 @@ def an_empty_shard_keeps_the_order_of_the_sums():
 
 
 def _by_rows(tensor):
-    return distribute_tensor(tensor, mesh_for("fsdp"), [Shard(0)], src_data_rank=None)
+    return older_torch.distributed(tensor, mesh_for("fsdp"), [Shard(0)])
 
 
 def one_bad_shard_postpones_the_refresh_everywhere():
@@ -326,7 +327,7 @@ def stepping_in_backward_matches_ordinary_steps(name, offload, device="cpu"):
 
 
 def _interleaved(tensor, dim):
-    return distribute_tensor(tensor, mesh_for("fsdp"), [_StridedShard(dim, split_factor=2)], src_data_rank=None)
+    return older_torch.distributed(tensor, mesh_for("fsdp"), [_StridedShard(dim, split_factor=2)])
 
 
 def interleaved_shards_match(name, dim, **options):

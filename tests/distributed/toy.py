@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 import frugal_opt
+from frugal_opt.foreign import older_torch
 
 VOCABULARY, WIDTH, HIDDEN, BATCH = 67, 40, 70, 12
 GAP = 2
@@ -113,7 +114,7 @@ def feed(model, optimizer, steps):
         for param in model.parameters():
             grad = torch.randn(param.shape, generator=generator).to(param.dtype)
             if isinstance(param, DTensor):
-                grad = distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
+                grad = older_torch.distributed(grad, param.device_mesh, param.placements)
             param.grad = grad
         optimizer.step()
         optimizer.zero_grad()

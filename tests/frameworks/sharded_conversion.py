@@ -7,16 +7,17 @@ from core.support import build, give_gradients, new_model, train, weights_of
 from torch import nn
 
 import frugal_opt
+from frugal_opt.foreign import older_torch
 
 
 def convert_sharded(name, options):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor import Shard
 
     mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
 
     def shard(tensor):
-        return distribute_tensor(tensor.detach().clone(), mesh, [Shard(0)], src_data_rank=None)
+        return older_torch.distributed(tensor.detach().clone(), mesh, [Shard(0)])
 
     model = new_model(torch.float64)
     whole = train(torch.optim.AdamW(model.parameters()), 4).state_dict()

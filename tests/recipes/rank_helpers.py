@@ -46,12 +46,15 @@ def on_ranks(count, commands, recipe="pretrain_llama"):
 
 
 def _be_rank(recipe, rank, count, port, commands, report, slot):
+    from distributed.cpu_fsdp import let_fsdp_run_on_cpus
+
     import pretrain_llama
     from common import ranks
     from pretraining import comparison
 
     os.environ.update(LOOPBACK, MASTER_PORT=str(port), WORLD_SIZE=str(count), RANK=str(rank), LOCAL_RANK=str(rank))
     pretrain_llama.plot_loss = comparison.plot_comparison = lambda *arguments: None
+    let_fsdp_run_on_cpus()
     main = importlib.import_module(recipe).main
     gc.freeze()
     outcomes = []
@@ -86,8 +89,10 @@ def forking_torchrun(settings, *options, script=SCRIPT):
 
 def _launch(arguments, slot):
     import torch.distributed.run
+    from distributed.cpu_fsdp import let_fsdp_run_on_cpus
 
     os.environ.update(LOOPBACK)
+    let_fsdp_run_on_cpus()
     gc.freeze()
     torch.distributed.run.main(arguments)
 
