@@ -49,6 +49,8 @@ TARGETS = {
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),
     "dcp_full": Target(f"{_DCP}.state_dict", "_distribute_state_dict", "a key that only an older file has is an error"),
     "dcp_broadcast": Target("torch.distributed._state_dict_utils", "_distribute_tensors", "it needs today's shapes"),
+    # For good, once the plugin for ms-swift is loaded.
+    "swift_optimizers": Target("swift.trainers.mixin", "optimizers_map", "a name that it lacks is a bare KeyError"),
     # During a launch under Triton's interpreter.
     "triton_options": Target(_TRITON, "interpreter_builder.options", "no setting turns its overflow checks off"),
 }

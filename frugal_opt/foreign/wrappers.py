@@ -39,6 +39,11 @@ def is_trainer(candidate: Any) -> bool:
     return isinstance(candidate, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
+def is_kind_of(trainer: Any, name: str) -> bool:
+    """By name, since TRL's trainers move between its modules."""
+    return any(base.__name__ == name for base in type(trainer).__mro__)
+
+
 def refuse_flattened(group: Group) -> None:
     params = group["params"]
     if any(hasattr(param, "_is_flat_param") or getattr(param, "_fsdp_flattened", False) for param in params):

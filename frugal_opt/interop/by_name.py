@@ -1,10 +1,13 @@
 """An optimizer as a configuration gives it: a class's name, and its options as text."""
 
 import ast
+import inspect
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from frugal_opt.optimizer import PartitionedOptimizer
+from frugal_opt.optimizer import PartitionedOptimizer, option_checks
+from frugal_opt.options import CommonOptions
 from frugal_opt.presets.table import CLASSES
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -16,6 +19,39 @@ def class_named(name: str) -> type[PartitionedOptimizer]:
     if cls := folded.get(name.strip().replace("_", "").lower()):
         return cls
     raise ValueError(f"frugal_opt has no optimizer {name!r}. Choose from {', '.join(CLASSES)}.")
+
+
+def check_configuration(name: Any, optim_args: str | None, unused: Mapping[str, str]) -> None:
+    """For a framework's plugin. `unused` has the keys that are set but would have no effect, each with its remedy."""
+    try:
+        cls = class_named(str(name))
+    except ValueError as error:
+        raise ValueError(f"{error} Write one as `optimizer`, or take frugal_opt's plugin out.") from None
+    read_optim_args(optim_args, cls)
+    if unused:
+        raise ValueError(" ".join(f"`{key}` does not work with {cls.__name__}. {way}" for key, way in unused.items()))
+
+
+def read_optim_args(optim_args: str | None, cls: type) -> dict[str, Any]:
+    written = parse_options(optim_args) if optim_args and optim_args.strip() else {}
+    known = {*_keywords_of(cls), *preset_keywords(cls), *CommonOptions.__annotations__, "clip"}
+    try:
+        option_checks.reject_unknown_keywords(cls.__name__, written, known)
+    except TypeError as error:
+        raise ValueError(f"Cannot use optim_args={optim_args!r}: {error}") from None
+    if not isinstance(asked := written.get("step_in_backward", False), bool):
+        raise ValueError(f"step_in_backward={asked!r} is not allowed in optim_args. It must be true or false.")
+    return written
+
+
+def preset_keywords(cls: type) -> list[str]:
+    """Those of the class, or of ours that it derives from."""
+    return _keywords_of(next(base for base in cls.__mro__ if base.__module__.startswith("frugal_opt.")))
+
+
+def _keywords_of(cls: type) -> list[str]:
+    _, *arguments = inspect.signature(cls).parameters.values()
+    return [each.name for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
 
 
 def parse_options(text: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Puts one of our optimizers into a `transformers.Trainer`."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,8 +13,7 @@ from frugal_opt.foreign import patches
 from frugal_opt.interop import by_name
 from frugal_opt.interop.conversion import convert
 from frugal_opt.interop.sharded_checkpoint import prepare_load
-from frugal_opt.optimizer import PartitionedOptimizer, intake, option_checks
-from frugal_opt.options import CommonOptions
+from frugal_opt.optimizer import PartitionedOptimizer, intake
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.specs import Group
 from frugal_opt.stepping import turns
@@ -28,8 +26,8 @@ class _Factory:
     name: str
     build: Callable[[nn.Module], PartitionedOptimizer]
 
-    def __call__(self) -> Callable[[nn.Module], PartitionedOptimizer]:
-        return self.build
+    def __call__(self) -> Callable[..., PartitionedOptimizer]:
+        return lambda model, arguments=None: self.build(model)  # Axolotl passes the Trainer's arguments too
 
 
 def configure_trainer(
@@ -73,7 +71,7 @@ def configure_trainer(
             "Here step_in_backward must be True or False. Set max_grad_norm and gradient_accumulation_steps in the "
             "TrainingArguments, and pass clip to configure_trainer."
         )
-    written = _written_options(trainer.args.optim_args, cls)
+    written = by_name.read_optim_args(trainer.args.optim_args, cls)
     step_in_backward = written.pop("step_in_backward", False) or step_in_backward
     written_clip = written.pop("clip", clip)
     clip = written_clip if clip == "global" else clip
@@ -127,27 +125,6 @@ def _under_our_name(trainer: Any, method: Callable[..., Any], /, *args: Any, **k
         arguments.optim = earlier
 
 
-def _written_options(optim_args: str | None, cls: type) -> dict[str, Any]:
-    written = by_name.parse_options(optim_args) if optim_args and optim_args.strip() else {}
-    known = {*_keywords_of(cls), *_keywords_of(_preset_of(cls)), *CommonOptions.__annotations__, "clip"}
-    try:
-        option_checks.reject_unknown_keywords(cls.__name__, written, known)
-    except TypeError as error:
-        raise ValueError(f"Cannot use optim_args={optim_args!r}: {error}") from None
-    if not isinstance(asked := written.get("step_in_backward", False), bool):
-        raise ValueError(f"step_in_backward={asked!r} is not allowed in optim_args. It must be true or false.")
-    return written
-
-
-def _keywords_of(cls: type) -> list[str]:
-    _, *arguments = inspect.signature(cls).parameters.values()
-    return [each.name for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-
-
-def _preset_of(cls: type) -> type:
-    return next(base for base in cls.__mro__ if base.__module__.startswith("frugal_opt."))
-
-
 def _prepare_and_load(trainer: Any, load: Callable[[str | None], None], checkpoint: str | None) -> None:
     """Under FSDP2 Trainer loads a sharded checkpoint itself, which leaves its user no place for `prepare_load`."""
     if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
@@ -164,7 +141,7 @@ def _options_from(args: Any, optimizer_class: type) -> dict[str, Any]:
         "alpha": args.adam_beta2,
         "eps": args.adam_epsilon,
     }
-    return {name: value for name, value in given.items() if name in _keywords_of(_preset_of(optimizer_class))}
+    return {name: value for name, value in given.items() if name in by_name.preset_keywords(optimizer_class)}
 
 
 def _groups(model: nn.Module, decayed: set[str]) -> list[Group]:

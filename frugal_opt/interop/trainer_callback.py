@@ -14,12 +14,18 @@ from frugal_opt.backward import guards
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.handle import NORM_KEY, BackwardHandle, step_in_backward
 from frugal_opt.backward.stepper import refuse_micro_steps
-from frugal_opt.foreign import ddp, patches
+from frugal_opt.foreign import ddp, patches, wrappers
 from frugal_opt.optimizer import roster_of
 
 _MICRO_STEPS = (
     "frugal_opt: with step_in_backward=True, each of a step's %d micro-batches takes a part of the step at once and "
     "frees its gradients. That is another algorithm than accumulating them. For that, leave step_in_backward out."
+)
+_OFF_POLICY = (
+    "GRPO takes the weights to stand still during a step's {count} micro-batches, but with step_in_backward=True each "
+    "one moves them, and later completions would be scored as if the new weights had written them. Set "
+    "gradient_accumulation_steps=1 and steps_per_generation={count}, where GRPO corrects for that, or leave "
+    "step_in_backward out."
 )
 _ALONE = (
     "Each of the {ranks} ranks would train alone, on its own share of the data: Trainer has not wrapped the model in "
@@ -43,6 +49,7 @@ class RanksTrainTogether(TrainerCallback):
 class StepInBackward(TrainerCallback):
     def __init__(self, trainer: Any, clip: str) -> None:
         self._trainer, self._clip = weakref.proxy(trainer), clip
+        self._is_grpo = wrappers.is_kind_of(trainer, "GRPOTrainer")
         self._handle: BackwardHandle | None = None
         self._norm_to_log, self._has_said = torch.zeros(()), False
         self._check()
@@ -53,6 +60,9 @@ class StepInBackward(TrainerCallback):
 
     def _check(self) -> Clipper:
         guards.refuse_scaler(self._trainer.accelerator.scaler)
+        count = self._trainer.args.gradient_accumulation_steps
+        if count > 1 and self._is_grpo:
+            raise ValueError(_OFF_POLICY.format(count=count))
         return Clipper(self._max_grad_norm(), self._clip)
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:

@@ -34,7 +34,7 @@ def llama(**config):
     torch.manual_seed(0)
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**sizes, num_attention_heads=2, use_cache=False, **config)
+        transformers.LlamaConfig(**sizes | config, num_attention_heads=2, use_cache=False)
     )
 
 
