@@ -23,6 +23,7 @@ class StateOptions(NamedTuple):
     rank: Annotated[int | float | None, allowed.RANK] = None
     density: Annotated[float, allowed.SHARE] = 0.25
     side: Annotated[str, one_of("short", "long", "input", "both")] = "short"
+    tucker: Annotated[bool, FLAG] = False
     stateful: Annotated[str, one_of("adam", "sgdm", "lion")] = "adam"
     state_free: Annotated[str | None, one_of("sign", "sgd")] = None
     step_size: Annotated[str | None, one_of(None, "average", "sum")] = None
@@ -74,6 +75,8 @@ class _GroupOptions(NamedTuple):
     compress: Annotated[tuple[str, ...], some_of(*ROLES)]
     exclude: Annotated[tuple[str, ...], some_of("embedding", "head")]
     blocks: Annotated[tuple[Any, ...] | None, either(allowed.NONE, allowed.PREFIXES)]
+    always_train: Annotated[tuple[str, ...], allowed.NAMES]
+    update_ratio: Annotated[float | None, either(allowed.NONE, allowed.RATIO)]
     freeze_inactive: Annotated[bool, FLAG]
     amsgrad: Annotated[bool, only_false("AMSGrad is not implemented, since it adds a third full-size state")]
     role: Annotated[str | None, one_of(None, *ROLES)] = None

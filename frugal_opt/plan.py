@@ -12,9 +12,9 @@ import torch
 from frugal_opt.numerics import packing
 from frugal_opt.numerics.quantization import BLOCK_SIZE, MIN_QUANTIZED_SIZE, SCALE_SUFFIX
 from frugal_opt.options import StateOptions
-from frugal_opt.projections import PROJECTIONS
+from frugal_opt.projections import PROJECTIONS, modes
 from frugal_opt.projections.traits import LowRank
-from frugal_opt.specs.rule import MOMENTS, Subsets, Subspace, TensorSpec, UpdateRule, arithmetic_dtype
+from frugal_opt.specs.rule import MOMENTS, Subsets, Subspace, TensorSpec, UpdateRule, arithmetic_dtype, mode_bases
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View, is_stack, matrix_shape
 
 # Where a remainder's sign is rounding noise, by the dtype that the basis is stored in.
@@ -48,7 +48,7 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
     """`active` is False for a parameter outside the current window of a block method."""
     view = View.unsharded(shape, _is_transposed(options, shape))
     state_dtype = _state_dtype(options, dtype)
-    rule = _rule(options, view, dtype, state_dtype, active)
+    rule = _rule(options, view, shape, dtype, state_dtype, active)
     tensors = _tensors(options, rule, view, shape, dtype, state_dtype)
 
     quantized = tuple(
@@ -62,7 +62,7 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
         blocks = math.ceil(math.prod(tensors[name].shape) / BLOCK_SIZE)
         tensors[name] = tensors[name]._replace(dtype=torch.uint8)
         tensors[name + SCALE_SUFFIX] = TensorSpec((blocks,), torch.float32, (None,))
-    if rule.state_free == "sign" and "basis" in tensors:
+    if rule.state_free == "sign" and _bases(tensors):
         tolerance = max(_SIGN_TOLERANCE.get(spec.dtype, _EXACT_SIGN_TOLERANCE) for spec in _bases(tensors))
         rule = rule._replace(sign_tolerance=tolerance)
 
@@ -91,10 +91,14 @@ def _state_dtype(options: StateOptions, dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16  # also for float16 weights: squared gradients do not fit float16's range
 
 
+def _is_tucker(options: StateOptions, shape: tuple[int, ...]) -> bool:
+    return options.tucker and len(shape) > 2
+
+
 def _is_transposed(options: StateOptions, shape: tuple[int, ...]) -> bool:
     _, rows, columns = matrix_shape(shape)
     if isinstance(projection := PROJECTIONS[options.projection], LowRank):
-        return projection.is_transposed(options.side, rows, columns)
+        return not _is_tucker(options, shape) and projection.is_transposed(options.side, rows, columns)
     # With no low-rank subspace the subsets decide, so that they are always rows.
     return bool(options.step_size) and _subset(options, rows, columns) == "column"
 
@@ -129,17 +133,30 @@ def _subsets(options: StateOptions, view: View) -> tuple[Subsets | None, int]:
     return ("rows", columns) if (subset == "column") == view.transposed else ("columns", rows)
 
 
-def _rule(options: StateOptions, view: View, dtype: torch.dtype, state_dtype: torch.dtype, active: bool) -> UpdateRule:
+def _rule(
+    options: StateOptions,
+    view: View,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    state_dtype: torch.dtype,
+    active: bool,
+) -> UpdateRule:
     projection, rank, state_free = PROJECTIONS[options.projection], 0, options.state_free
     subspace: Subspace = projection.subspace if active else "empty"
+    ranks: tuple[int, ...] = ()
+    row_modes = 0
     if isinstance(projection, LowRank):
         rank = _rank(options, projection, view) if all(view.shape) else 0
         if not rank:
             subspace = "empty" if all(view.shape) else "whole"
+        elif _is_tucker(options, shape):
+            ranks = modes.ranks_of(shape, options.rank if isinstance(options.rank, int) else rank)
+            row_modes = 1 + is_stack(shape)
+            subspace, rank = "tucker", math.prod(ranks[row_modes:])
         elif options.side == "both":
             subspace = "two_sided"
     full_rank = rank == (max(view.shape[1:]) if subspace == "two_sided" else view.shape[COLUMNS])
-    if subspace == "whole" or (rank and full_rank):
+    if subspace == "whole" or (ranks == shape if ranks else rank and full_rank):
         state_free = None
     if subspace == "empty" and state_free is None:
         return UpdateRule("empty")
@@ -163,6 +180,8 @@ def _rule(options: StateOptions, view: View, dtype: torch.dtype, state_dtype: to
         column_guard=options.column_guard and (orthogonal or subsets not in (None, "elements")),
         packed_bits=options.state_bits if options.state_bits and is_packed else 0,
         orthogonal=orthogonal,
+        ranks=ranks,
+        row_modes=row_modes,
     )
 
 
@@ -184,6 +203,8 @@ def _tensors(
         moment = TensorSpec(shape, state_dtype)
     elif rule.subspace == "two_sided":
         moment = per_matrix(state_dtype, (rule.rank, None), (rule.rank, None))
+    elif rule.ranks:
+        moment = TensorSpec(rule.ranks, state_dtype, (None,) * len(shape))
     else:  # where the columns are sharded, the rank dimension is sharded in their place
         moment = per_matrix(state_dtype, (rows, ROWS), (rule.rank, COLUMNS))
     tensors = dict.fromkeys({None: (), "adam": MOMENTS}.get(rule.stateful, MOMENTS[:1]), moment)
@@ -192,6 +213,8 @@ def _tensors(
         tensors["basis"] = per_matrix(state_dtype, (columns, None), (rule.rank, None))
     if rule.subspace == "two_sided":
         tensors["row_basis"] = per_matrix(state_dtype, (rows, None), (rule.rank, None))
+    for mode, name in enumerate(mode_bases(len(rule.ranks))):
+        tensors[name] = TensorSpec((shape[mode], rule.ranks[mode]), state_dtype, (None, None))
     if rule.subspace in ("columns", "coordinates"):
         tensors["slots"] = per_matrix(torch.int32, (columns, None), fill=rule.rank)
     if rule.subspace == "coordinates":

@@ -73,6 +73,8 @@ def unsupported(signature: Signature) -> str | None:
             return f"it is {dtype}"
     if rule.subspace == "two_sided":
         return "it is projected on both sides"
+    if rule.subspace == "tucker":
+        return "it is projected along every mode"
     if rule.subsets not in (None, "rows", "elements"):
         kinds = {"columns": "run across the projected side", "tensor": "are whole tensors", "runs": "are runs"}
         return f"its subsets {kinds[rule.subsets]}"

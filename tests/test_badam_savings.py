@@ -143,6 +143,13 @@ def test_a_block_that_reentrant_checkpointing_starves_is_trained_with_a_warning(
     assert [key for key, weight in toy.weights(model).items() if torch.equal(weight, start[key])] == ["head.weight"]
 
 
+def test_a_head_that_is_always_trained_hides_no_starved_block():
+    model = checkpointed(reentrant=True)
+    with pytest.warns(UserWarning, match=r"layers\.1.*use_reentrant=False"):
+        toy.train(model, toy.build("BAdam", model, freeze_inactive=True, always_train="head"), range(2))
+    assert not torch.equal(model.layers[1].up.weight, toy.Model(torch.float32).layers[1].up.weight)
+
+
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("is_new", [True, False])
 def test_set_state_dict_keeps_the_state_of_a_block_that_is_frozen_now(flatten, is_new):

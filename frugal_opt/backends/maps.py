@@ -1,9 +1,13 @@
 """`down` and `up` for each kind of subspace, and the subset partitions, on one piece of a job's view."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from frugal_opt.backends.job import Job
+from frugal_opt.specs.rule import mode_bases
 from frugal_opt.specs.view import Piece
 
 
@@ -34,6 +38,17 @@ def basis_of(job: Job, dtype: torch.dtype, name: str = "basis") -> Tensor:
     return basis.view(job.view.shape[0], *basis.shape[-2:]).to(dtype)
 
 
+def along_modes(tensor: Tensor, factors: Sequence[Tensor], first: int = 0) -> Tensor:
+    """Multiplies one dimension after another by its factor, from the dimension `first` on."""
+    for mode, factor in enumerate(factors, first):
+        tensor = torch.tensordot(tensor, factor, ([mode], [0])).movedim(-1, mode)  # type: ignore[arg-type]
+    return tensor
+
+
+def maps_for(job: Job, dtype: torch.dtype) -> "SubspaceMaps":
+    return TuckerMaps(job, dtype) if job.rule.ranks else SubspaceMaps(job, dtype)
+
+
 class SubspaceMaps:
     """The two maps between a piece of the gradient and its rows of the low-rank moments."""
 
@@ -60,6 +75,41 @@ class SubspaceMaps:
         if self.job.view.transposed:  # gives the result the weight's memory order
             return (self.basis[piece[0]] @ low.mT).mT
         return low @ self.basis[piece[0]].mT
+
+    def from_rows(self, low: Tensor) -> Tensor:
+        """Takes the rows of all pieces to the moments' shape, which is another where the rows are projected too."""
+        return basis_of(self.job, low.dtype, "row_basis").mT @ low if self.job.rule.subspace == "two_sided" else low
+
+    def to_rows(self, low: Tensor) -> Tensor:
+        return basis_of(self.job, low.dtype, "row_basis") @ low if self.job.rule.subspace == "two_sided" else low
+
+
+class TuckerMaps(SubspaceMaps):
+    """The view's columns are the last modes, and its batch and rows the others. Moments are (1, first rank, rest)."""
+
+    def __init__(self, job: Job, dtype: torch.dtype) -> None:
+        super().__init__(job, dtype)
+        bases = [job.state[name].to(dtype) for name in mode_bases(len(job.rule.ranks))]
+        self.of_rows, self.of_columns = bases[: job.rule.row_modes], bases[job.rule.row_modes :]
+
+    def down(self, grad: Tensor, piece: Piece) -> Tensor:
+        return self._across(self.guarded(grad, piece, 0.5), self.of_columns)
+
+    def up(self, low: Tensor, piece: Piece) -> Tensor:
+        return self.guarded(self._across(low, [basis.T for basis in self.of_columns]), piece, 0.5)
+
+    def from_rows(self, low: Tensor) -> Tensor:
+        core = along_modes(low.view(*map(len, self.of_rows), self.job.rule.rank), self.of_rows)
+        return core.reshape(1, len(core), math.prod(core.shape[1:]))
+
+    def to_rows(self, low: Tensor) -> Tensor:
+        rule = self.job.rule
+        rows = along_modes(low.view(*rule.ranks[: rule.row_modes], rule.rank), [basis.T for basis in self.of_rows])
+        return rows.reshape(*self.job.view.shape[:2], rule.rank)
+
+    @staticmethod
+    def _across(matrices: Tensor, factors: list[Tensor]) -> Tensor:
+        return along_modes(matrices.unflatten(2, [*map(len, factors)]), factors, first=2).flatten(2)
 
 
 def _run_indices(job: Job, piece: Piece) -> Tensor:

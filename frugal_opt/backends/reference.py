@@ -67,7 +67,7 @@ def project(job: Job) -> Sums:
     if low is None and subset_squares is None:
         return Sums(None, None, None)
 
-    grads, subspace = job.view.of(job.grad), maps.SubspaceMaps(job, dtype)
+    grads, subspace = job.view.of(job.grad), maps.maps_for(job, dtype)
     for piece in pieces(grads):
         grad = grads[piece].to(dtype)
         if low is not None:
@@ -76,9 +76,7 @@ def project(job: Job) -> Sums:
             maps.add_to_subsets(subset_squares, subspace.guarded(grad, piece).square(), job, piece)
         if row_squares is not None:
             row_squares[piece] = grad.square().sum(2)
-    if low is not None and rule.subspace == "two_sided":
-        low = maps.basis_of(job, dtype, "row_basis").mT @ low
-    return Sums(low, subset_squares, row_squares)
+    return Sums(None if low is None else subspace.from_rows(low), subset_squares, row_squares)
 
 
 def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direction:
@@ -112,9 +110,9 @@ def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direct
 def apply(job: Job, direction: Direction) -> None:
     rule, scalars, view = job.rule, job.scalars, job.view
     dtype = arithmetic_dtype(job.weight.dtype)
-    weights, grads, subspace = view.of(job.weight), view.of(job.grad), maps.SubspaceMaps(job, dtype)
-    if rule.subspace == "two_sided":
-        direction = _to_rows(direction, maps.basis_of(job, dtype, "row_basis"))
+    weights, grads, subspace = view.of(job.weight), view.of(job.grad), maps.maps_for(job, dtype)
+    if rule.rank:
+        direction = _to_rows(direction, subspace)
 
     for piece in pieces(weights, packing.BLOCK_SIZE if rule.packed_bits and view.transposed else 1):
         start = (view.start[0] + piece[0].start, view.start[1] + piece[1].start, view.start[2])
@@ -154,8 +152,8 @@ def row_squares(tensors: list[Tensor], view: View) -> Tensor:
     return torch.cat([cast(Tensor, project(job).subset_squares) for job in jobs])
 
 
-def _to_rows(direction: Direction, row_basis: Tensor) -> Direction:
-    delta, low = (None if small is None else row_basis @ small for small in (direction.delta, direction.low))
+def _to_rows(direction: Direction, subspace: maps.SubspaceMaps) -> Direction:
+    delta, low = (None if small is None else subspace.to_rows(small) for small in (direction.delta, direction.low))
     return direction._replace(delta=delta, low=low)
 
 

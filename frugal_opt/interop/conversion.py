@@ -130,7 +130,7 @@ def _fill_state(record: ParameterRecord, saved: Saved) -> None:
     if rule.stateful == "adam":
         second = _local_copy(record, saved, "exp_avg_sq").mul_(scalars.correction2 / theirs2)
         second = (_projected if rule.rank else _guarded)(record, second, power=2)
-        if low_first is not None and "basis" in record.state:
+        if low_first is not None and "slots" not in record.state:
             # Squaring the basis treats coordinates as independent. Along the momentum's own directions they are not.
             second = second.maximum((low_first / scalars.correction1).square_().mul_(scalars.correction2))
         record.write("exp_avg_sq", second)
@@ -182,7 +182,7 @@ def _guarded(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
 
 def _projected(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
     job = _as_gradient(record, moment)
-    names = job.state.keys() & {"basis", "row_basis", "column_scale"}  # the factors of `down`
+    names = job.state.keys() & {"basis", "row_basis", *record.mode_bases, "column_scale"}  # the factors of `down`
     factors = {name: job.state[name].to(moment.dtype) ** power for name in names}
     low = reference.project(replace(job, state=job.state | factors)).low
     assert low is not None

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from frugal_opt.layout.blocks import NO_BLOCK, blocks_from_prefixes, infer_blocks
+from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK, always_trained, blocks_from_prefixes, infer_blocks
 from frugal_opt.layout.entries import Entry
 from frugal_opt.layout.evidence import Claims, Evidence, Finding, decide
 from frugal_opt.layout.roles import claims_of, guessed_ends
@@ -45,12 +45,17 @@ def lay_out(groups: list[Group]) -> None:
     # A table that is too small to compress is "dense", but it still opens the model.
     ends = {place: end for place, end in guessed_ends(claims).items() if roles[place] == "dense"}
     ends |= {place: role for place, role in enumerate(roles) if role in ("embedding", "head")}
-    blocks = _blocks(groups, entries, ends)
+    blocks = _blocks(groups, entries, ends) | dict.fromkeys(_always_trained(groups, entries, roles), EVERY_BLOCK)
 
     for group, own in zip(groups, by_group, strict=True):
         group["param_shapes"] = [entry.shape for entry in own]
         group["param_roles"] = [roles[entry.place] for entry in own]
         group["param_blocks"] = [blocks[entry.place] for entry in own]
+
+
+def options_of(group: Group) -> tuple[Any, ...]:
+    """When these change, the blocks have to be laid out again."""
+    return group.get("blocks"), group.get("always_train") and (group["always_train"], group["role"])
 
 
 def evidence_for(groups: list[Group], from_modules: dict[int, Finding]) -> Iterator[Evidence]:
@@ -106,6 +111,16 @@ def _blocks(groups: list[Group], entries: list[Entry], ends: dict[int, str]) -> 
             blocks[entry.place] = number if number == NO_BLOCK else first + number
         first += max(numbers) + 1
     return blocks
+
+
+def _always_trained(groups: list[Group], entries: list[Entry], inferred: list[str]) -> Iterator[int]:
+    """A word has to match in only one of the groups that share the option."""
+    roles = [groups[entry.group].get("role") or inferred[entry.place] for entry in entries]
+    pools = defaultdict(list)
+    for entry in entries:
+        pools[_as_tuples(groups[entry.group].get("always_train", ()))].append(entry)
+    for wanted, pool in pools.items():
+        yield from always_trained(pool, roles, wanted)
 
 
 def _as_tuples(value: Any) -> Any:

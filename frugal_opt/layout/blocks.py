@@ -7,19 +7,38 @@ from frugal_opt.layout.entries import Entry, vector_groups, weights_in
 from frugal_opt.layout.layers import layers_by_name, layers_by_shape
 
 NO_BLOCK = -1
+EVERY_BLOCK = -2  # trained in every turn
 
 # A pooler, a transform and two classifiers.
 _MOST_HEAD_WEIGHTS = 4
+_NAMES_ARE_NEEDED = "A prefix needs the names: pass the model itself or model.named_parameters()."
 
 Keys = dict[int, Hashable]  # a parameter's place -> what identifies its block
 
 
-def blocks_from_prefixes(names: Sequence[str], blocks: Sequence[str | Sequence[str]]) -> list[int]:
+def _starts_with(name: str, prefix: str) -> bool:
     """A prefix matches whole parts of a name, so "layers.1" does not take "layers.10"."""
+    return f"{name}.".startswith(prefix.rstrip(".") + ".")
+
+
+def always_trained(entries: Sequence[Entry], roles: Sequence[str], wanted: Sequence[str]) -> set[int]:
+    """The places of the parameters that have one of these words for their role, or as a prefix of their name."""
+    places: set[int] = set()
+    for word in wanted:
+        found = {each.place for each in entries if roles[each.place] == word or _starts_with(each.name or "", word)}
+        if not found:
+            names = [entry.name for entry in entries if entry.name]
+            hint = f"The names look like {names[len(names) // 2]!r}." if names else _NAMES_ARE_NEEDED
+            raise ValueError(f"always_train has {word!r}, which is no parameter's role or name prefix. {hint}")
+        places |= found
+    return places
+
+
+def blocks_from_prefixes(names: Sequence[str], blocks: Sequence[str | Sequence[str]]) -> list[int]:
     numbers = [NO_BLOCK] * len(names)
     for number, block in enumerate(blocks):
         for prefix in [block] if isinstance(block, str) else block:
-            matches = [place for place, name in enumerate(names) if f"{name}.".startswith(prefix.rstrip(".") + ".")]
+            matches = [place for place, name in enumerate(names) if _starts_with(name, prefix)]
             if not matches:
                 raise ValueError(
                     f"blocks has the prefix {prefix!r}, which no parameter's name starts with. "

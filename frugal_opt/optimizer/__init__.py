@@ -123,6 +123,7 @@ class PartitionedOptimizer(Optimizer):
         orthogonalize: bool = False,
         update_rms: float = 0.25,
         state_bits: int | None = None,
+        tucker: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from frugal_opt import sharding
 from frugal_opt.foreign.wrappers import unwrapped
 from frugal_opt.layout import LAYOUT_KEYS, label
-from frugal_opt.layout.blocks import NO_BLOCK
+from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.layout.roles import ROLES
 from frugal_opt.numerics.packing import SCALES
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
@@ -99,7 +99,8 @@ def _group_damage(saved: Group) -> str | None:
             return f"its {name!r} has {len(saved[name])} entries for {len(saved['params'])} parameters"
     if any(role not in ROLES for role in saved.get("param_roles", ())):
         return "its 'param_roles' are not all roles"
-    if any(type(block) is not int or block < NO_BLOCK for block in saved.get("param_blocks", ())):
+    least = EVERY_BLOCK if saved.get("always_train") else NO_BLOCK
+    if any(type(block) is not int or block < least for block in saved.get("param_blocks", ())):
         return "its 'param_blocks' are not all numbers of blocks"
     return None
 

@@ -29,6 +29,11 @@ _OTHER_OPTIMIZERS_KEYS = (
     "eps_before_correction",
     "step_in_backward",
 )
+# BAdam's options that need blocks of whole parameters, with what serves in their place.
+_NOT_WITH_A_RATIO = {
+    "blocks": "exclude or requires_grad to keep parameters as they are",
+    "freeze_inactive": "step_in_backward to save the gradients' memory",
+}
 
 
 def plain(value: Any) -> Any:
@@ -76,7 +81,7 @@ def check_options(options: Group, known: Collection[str], overrides: Mapping[str
     for name in known:
         given, allowed = options[name], overrides.get(name, ALLOWED[name])
         value = plain(given)
-        if name in ("exclude", "compress") and isinstance(value, str):
+        if name in ("exclude", "compress", "always_train") and isinstance(value, str):
             value = (value,)
         if not allowed.accepts(value):
             raise ValueError(f"{name}={given!r} is not allowed. It must be {allowed.description}.")
@@ -96,6 +101,12 @@ def _check_combination(options: Group) -> None:
             )
     if options.get("nesterov") and options.get("stateful", "sgdm") != "sgdm":
         raise ValueError(f"nesterov=True has no meaning with stateful={options['stateful']!r}. It needs 'sgdm'.")
+    for name, instead in _NOT_WITH_A_RATIO.items():
+        if options.get("update_ratio") and options[name]:
+            raise ValueError(
+                f"{name}={options[name]!r} has no meaning with update_ratio, under which every matrix is trained in "
+                f"each turn. Leave it out, and use {instead}."
+            )
     if "projection" not in options:
         return
     name, projection = options["projection"], PROJECTIONS[options["projection"]]
@@ -114,6 +125,11 @@ def _check_combination(options: Group) -> None:
         fitting = [repr(other) for other in LOW_RANK if side in PROJECTIONS[other].sides]
         raise ValueError(
             f"side={side!r} is not allowed with projection={name!r}. It needs a projection among {', '.join(fitting)}."
+        )
+    if options.get("tucker") and projection.subspace != "basis":
+        fitting = [repr(other) for other in LOW_RANK if PROJECTIONS[other].subspace == "basis"]
+        raise ValueError(
+            f"tucker=True is not allowed with projection={name!r}. It needs a projection among {', '.join(fitting)}."
         )
     if projection.subspace == "empty" and options["state_free"] is None:
         raise ValueError(f"state_free=None with projection={name!r} would train nothing. Use 'sgd' or 'sign'.")

@@ -134,7 +134,8 @@ class Roster:
             if before is None or not all(map(operator.is_, self._read_options(group), before)):
                 self._marks = None
                 option_checks.check_options(group, self._option_names, self._choices.allowed)
-                if before and group.get("blocks") != dict(zip(self._option_names, before, strict=True)).get("blocks"):
+                earlier = before and dict(zip(self._option_names, before, strict=True))
+                if earlier and layout.options_of(group) != layout.options_of(earlier):
                     layout.lay_out(self.groups)
                 self._checked_options[number] = self._read_options(group)
             elif Tensor in map(type, group.get("betas", ())):  # they may have been changed in place

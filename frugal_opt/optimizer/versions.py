@@ -14,6 +14,7 @@ FORMAT_VERSION = 2
 # The options that version 2 gave to a class of version 1, each with the value at which it changes nothing.
 ADDED_OPTIONS = {"side": "short", "nesterov": False, "column_guard": False, "subset_guard": False, "max_step": None}
 ADDED_OPTIONS |= {"orthogonalize": False, "update_rms": 0.25, "state_bits": None}
+ADDED_OPTIONS |= {"tucker": False, "update_ratio": None, "always_train": ()}
 
 # Only this class's defaults changed. With these options a new run takes the steps of version 1.
 CHANGED_CLASS = "LeanAdamW"
@@ -69,6 +70,8 @@ def upgrade_pickled(attributes: dict[str, Any], class_name: str, offered: Collec
             attributes["defaults"].update(_added_options(class_name, offered))
             upgrade_states(group, attributes["state"])
             group.update(upgraded_group(group, class_name, offered))
+        for name, value in _added_options(class_name, offered).items():  # some came later than version 2 did
+            group.setdefault(name, attributes["defaults"].setdefault(name, value))
 
 
 def pass_on_first_rule(groups: list[Group], defaults: Group) -> None:

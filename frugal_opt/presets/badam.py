@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from frugal_opt.foreign import wrappers
+from frugal_opt.layout.blocks import EVERY_BLOCK
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
@@ -49,11 +50,27 @@ class BAdam(Preset):
         freeze_inactive: bool = False,
         master_weights: bool = False,
         max_step: float | None = None,
+        always_train: Iterable[str] = (),
+        update_ratio: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
-        return RoleOptions.of(group, projection="layers")
+        if group["update_ratio"] is None:
+            return RoleOptions.of(group, projection="layers")
+        if role == "dense":
+            return RoleOptions.of(group)
+        if role in group["exclude"]:
+            return RoleOptions.of(group, projection="empty")
+        ratio = float(group["update_ratio"])
+        # Moments that stayed in their place would serve other columns. And decay acts on the resting columns too.
+        on_refresh = "reset" if group["on_refresh"] == "reset" else "carry"
+        decay = ratio * group["weight_decay"]
+        return RoleOptions.of(group, projection="cycle", rank=ratio, on_refresh=on_refresh, weight_decay=decay)
+
+    def _role(self, group: Group, position: int) -> str:
+        is_whole = group["update_ratio"] and group["param_blocks"][position] == EVERY_BLOCK
+        return "dense" if is_whole else super()._role(group, position)
 
 
 def unfreeze(optimizer: Any) -> None:

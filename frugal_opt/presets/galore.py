@@ -46,6 +46,7 @@ class GaLore(Preset):
         side: str = "short",
         bias_correction: bool = True,
         max_step: float | None = None,
+        tucker: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 
@@ -83,6 +84,7 @@ class GaLoreAdamW(Preset):
         update_proj_gap: int = 200,
         scale: float = 0.25,
         proj_type: str = "std",
+        tucker: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None: ...
 

@@ -8,10 +8,12 @@ LOW_RANK: dict[str, LowRank] = {
     "power": bases.PowerIteration(),
     "tracking": bases.Tracking(),
     "random": bases.RandomBasis(),
+    "srht": bases.RandomHadamard(),
     "topk": selections.LargestColumns(),
     "columns": selections.RandomColumns(),
     "rows": selections.RandomRows(),
     "coordinates": selections.RandomCoordinates(),
+    "cycle": selections.ColumnsInTurn(),
 }
 PROJECTIONS: dict[str, Projection] = {
     "whole": AllOrNothing("whole"),

@@ -113,3 +113,36 @@ class RandomBasis(_Basis):
     def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:
         draws = gradient.gaussian(rank)
         return {"basis": (yield from orthonormalize(draws, spare=draws))}
+
+
+class RandomHadamard(_Basis):
+    """The subsampled randomised Hadamard transform: random columns of that matrix, with a random sign for each row."""
+
+    gradient_copies = 0
+
+    def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:
+        yield from ()
+        size, basis = gradient.columns, gradient.zeros(gradient.columns, rank)
+        for index, generator in gradient.generators():
+            chosen = torch.randperm(size, generator=generator, device="cpu")[:rank]
+            signs = 2 * torch.randint(2, (size, 1), generator=generator, device="cpu") - 1
+            basis[index] = hadamard_columns(size, chosen.to(basis.device), basis.dtype).mul_(signs.to(basis))
+        return {"basis": fix_signs(basis)}
+
+    def scratch(self, rows: int, columns: int, rank: int) -> int:
+        return 4 * columns * rank
+
+
+def hadamard_columns(size: int, chosen: Tensor, dtype: torch.dtype) -> Tensor:
+    """These columns of the orthonormal Walsh-Hadamard matrix, which only a power of two has.
+
+    For the odd factor of any other size, its Kronecker product with Hartley's matrix is taken. That is orthonormal and
+    spreads a vector too, where padding with zeros would leave columns that are not even independent.
+    """
+    odd = size // (size & -size)
+    angles = torch.arange(odd, dtype=torch.float64, device="cpu") * (2 * math.pi / odd)
+    wave = ((angles.cos() + angles.sin()) / math.sqrt(size)).to(dtype).to(chosen.device)
+    columns = wave[torch.arange(odd, device=chosen.device).outer(chosen).remainder_(odd)]
+    while len(columns) < size:
+        columns = torch.cat([columns, columns * (1 - 2 * (chosen // len(columns) % 2))])
+    return columns

@@ -22,6 +22,7 @@ class Gradient:
     shard: Shard
     key: int
     scale: Tensor | None = None  # the subspace is chosen from `matrices * scale`
+    order: tuple[str, int] = ("ascending", 0)  # `block_order`, and a seed that is the same at every step
 
     @property
     def columns(self) -> int:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.gradient import Gradient
+from frugal_opt.projections.orders import ring
 from frugal_opt.projections.traits import LowRank
 from frugal_opt.specs.rule import Subspace
 from frugal_opt.specs.view import COLUMNS, MIN_MATRIX_SIDE, ROWS
@@ -70,3 +71,22 @@ class RandomCoordinates(RandomRows):
         rows = gradient.shard.view.whole[ROWS]
         shifts = gradient.transposed().permutations(max(rows, gradient.columns))[:, :rows] % gradient.columns
         return {"slots": gradient.permutations(gradient.columns), "shifts": shifts}
+
+
+class ColumnsInTurn(RandomRows):
+    """A run of the stored columns, in the order of `block_order`. Each run begins where the last one ended."""
+
+    gradient_copies = 0
+
+    def is_transposed(self, side: str, rows: int, columns: int) -> bool:
+        return False  # FSDP2 cuts the rows, so these need no reductions. And every token of a table has its share
+
+    def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:
+        yield from ()
+        count, device = gradient.columns, gradient.matrices.device
+        order = torch.tensor(ring(count, *gradient.order), device=device)
+        if previous is None:
+            return self._slots(order.expand(len(gradient.matrices), count), rank)
+        was_chosen = previous[:, order] < rank
+        last = (was_chosen & ~was_chosen.roll(-1, 1)).int().argmax(1, keepdim=True)
+        return self._slots(order[(last + 1 + torch.arange(count, device=device)) % count], rank)

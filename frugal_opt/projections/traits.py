@@ -33,7 +33,7 @@ class LowRank(Projection):
     def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:
         """The state tensors that describe the new subspace, whole and with a batch dimension.
 
-        `previous` is the last basis, if there is one. As a task, its reductions and QRs are batched with others'.
+        `previous` is the last basis or slots, if any. As a task, its reductions and QRs are batched with others'.
         """
         raise NotImplementedError
 

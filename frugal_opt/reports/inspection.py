@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from frugal_opt import layout
 from frugal_opt.foreign import wrappers
 from frugal_opt.interop.trainer import optimizer_of
-from frugal_opt.layout.blocks import NO_BLOCK
+from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.layout.evidence import Evidence
 from frugal_opt.optimizer import PartitionedOptimizer, roster_of
 from frugal_opt.reports import rates
@@ -130,7 +130,7 @@ def _is_trained(record: ParameterRecord) -> bool:
 
 def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescription:
     names = record.group.get("param_names", ())
-    block = record.group["param_blocks"][record.index_in_group] if record.projection.turns_by == "layer" else NO_BLOCK
+    block = record.block if record.projection.turns_by == "layer" else NO_BLOCK
     trained = _is_trained(record)
     rate = rates.rates_of(record) if trained else rates.Rates()
     backend = "-"
@@ -138,13 +138,15 @@ def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescripti
         choice = record.backend()
         backend = f"{choice.name} ({choice.note})" if choice.note else choice.name
     method = ", ".join(_phrases(record)) if trained else "frozen"
+    if block != NO_BLOCK:
+        method = f"{'every turn' if block == EVERY_BLOCK else f'block {block}'}: {method}"
     is_set = record.group["role"] or record.role != record.group["param_roles"][record.index_in_group]
     return ParameterDescription(
         name=names[record.index_in_group] if record.index_in_group < len(names) else str(record.index_in_optimizer),
         shape=tuple(record.param.shape),
         role=record.role,
-        block=None if block == NO_BLOCK else block,
-        method=method if block == NO_BLOCK else f"block {block}: {method}",
+        block=None if block in (NO_BLOCK, EVERY_BLOCK) else block,
+        method=method,
         backend=backend,
         state_bytes=record.plan.bytes if trained else 0,
         evidence=(Evidence.OPTION if is_set else evidence).value,
@@ -159,7 +161,8 @@ def _phrases(record: ParameterRecord) -> Iterator[str]:
         yield "inactive"
     if rule.stateful:
         name = {"adam": "Adam", "sgdm": "Nesterov" if tuning.nesterov else "momentum", "lion": "Lion"}[rule.stateful]
-        yield f"{name} in rank {rule.rank} ({structure.projection})" if rule.rank else name
+        rank = " x ".join(map(str, rule.ranks)) or rule.rank
+        yield f"{name} in rank {rank} ({structure.projection})" if rule.rank else name
     if rule.state_free:
         yield {"sgd": "SGD", "sign": "sign"}[rule.state_free] + (" on the rest" if rule.stateful else "")
     if rule.subsets:

@@ -56,6 +56,7 @@ COUNT = Allowed("an integer, 1 or more", lambda value: type(value) is int and va
 NOT_NEGATIVE = Allowed("a finite number, 0 or more", lambda value: _is_number(value) and value >= 0)
 POSITIVE = Allowed("a finite number above 0", lambda value: _is_number(value) and value > 0)
 SHARE = Allowed("a number in [0, 1]", lambda value: _is_number(value) and 0 <= value <= 1)
+RATIO = Allowed("a number in (0, 1]", lambda value: _is_number(value) and 0 < value <= 1)
 BETA = Allowed("a number in [0, 1)", lambda value: _is_number(value) and 0 <= value < 1)
 BETAS = Allowed(
     "two numbers in [0, 1)",
@@ -66,3 +67,7 @@ RANK = either(
 )
 OPTIONAL_RANK = either(NONE, RANK)
 PREFIXES = Allowed("a list with a name prefix or a list of prefixes for each block", _is_prefixes)
+NAMES = Allowed(
+    "a list of name prefixes or roles",
+    lambda value: isinstance(value, tuple) and all(name and isinstance(name, str) for name in value),
+)

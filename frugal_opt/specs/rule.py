@@ -9,7 +9,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 AFTER_PRODUCTS = ("compensation", "column_scale")  # the state that `UpdateRule.after_products` has a use for
 
-Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided"]
+Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided", "tucker"]
 Subsets = Literal["rows", "columns", "tensor", "runs", "elements"]
 
 
@@ -25,6 +25,8 @@ class UpdateRule(NamedTuple):
         coordinates  the same moments, int32 `slots` and int32 `shifts` (batch, rows): element (i, j) lies at
                      (slots[j] + shifts[i]) % whole columns, if that is below `rank`
         two_sided    moments (batch, rank, rank), `basis`, and `row_basis` (batch, rows, rank)
+        tucker       moments of the shape `ranks`, and for each dimension of the stored weight a basis (size, its rank),
+                     named by `mode_bases`. `rank` is what the modes among the view's columns come to together
     With subsets there is `subset_sq`, which is float32 (batch, rows) for "rows". With compensation there is
     `compensation`, shaped like the stored weight. With the column guard there are float32 `column_scale` and
     `column_sq`, both (batch, columns). A backend reads the first, and has no use for the second. With
@@ -45,6 +47,8 @@ class UpdateRule(NamedTuple):
     column_guard: bool = False  # only with subsets that are shared or before products, and never with a sign
     packed_bits: int = 0  # 4 or 8, only in the whole space
     orthogonal: bool = False  # a backend never sees this, but the two rules below
+    ranks: tuple[int, ...] = ()  # of each mode, in Tucker's form
+    row_modes: int = 0  # how many of those come before the view's columns: two in a stack, and else one
 
     def before_products(self) -> "UpdateRule":
         """Writes the direction into an operand, which stands in for the weight."""
@@ -81,6 +85,10 @@ class TensorSpec(NamedTuple):
     def is_placeholder(self) -> bool:
         """Stands for the state of an inactive block. It is a plain tensor even beside a sharded parameter."""
         return self.shape == (0,) and self.axes is not None
+
+
+def mode_bases(modes: int) -> list[str]:
+    return [f"mode{mode}_basis" for mode in range(modes)]
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:

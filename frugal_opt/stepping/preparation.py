@@ -68,7 +68,7 @@ def check_shards(record: ParameterRecord) -> None:
     scattered = sharding.interleaved_axes(record.param, record.plan.view)
     if not scattered or not (rule.rank or rule.column_guard or rule.subsets not in (None, "elements")):
         return
-    if scattered != {ROWS} or rule.subspace in ("two_sided", "coordinates") or rule.subsets == "runs":
+    if scattered != {ROWS} or rule.subspace in ("two_sided", "tucker", "coordinates") or rule.subsets == "runs":
         raise NotImplementedError(
             f"Each shard of {record.label} is made of several slices, along a side that its subspace or subsets have "
             "to address. Shard it into one slice a rank, or give it a group with role='dense'."

@@ -1,5 +1,6 @@
 """One parameter with all that a step needs to know about it, and access to its state."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from frugal_opt.projections import PROJECTIONS
 from frugal_opt.projections.traits import Projection
 from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
-from frugal_opt.specs.rule import AFTER_PRODUCTS
+from frugal_opt.specs.rule import AFTER_PRODUCTS, mode_bases
 from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
@@ -76,6 +77,10 @@ class ParameterRecord:
         return label(self.group, self.index_in_group, self.index_in_optimizer)
 
     @property
+    def block(self) -> int:
+        return self.group["param_blocks"][self.index_in_group]
+
+    @property
     def projection(self) -> Projection:
         return PROJECTIONS[self.options.state.projection]
 
@@ -91,7 +96,13 @@ class ParameterRecord:
     def low_axes(self) -> tuple[int, ...]:
         """The axes of the view that the subspace contracts."""
         rule = self.plan.rule
+        if rule.ranks:
+            return BATCH, ROWS, COLUMNS
         return () if not rule.rank else (ROWS, COLUMNS) if rule.subspace == "two_sided" else (COLUMNS,)
+
+    @property
+    def mode_bases(self) -> list[str]:
+        return mode_bases(len(self.plan.rule.ranks))
 
     @property
     def has_sharded_rank(self) -> bool:
@@ -245,11 +256,16 @@ class ParameterRecord:
                 state[name] = (
                     state[name][..., span, :] if name.endswith("basis") else state[name][..., span]
                 ).contiguous()
+            if self.plan.rule.ranks:
+                for name, size, at in zip(self.mode_bases, *sharding.local_box(self.param), strict=True):
+                    state[name] = state[name][at : at + size]
         return state
 
     def moment_box(self) -> tuple[Triple, Triple]:
         """The shape of this shard's low-rank moments, and where they begin."""
         view, rank = self.shard.view, self.plan.rule.rank
+        if ranks := self.plan.rule.ranks:
+            return (1, ranks[0], math.prod(ranks[1:])), (0, 0, 0)
         if self.plan.rule.subspace == "two_sided":
             return (view.shape[0], rank, rank), (view.start[0], 0, 0)
         if not rank or not self.shard.groups[COLUMNS]:

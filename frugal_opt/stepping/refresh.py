@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends import maps
-from frugal_opt.numerics import lockstep
+from frugal_opt.numerics import lockstep, randomness
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.projections import LOW_RANK
+from frugal_opt.projections import LOW_RANK, modes
 from frugal_opt.projections.gradient import Gradient
 from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
@@ -40,9 +40,12 @@ def peak_of(record: ParameterRecord, grad: Tensor) -> Task[float]:
 def scratch_values(record: ParameterRecord) -> int:
     """Roughly how many float32 values a refresh of this parameter holds at once."""
     batch, rows, columns = record.plan.view.whole
-    rank = record.plan.rule.rank
+    projection, rank = LOW_RANK[record.options.state.projection], record.plan.rule.rank
+    if ranks := record.plan.rule.ranks:
+        carried = 5 * math.prod(ranks) if record.options.step.on_refresh == "carry" else 0
+        return max(modes.scratch(projection, record.param.shape, ranks), carried)
     carried = 2 * rows * rank if record.options.step.on_refresh == "carry" and not _carries_in_place(record) else 0
-    return batch * max(LOW_RANK[record.options.state.projection].scratch(rows, columns, rank), carried)
+    return batch * max(projection.scratch(rows, columns, rank), carried)
 
 
 def refresh(due: list[tuple[ParameterRecord, Tensor]], budget: int) -> None:
@@ -67,6 +70,8 @@ def refresh(due: list[tuple[ParameterRecord, Tensor]], budget: int) -> None:
 def subspace_of(record: ParameterRecord) -> dict[str, Tensor]:
     """A copy of the tensors that describe the subspace, with a batch dimension and in the dtype of the arithmetic."""
     batch, dtype = record.shard.view.shape[0], arithmetic_dtype(record.param.dtype)
+    if record.plan.rule.ranks:
+        return {name: record.read(name)[None].to(dtype, copy=True) for name in record.mode_bases}
     tensors = {name: record.read(name) for name in SUBSPACE_AXES if name in record.plan.tensors}
     return {
         name: tensor.view(batch, *tensor.shape[-2:]).to(dtype, copy=True)
@@ -80,12 +85,17 @@ def _refresh_one(record: ParameterRecord, grad: Tensor, peak: float) -> Task[Non
     projection, rank = LOW_RANK[record.options.state.projection], record.plan.rule.rank
     dtype = arithmetic_dtype(record.param.dtype)
     key = turns.random_key(record, _SUBSPACE_KEY, counters.read(record.state, "step"))
-    gradient = Gradient(record.shard.view.of(grad), peak, dtype, record.shard, key)
+    tuning = record.options.step
+    order = tuning.block_order, randomness.parameter_key(tuning.seed, record.index_in_optimizer)
+    gradient = Gradient(record.shard.view.of(grad), peak, dtype, record.shard, key, order=order)
     if record.plan.rule.column_guard:
         gradient.scale = record.read("column_scale").view(len(gradient.matrices), 1, record.shard.view.shape[2]).sqrt()
     old = subspace_of(record) if age_of(record) else {}
 
-    chosen = yield from projection.choose(gradient, rank, old.get("basis"))
+    if ranks := record.plan.rule.ranks:
+        chosen = yield from modes.choose(projection, gradient, record.param, ranks, old)
+    else:
+        chosen = yield from projection.choose(gradient, rank, old.get("basis", old.get("slots")))
     if record.plan.rule.subspace == "two_sided":
         chosen["row_basis"] = (yield from projection.choose(gradient.transposed(), rank, old.get("row_basis")))["basis"]
     for name, tensor in chosen.items():
@@ -141,6 +151,9 @@ def _carry(record: ParameterRecord, name: str, old: dict[str, Tensor], new: dict
 def _transfer(
     record: ParameterRecord, moment: Tensor, old: dict[str, Tensor], new: dict[str, Tensor], power: int
 ) -> Tensor:
+    if ranks := record.plan.rule.ranks:
+        overlaps = [(old[name][0].T @ new[name][0]).pow_(power) for name in record.mode_bases]
+        return maps.along_modes(moment.view(ranks), overlaps).reshape(moment.shape)
     if "basis" in old:
         if "row_basis" in old:
             moment = (new["row_basis"].mT @ old["row_basis"]).pow_(power) @ moment

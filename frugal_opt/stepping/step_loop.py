@@ -19,7 +19,7 @@ from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, 
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.fingerprint import Fingerprint
 from frugal_opt.stepping.micro_steps import MicroStep
-from frugal_opt.stepping.record import SUBSPACE_AXES, ParameterRecord
+from frugal_opt.stepping.record import ParameterRecord
 
 _ROUNDING_KEY = 0
 
@@ -203,7 +203,7 @@ def _run(entries: Iterable[tuple[ParameterRecord, Job]], budget: int) -> None:
 def _requantize(record: ParameterRecord, job: Job) -> None:
     noise_key = None if record.options.state.rounding == "nearest" else job.noise_key
     for name in record.plan.quantized:
-        if name not in SUBSPACE_AXES:
+        if not name.endswith("basis"):
             record.write(name, job.state.pop(name), noise_key, job.skip)
 
 

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from frugal_opt import layout, sharding
 from frugal_opt.foreign import wrappers
-from frugal_opt.layout.blocks import NO_BLOCK
+from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.numerics import randomness
 from frugal_opt.plan import make_plan
+from frugal_opt.projections.orders import ring
 from frugal_opt.specs import Group
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.record import ParameterRecord
@@ -26,7 +27,7 @@ CURSOR = ("block_turn", "block_age")
 # What this module keeps in a group, and those of the keys that decide which parameters are active.
 GROUP_KEYS = (*CURSOR, "param_trained")
 WINDOW_NOTES = ("block_turn", "param_trained")
-WINDOW_OPTIONS = ("block_order", "density", "seed", "update_gap", "exclude")
+WINDOW_OPTIONS = ("block_order", "density", "seed", "update_gap", "exclude", "always_train", "update_ratio")
 
 # A managed parameter carries the `requires_grad` that we gave it, so that a later optimizer knows whose doing it is.
 _MARK = "_frugal_opt_requires_grad"
@@ -39,6 +40,7 @@ class Window(NamedTuple):
     order: str
     seed: int
     gap: int
+    always: set[int]  # the places of those that are active in every turn
 
     @property
     def turn(self) -> int:
@@ -52,7 +54,7 @@ class Window(NamedTuple):
     def active(self, turn: int) -> set[int]:
         units = sorted(self.units)
         chosen = _chosen_units(len(units), self.width, turn, self.order, self.seed)
-        return {place for index in chosen for place in self.units[units[index]]}
+        return self.always | {place for index in chosen for place in self.units[units[index]]}
 
     def marks(self) -> list[bool]:
         """Freezing or thawing a parameter shifts the window."""
@@ -117,7 +119,8 @@ def open_windows(records: list[ParameterRecord]) -> list[Window]:
         units = (
             _layers(trained) if by_layer else {each.index_in_optimizer: [each.index_in_optimizer] for each in trained}
         )
-        windows.append(Window(pool, units, 1 if by_layer else round(density * len(units)), order, seed, gap))
+        always = {record.index_in_optimizer for record in trained if record.block == EVERY_BLOCK}
+        windows.append(Window(pool, units, 1 if by_layer else round(density * len(units)), order, seed, gap, always))
         active = windows[-1].active(windows[-1].turn)
         for record in pool:
             if record.index_in_optimizer not in active:
@@ -131,21 +134,15 @@ def _chosen_units(count: int, width: int, turn: int, order: str, seed: int) -> t
     if not count:
         return ()
     lap, first = divmod(turn * width, count)
-    sequence = list(range(count))
-    if order == "descending":
-        sequence.reverse()
-    elif order == "mirror":
-        sequence = [count - 1 - index // 2 if index % 2 else index // 2 for index in sequence]
-    elif order == "random":
-        sequence = randomness.permutation(count, seed, lap).tolist()
+    sequence = ring(count, order, seed, lap)
     return tuple(sequence[(first + offset) % count] for offset in range(width))
 
 
 def _layers(members: list[ParameterRecord]) -> dict[int, list[int]]:
     blocks: dict[int, list[ParameterRecord]] = defaultdict(list)
     for member in members:
-        blocks[member.group["param_blocks"][member.index_in_group]].append(member)
-    blocks.pop(NO_BLOCK, None)
+        if member.block not in (NO_BLOCK, EVERY_BLOCK):
+            blocks[member.block].append(member)
 
     units = {}
     for number, block in blocks.items():
@@ -177,11 +174,11 @@ def reshape_state(records: list[ParameterRecord], moved: bool = False) -> None:
 
     A window also shifts without moving on, when a parameter is unfrozen or added, or an option changes.
     """
-    changing = [
-        record
-        for record in records
-        if record.state and (has_changed_turn(record) or (moved and record.options.step.on_refresh == "reset"))
-    ]
+
+    def restarts(record: ParameterRecord) -> bool:
+        return moved and record.options.step.on_refresh == "reset" and record.block != EVERY_BLOCK
+
+    changing = [record for record in records if record.state and (has_changed_turn(record) or restarts(record))]
     for record in changing:
         for name, spec in record.plan.tensors.items():
             if name.startswith("exp_avg") or record.state[name].shape != spec.shape:
@@ -277,18 +274,14 @@ def take_over(groups: list[Group]) -> None:
 
 def relieve_starved_block(records: list[ParameterRecord]) -> None:
     """Follows a step. If the active block's turn has brought its matrices no gradient, that would go on for good."""
-    managed = [record for record in records if is_managed(record)]
+    managed = [record for record in records if is_managed(record) and record.block != EVERY_BLOCK]
     active = [record for record in managed if record.plan.moves]
     watched = [record for record in active if record.param.ndim > 1] or active
     if not watched or any(record.state and counters.read(record.state, "moment_step") for record in watched):
         return
-    blocks = [record.group["param_blocks"][record.index_in_group] for record in managed]
-    first = min(block for block in blocks if block != NO_BLOCK)
-    frozen = [
-        record.param
-        for record, block in zip(managed, blocks, strict=True)
-        if (block == first or record.plan.moves) and not record.param.requires_grad
-    ]
+    first = min(record.block for record in managed if record.block != NO_BLOCK)
+    needed = (record.param for record in managed if record.block == first or record.plan.moves)
+    frozen = [param for param in needed if not param.requires_grad]
     if frozen:
         warnings.warn(
             f"BAdam's active block, with {watched[0].label}, got no gradient. Reentrant activation checkpointing does "
@@ -303,8 +296,14 @@ def relieve_starved_block(records: list[ParameterRecord]) -> None:
 def refuse_dropped_state(records: list[ParameterRecord]) -> None:
     """torch's `set_state_dict` drops the state of what is frozen now, which may be the checkpoint's active block."""
     for record in records:
-        is_mid_turn = record.plan.moves and record.group["block_age"] and is_managed(record)
-        if is_mid_turn and not record.state and not record.param.requires_grad:
+        has_begun = has_counted(record.group) if record.block == EVERY_BLOCK else record.group["block_age"]
+        if (
+            record.plan.moves
+            and has_begun
+            and is_managed(record)
+            and not record.state
+            and not record.param.requires_grad
+        ):
             raise ValueError(
                 f"The state of {record.label}, whose turn it is in the checkpoint, is missing: torch's set_state_dict "
                 "leaves out frozen parameters. Call frugal_opt.unfreeze(optimizer) first. Loading freezes them again."

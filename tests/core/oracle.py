@@ -1,5 +1,6 @@
 """Every method in float64, one matrix at a time, written from the equations and sharing no code with the library."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -34,11 +35,16 @@ class Spec:
     orthogonalize: bool = False
     update_rms: float = 0.25
     state_bits: int | None = None
+    tucker: bool = False
+    block_order: str = "descending"
 
 
 def spec_for(name, role, options):
     """What a class gives a role. `options` are the keywords that the class was given."""
-    options = {key: value for key, value in options.items() if key not in ("block_order", "seed")}
+    options = {key: value for key, value in options.items() if key != "seed"}
+    if ratio := options.pop("update_ratio", None):
+        share = {"projection": "cycle", "rank": ratio, "weight_decay": ratio * options["weight_decay"]}
+        return Spec(**options | ({} if role == "dense" else share))
     if name == "LeanMuon":
         return muon_spec(role, options)
     if "momentum" in options:
@@ -121,14 +127,18 @@ def largest_entry_positive(basis):
 
 
 class Oracle:
-    """One matrix. `basis` is (columns, rank), or (rows, columns, rank) where each row has a subspace of its own."""
+    """One matrix. `basis` is (columns, rank), or (rows, columns, rank) where each row has a subspace of its own.
 
-    def __init__(self, weight, spec):
+    In Tucker's form it is a tensor of the shape `modes`, flattened after the first, whose bases are Kronecker products.
+    """
+
+    def __init__(self, weight, spec, modes=None):
+        self.modes, self.factors, self.turns = modes, None, 0
         self.weight, self.spec = weight.detach().double().clone(), spec
         self.basis = self.row_basis = None
         self.steps = self.age = 0
         self.transposed = (weight.shape[0] < weight.shape[1]) != (spec.side == "long" or spec.projection == "rows")
-        self.transposed &= spec.side != "input"
+        self.transposed &= spec.side != "input" and spec.projection != "cycle" and not modes
         is_wide = weight.shape[0] < weight.shape[1] and spec.side != "input"
         self.subset = spec.subset if spec.subset != "auto" else "column" if is_wide else "row"
         self.energy, self.measured, self.scales = 0, 0, torch.ones_like(self.weight)
@@ -147,6 +157,7 @@ class Oracle:
     def rank(self):
         spec = self.spec
         size = max(self.weight.shape) if spec.projection == "rows" else min(self.weight.shape)
+        size = self.weight.shape[1] if spec.projection == "cycle" else size
         rank = float(spec.density) if spec.rank is None else spec.rank
         if spec.projection == "coordinates":  # that share of every row
             share = rank / size if isinstance(rank, int) else rank
@@ -172,6 +183,13 @@ class Oracle:
         """The new (basis, row basis). Random choices are read from `drawn`, the library's state."""
         projection, rank, both = self.spec.projection, self.rank, self.spec.side == "both"
         rows, columns = grad.shape
+        if self.modes:
+            self.factors = [self.factor(grad, mode, drawn) for mode in range(len(self.modes))]
+            return functools.reduce(torch.kron, [each.contiguous() for each in self.factors[1:]]), self.factors[0]
+        if projection == "cycle":
+            self.turns += 1
+            chosen = sorted(window(self.spec.block_order, columns, rank, self.turns - 1))
+            return torch.eye(columns).double()[:, chosen], None
         if projection == "svd":
             left, _, right = torch.linalg.svd(grad)
             return largest_entry_positive(right[:rank].T), largest_entry_positive(left[:, :rank]) if both else None
@@ -181,7 +199,7 @@ class Oracle:
                 target = target / target.norm(dim=0) + self.basis
             basis = largest_entry_positive(torch.linalg.qr(target).Q)
             return basis, drawn["row_basis"].double().reshape(rows, rank).clone() if both else None
-        if projection in ("power", "tracking", "random"):
+        if projection in ("power", "tracking", "random", "srht"):
             row_basis = drawn["row_basis"].double().reshape(rows, rank).clone() if both else None
             return drawn["basis"].double().reshape(columns, rank).clone(), row_basis
         if projection == "topk":
@@ -190,6 +208,15 @@ class Oracle:
         if projection == "coordinates":
             slots = (slots + drawn["shifts"].reshape(rows, 1)) % columns
         return (slots[..., None] == torch.arange(rank)).double(), None
+
+    def factor(self, grad, mode, drawn):
+        fibres = grad.reshape(self.modes).movedim(mode, 0).flatten(1)
+        rank = min(self.spec.rank if isinstance(self.spec.rank, int) else self.rank, *fibres.shape)
+        if self.spec.projection == "svd":
+            return largest_entry_positive(torch.linalg.svd(fibres).U[:, :rank])
+        if self.spec.projection == "power" and self.factors:
+            return largest_entry_positive(torch.linalg.qr(fibres @ fibres.T @ self.factors[mode]).Q)
+        return drawn[f"mode{mode}_basis"].double().reshape(len(fibres), rank).clone()
 
     def refresh(self, grad, drawn):
         basis, row_basis = self.choose(grad, drawn)
@@ -249,7 +276,7 @@ class Oracle:
     def state_free(self, remainder, grad):
         if self.spec.state_free != "sign":
             return remainder if self.spec.state_free == "sgd" else 0 * remainder
-        if self.basis is None or self.spec.projection not in ("svd", "power", "tracking", "random"):
+        if self.basis is None or self.spec.projection not in ("svd", "power", "tracking", "random", "srht"):
             return remainder.sign()
         size = remainder.abs() / grad.square().mean().sqrt()
         self.undecided |= (size > 1e-9) & (size < 1e-3)

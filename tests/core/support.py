@@ -44,6 +44,8 @@ VARIANTS = [(name, {}) for name in NAMES] + [
     ("Frugal", {"projection": "rows"}),
     ("Frugal", {"projection": "coordinates", "on_refresh": "carry"}),
     ("GaLore", {"projection": "power", "side": "both", "on_refresh": "carry"}),
+    ("GaLore", {"projection": "srht", "tucker": True}),
+    ("BAdam", {"update_ratio": 0.3}),
 ]
 every_variant = pytest.mark.parametrize(
     ("name", "options"), VARIANTS, ids=["-".join([name, *map(str, options.values())]) for name, options in VARIANTS]

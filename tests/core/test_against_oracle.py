@@ -13,7 +13,7 @@ import frugal_opt
 
 SHAPES = [(13, 8), (8, 13), (8, 8)]
 ON_REFRESH = ["reset", "keep", "carry"]
-LOW_RANK = ["svd", "power", "tracking", "random", "topk", "columns"]
+LOW_RANK = ["svd", "power", "tracking", "random", "srht", "topk", "columns"]
 SUBSETS = ["auto", "row", "column", "tensor", 1, 5, 8, 1000]
 ADAM = {"betas": (0.8, 0.9), "eps": 1e-3}
 
@@ -23,8 +23,8 @@ def precision(request, float32_products):
     return request.param
 
 
-def as_matrices(tensor):
-    if tensor.ndim == 3:
+def as_matrices(tensor, is_tucker=False):
+    if tensor.ndim == 3 and not is_tucker:
         return list(tensor)
     return [tensor.reshape(len(tensor), -1) if tensor.ndim > 1 else tensor.reshape(1, -1)]
 
@@ -41,7 +41,8 @@ def gradient(shape, seed):
 def drawn(state, index, count):
     keys = ("basis", "row_basis", "slots", "shifts", "exp_avg", "exp_avg_scale")
     keys = keys if "exp_avg_scale" in state else keys[:4]
-    return {key: state[key].reshape(count, -1)[index] for key in keys if key in state}
+    keys = [key for key in state if key in keys or key.startswith("mode")]
+    return {key: state[key].reshape(count, -1)[index] for key in keys}
 
 
 class Pair:
@@ -56,8 +57,12 @@ class Pair:
         if len(set(roles)) == 1:
             groups = [{"params": self.params, "role": roles[0]}]
         self.optimizer = getattr(frugal_opt, name)(groups, backend=backend, **options)
+        self.is_tucker = options.get("tucker")
         self.oracles = [
-            [Oracle(matrix, spec_for(name, role, options)) for matrix in as_matrices(param)]
+            [
+                Oracle(matrix, spec_for(name, role, options), self.is_tucker and param.ndim > 2 and param.shape)
+                for matrix in as_matrices(param, self.is_tucker)
+            ]
             for param, role in zip(self.params, roles, strict=True)
         ]
         self.steps = 0
@@ -71,8 +76,11 @@ class Pair:
             for index, oracle in enumerate(oracles):
                 if place not in skip:
                     state = drawn(self.optimizer.state[param], index, len(oracles))
-                    oracle.step(as_matrices(param.grad)[index], state, active is None or place in active)
-                error = (as_matrices(param.detach())[index] - oracle.weight)[~oracle.undecided].abs().max()
+                    oracle.step(
+                        as_matrices(param.grad, self.is_tucker)[index], state, active is None or place in active
+                    )
+                weight = as_matrices(param.detach(), self.is_tucker)[index]
+                error = (weight - oracle.weight)[~oracle.undecided].abs().max()
                 assert error < self.tolerance, f"step {self.steps}, shape {tuple(param.shape)}"
                 assert oracle.undecided.float().mean() < 0.1
         self.steps += 1
@@ -172,7 +180,7 @@ def test_galore(projection, side, on_refresh, precision):
 
 
 @pytest.mark.parametrize("on_refresh", ON_REFRESH)
-@pytest.mark.parametrize("projection", [*LOW_RANK, "rows", "coordinates"])
+@pytest.mark.parametrize("projection", [*LOW_RANK, "rows", "coordinates", "cycle"])
 def test_frugal_projections(projection, on_refresh, precision):
     Pair("Frugal", precision, **ADAM, update_gap=2, projection=projection, on_refresh=on_refresh, density=0.4).run()
 
@@ -208,6 +216,37 @@ def test_frugal_rules(projection, stateful, state_free, precision):
 )
 def test_combinations_that_no_preset_has(parts, subset, precision):
     Pair("PartitionedOptimizer", precision, **ADAM, update_gap=2, subset=subset, **parts).run(3)
+
+
+CONVOLUTIONS = [(8, 5, 3, 2), (7, 6, 2), (24, 2, 2, 1, 2)]
+
+
+@pytest.mark.parametrize("on_refresh", ON_REFRESH)
+@pytest.mark.parametrize("projection", ["svd", "power", "srht"])
+def test_galore_in_tuckers_form(projection, on_refresh, precision):
+    options = {"projection": projection, "on_refresh": on_refresh, "update_gap": 2, "rank": 3, "tucker": True}
+    Pair("GaLore", precision, [*CONVOLUTIONS, (4, 13, 8), (8, 13)], **ADAM, **options).run()
+
+
+@pytest.mark.parametrize("rank", [0.5, 100])
+def test_galore_adamw_in_tuckers_form(rank, precision):
+    options = {"rank": rank, "correct_bias": True, "update_proj_gap": 2, "tucker": True}
+    Pair("GaLoreAdamW", precision, CONVOLUTIONS, **ADAM, **options).run(3)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [{"state_free": "sign"}, {"stateful": "sgdm", "step_size": "average", "column_guard": True, "orthogonalize": True}],
+    ids=["sign", "guarded"],
+)
+def test_tuckers_form_with_other_parts(parts, precision):
+    options = {"projection": "svd", "rank": 3, "update_gap": 2, "tucker": True}
+    Pair("PartitionedOptimizer", precision, CONVOLUTIONS, **ADAM, **options, **parts).run(3)
+
+
+@pytest.mark.parametrize("order", ["descending", "ascending", "mirror"])
+def test_badam_by_ratio(order, precision):
+    Pair("BAdam", precision, **EVERY_ROLE, **ADAM, update_gap=2, update_ratio=0.4, block_order=order).run(8)
 
 
 GUARDS = {"column_guard": True, "subset_guard": True, "max_step": 1.5}
@@ -337,13 +376,14 @@ def test_frugal_blocks(order, density, on_refresh, precision):
                 oracle.restart()
 
 
+@pytest.mark.parametrize("always_train", [(), ("dense",)], ids=str)
 @pytest.mark.parametrize("order", ["descending", "ascending", "mirror"])
-def test_badam(order, precision):
+def test_badam(order, always_train, precision):
     backend, dtype, tolerance = precision
     blocks = [[(33, 32), (33,)], [(34, 33), (34,), (34,)], [(35, 34)]]
     params = [[torch.nn.Parameter(gradient(shape, 0).to(dtype).clone()) for shape in block] for block in blocks]
     options = ADAM | {"lr": 0.05, "weight_decay": 0.1, "update_gap": 2, "block_order": order}
-    optimizer = frugal_opt.BAdam(itertools.chain(*params), backend=backend, **options)
+    optimizer = frugal_opt.BAdam(itertools.chain(*params), backend=backend, always_train=always_train, **options)
     oracles = {
         param: Oracle(*as_matrices(param), spec_for("BAdam", "matrix", options)) for param in itertools.chain(*params)
     }
@@ -352,9 +392,10 @@ def test_badam(order, precision):
             param.grad = gradient(tuple(param.shape), step + 1).to(dtype)
         optimizer.step()
         (active,) = window(order, 3, 1, step // 2)
-        for param in params[active]:
+        always = {param for param in oracles if always_train and param.ndim == 1}
+        for param in always.union(params[active]):
             oracles[param].step(*as_matrices(param.grad))
-            if step % 2:
+            if step % 2 and param not in always:
                 oracles[param].restart()
         for param, oracle in oracles.items():
             assert (param - oracle.weight).abs().max() < tolerance

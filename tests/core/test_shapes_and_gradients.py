@@ -156,7 +156,7 @@ SHAPES = st.one_of(st.tuples(SIDES, SIDES), st.lists(SIDES, max_size=4).map(tupl
 OPTIONS = {
     "rank": st.sampled_from([1, 2, 5, 1000, 0.01, 0.5, 1.0]),
     "density": st.sampled_from([0, 0.01, 0.3, 0.99, 1]),
-    "projection": st.sampled_from(["svd", "power", "tracking", "random", "topk", "columns"]),
+    "projection": st.sampled_from(["svd", "power", "tracking", "random", "srht", "topk", "columns"]),
     "side": st.sampled_from(["short", "long", "input", "both"]),
     "proj_type": st.sampled_from(["std", "reverse_std", "left", "right", "full"]),
     "update_gap": st.integers(1, 3),
@@ -175,11 +175,13 @@ OPTIONS = {
     "subset_guard": st.booleans(),
     "max_step": st.sampled_from([None, 0.5]),
     "orthogonalize": st.booleans(),
+    "tucker": st.booleans(),
+    "update_ratio": st.sampled_from([None, None, 0.01, 0.3, 1]),
     "state_bits": st.sampled_from([4, 8, 32]),
 }
 MORE_PROJECTIONS = {
-    "Frugal": ["blocks", "rows", "coordinates"],
-    "PartitionedOptimizer": ["whole", "empty", "blocks", "layers", "rows", "coordinates"],
+    "Frugal": ["blocks", "rows", "coordinates", "cycle"],
+    "PartitionedOptimizer": ["whole", "empty", "blocks", "layers", "rows", "coordinates", "cycle"],
 }
 
 
@@ -190,8 +192,9 @@ def options_for(draw, name):
         options["projection"] = draw(st.sampled_from([options["projection"], *MORE_PROJECTIONS[name]]))
         if options["projection"] in ("whole", "empty", "blocks", "layers") or draw(st.booleans()):
             options["rank"] = None
-    if "side" in options and options["projection"] not in ("svd", "power", "tracking", "random"):
+    if "side" in options and options["projection"] not in ("svd", "power", "tracking", "random", "srht"):
         options["side"] = "short"
+        options |= {"tucker": False} if "tucker" in options else {}
     if name == "LeanAdamW" and options["side"] != "short":
         options["side"] = "input"
     if name == "PartitionedOptimizer":

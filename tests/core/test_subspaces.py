@@ -1,5 +1,6 @@
 """What the oracle takes on trust: the random choices, and the bases of awkward gradients."""
 
+import functools
 import math
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 from core.support import assert_same, noise, parameter, train, weights_of
 
 import frugal_opt
+from frugal_opt.projections.bases import hadamard_columns
 
 RANDOM = {"random": "basis", "power": "basis", "columns": "slots", "rows": "slots", "coordinates": "shifts"}
+RANDOM |= {"srht": "basis"}
 
 
 def frugal(params, **options):
@@ -52,6 +55,35 @@ def test_random_shares_have_their_size_and_reach_everything(projection, shape):
     assert moved.any(0).all()
     assert torch.equal(moved.any(1), moved.all(1)) == (projection == "columns")
     assert torch.equal(moved.any(2), moved.all(2)) == (projection == "rows")
+
+
+def hadamard(size):
+    """Sylvester's matrix for each factor of 2, and Hartley's for what is left."""
+    twos = (size & -size).bit_length() - 1
+    fourier = torch.fft.fft(torch.eye(size >> twos, dtype=torch.float64))
+    factors = [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * twos + [(fourier.real - fourier.imag).contiguous()]
+    return functools.reduce(torch.kron, factors) / size**0.5
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 33, 40, 64])
+def test_a_hadamard_matrix_of_any_size_is_orthonormal_and_flat(size):
+    matrix = hadamard_columns(size, torch.arange(size), torch.float64)
+    torch.testing.assert_close(matrix, hadamard(size))
+    torch.testing.assert_close(matrix.T @ matrix, torch.eye(size, dtype=torch.float64))
+    assert matrix.square().max() <= 2 / size
+
+
+def test_an_srht_basis_is_columns_of_the_hadamard_matrix_with_random_signs():
+    weight = parameter(70, 64)
+    basis = train(frugal([weight], projection="srht", rank=6), 1).state[weight]["basis"].double()
+
+    def likeness(vectors):
+        return (hadamard(64).T @ vectors).abs().amax(0)
+
+    assert_orthonormal(basis.float())
+    assert (likeness(basis) < 0.7).all()
+    # In the product of two columns the signs cancel, which leaves another column.
+    torch.testing.assert_close(likeness(8 * basis * basis[:, :1]), torch.ones(6, dtype=torch.float64))
 
 
 def test_a_random_block_order_visits_each_once_a_lap():

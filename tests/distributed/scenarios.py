@@ -364,3 +364,22 @@ def a_first_stage_without_its_module_warns():
         frugal_opt.LeanAdamW(stage.named_parameters())
     with pytest.warns(UserWarning, match="has_head=True"):
         frugal_opt.LeanAdamW(stage.parameters())
+
+
+def tuckers_form_matches(layout):
+    """A mesh of two dimensions cuts the first two modes. One shape has a mode longer than its unfolding is wide."""
+    mesh = mesh_for(layout)
+
+    def trained(place, cls, **options):
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(7, 5, 3, 2), (2, 5, 3, 3), (3, 31, 2), (41, 3, 1, 2), (4, 9, 7)]
+        model = torch.nn.ParameterList(place(torch.randn(shape, generator=generator).double()) for shape in shapes)
+        toy.feed(model, cls(model, rank=3, update_gap=toy.GAP, tucker=True, role="matrix", **options), STEPS)
+        return toy.weights(model)
+
+    def cut(tensor):
+        return distribute_tensor(tensor, mesh, [Shard(dim) for dim in range(mesh.ndim)], src_data_rank=None)
+
+    guarded = {"projection": "power", "step_size": "average", "column_guard": True, "on_refresh": "carry"}
+    for cls, options in ((frugal_opt.GaLore, {}), (frugal_opt.PartitionedOptimizer, guarded)):
+        torch.testing.assert_close(trained(cut, cls, **options), trained(torch.clone, cls, **options), **FLOAT64)

@@ -11,11 +11,19 @@ BLOCK_METHODS = ("Frugal", "BAdam")
 ONE_OF_EACH_STATE = ("LeanAdamW", "LeanMuon", "AdamSN", "AdamSNSM", "GaLore", *BLOCK_METHODS)
 
 
-@pytest.mark.parametrize("name", [*toy.some(toy.CLASSES, *ONE_OF_EACH_STATE), "Frugal-columns", "Frugal-coordinates"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *toy.some(toy.CLASSES, *ONE_OF_EACH_STATE),
+        *("Frugal-columns", "Frugal-coordinates"),
+        *toy.some(["GaLore-tucker", "BAdam-ratio", "BAdam-always"]),
+    ],
+)
 def test_save_on_three_ranks_and_load_on_two_or_one(ranks, tmp_path, name):
+    prepare = name in (*BLOCK_METHODS, "BAdam-always")
     ranks(3).run(scenarios.save, name, tmp_path, steps=3)
-    ranks(2).run(scenarios.load_and_go_on, name, tmp_path, steps=3, prepare=name in BLOCK_METHODS)
-    scenarios.load_and_go_on(name, tmp_path, steps=3, prepare=name in BLOCK_METHODS)
+    ranks(2).run(scenarios.load_and_go_on, name, tmp_path, steps=3, prepare=prepare)
+    scenarios.load_and_go_on(name, tmp_path, steps=3, prepare=prepare)
 
 
 @pytest.mark.parametrize("name", ["LeanAdamW", "BAdam"])
@@ -26,7 +34,10 @@ def test_save_under_tensor_parallelism_and_load_without(ranks, tmp_path, name):
 
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("steps", [0, 2, 3])
-@pytest.mark.parametrize(("name", "options"), [("LeanAdamW", {}), ("Frugal", {}), ("BAdam", {"freeze_inactive": True})])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("LeanAdamW", {}), ("Frugal", {}), *((name, {"freeze_inactive": True}) for name in ("BAdam", "BAdam-always"))],
+)
 def test_before_at_and_after_a_change_of_subspace(tmp_path, name, options, steps, flatten):
     scenarios.save(name, tmp_path, steps, layout=None, flatten=flatten, **options)
     scenarios.load_and_go_on(name, tmp_path, steps, prepare=True, flatten=flatten, **options)

@@ -43,6 +43,11 @@ def test_matrices_cut_along_both_sides(ranks, name):
     ranks(4).run(muon_scenarios.cuts_along_both_sides_match, name)
 
 
+@pytest.mark.parametrize(("size", "mesh"), [(3, "fsdp"), (4, "tp")])
+def test_every_mode_of_a_sharded_tensor(ranks, size, mesh):
+    ranks(size).run(scenarios.tuckers_form_matches, mesh)
+
+
 def test_each_matrix_is_orthogonalised_once_and_the_work_is_even(ranks):
     ranks(3).run(muon_scenarios.each_matrix_is_orthogonalised_once)
 

@@ -31,10 +31,13 @@ CLASSES = {
 VARIANTS = {
     **{
         f"Frugal-{projection}": {"projection": projection, "update_gap": GAP, "on_refresh": "carry"}
-        for projection in ("svd", "power", "tracking", "random", "topk", "columns", "rows", "coordinates")
+        for projection in ("svd", "power", "tracking", "random", "srht", "topk", "columns", "rows", "coordinates")
     },
     "Frugal-random-blocks": {"block_order": "random", "update_gap": GAP},
     "BAdam-random": {"block_order": "random", "update_gap": GAP},
+    "BAdam-ratio": {"update_ratio": 0.3, "block_order": "random", "always_train": "head", "update_gap": GAP},
+    "BAdam-always": {"always_train": ("head", "layers.0.norm"), "update_gap": GAP},
+    "GaLore-tucker": {"tucker": True, "update_gap": GAP, "on_refresh": "carry"},
     "GaLore-long": {"side": "long", "update_gap": GAP},
     "GaLore-both": {"side": "both", "update_gap": GAP, "on_refresh": "carry"},
     "AdamSN-guarded": GUARDS,

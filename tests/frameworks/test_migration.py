@@ -87,3 +87,29 @@ def test_badam_trains_the_same_blocks_to_the_same_weights(their_options, our_opt
         assert changed[0] == changed[1], step
     start = weights(llama())
     assert (change(our_model, start) - change(their_model, start)).norm() < 1e-3 * change(their_model, start).norm()
+
+
+def test_badams_ratio_variant_takes_the_same_steps_on_the_transpose():
+    badam = pytest.importorskip("badam")
+    rows, columns = torch.nn.Parameter(torch.zeros(40, 32)), torch.nn.Parameter(torch.zeros(32, 40))
+    shared, no_tables = {"lr": 1e-2, "update_ratio": 0.25}, {"include_embedding": True, "include_lm_head": True}
+    theirs = badam.BlockOptimizerRatio([{"params": [rows]}], [("weight", rows)], switch_every=3, **shared, **no_tables)
+    ours = frugal_opt.BAdam([columns], update_gap=3, block_order="ascending", weight_decay=0, **shared)
+    for step in range(14):
+        grad = torch.randn(40, 32, generator=torch.Generator().manual_seed(step))
+        for optimizer, weight in ((theirs, rows), (ours, columns.T)):
+            (weight * grad).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert (columns.T - rows).norm() < 1e-3 * rows.norm()
+
+
+def test_badams_active_modules_are_trained_alike_until_the_first_switch():
+    badam = pytest.importorskip("badam")
+    their_model, our_model = llama(), llama()
+    base, named = torch.optim.AdamW(their_model.parameters(), lr=1e-2), list(their_model.named_parameters())
+    theirs = badam.BlockOptimizer(base, named, block_prefix_list=LAYERS, active_modules=["lm_head"], verbose=0)
+    plain_loop(their_model, theirs, range(3))
+    plain_loop(our_model, frugal_opt.BAdam(our_model, lr=1e-2, blocks=LAYERS, always_train=["lm_head"]), range(3))
+    start = weights(llama())
+    assert (change(our_model, start) - change(their_model, start)).norm() < 1e-3 * change(their_model, start).norm()

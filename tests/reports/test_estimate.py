@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from core.support import new_model, train
 
 import frugal_opt
 from frugal_opt import backends
@@ -196,20 +197,33 @@ def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
         ("LeanMuon", {}, [(256, 896)]),
         ("LeanMuon", {"state_bits": 32}, [(384, 384)] * 3),
         ("LeanMuon", {}, [(768, 768)]),
+        ("GaLore", {"tucker": True, "projection": "power"}, [(192, 128, 3, 3)]),
+        ("GaLore", {"projection": "srht"}, [(1024, 768)]),
     ],
-    ids=["columns", "a long basis", "scaled pieces", "orthogonalised", "the products alone", "products in strips"],
+    ids=[
+        *("columns", "a long basis", "scaled pieces", "orthogonalised", "the products alone", "products in strips"),
+        *("every mode", "a Hadamard basis"),
+    ],
 )
-def test_the_scratch_of_guarded_matrices(name, options, shapes):
+def test_the_scratch_of_single_matrices(name, options, shapes):
     model = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
     options = options | {"role": "matrix"}
     optimizer = build(name, model, **options)
     for param in model:
         param.grad = torch.randn_like(param)
-    with frugal_opt.profile(model, optimizer, force_refresh=name == "LeanAdamW", quiet=True) as measured:
+    with frugal_opt.profile(model, optimizer, force_refresh=name in ("LeanAdamW", "GaLore"), quiet=True) as measured:
         optimizer.step()
         optimizer.step()
     costs = costs_of(name, model, Workload(device="cpu"), **options)
     assert 0.9 < max(costs.step_scratch, costs.refresh_scratch) / measured.largest.scratch < 1.5
+
+
+@pytest.mark.parametrize("options", [{"always_train": "head"}, {"update_ratio": 0.3, "exclude": "embedding"}], ids=str)
+def test_badams_state_is_that_of_its_fullest_turn(options):
+    model = new_model()
+    optimizer = build("BAdam", model, update_gap=1, **options)
+    held = [frugal_opt.state_bytes(train(optimizer, 1)) for _ in range(3)]
+    assert costs_of("BAdam", model, Workload(device="cpu"), **options).state == max(held)
 
 
 def test_a_7b_model_fits_in_17_gb():

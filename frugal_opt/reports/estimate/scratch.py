@@ -46,7 +46,7 @@ def of_step(record: ParameterRecord, workload: Workload) -> int:
     """For a block method, in the parameter's turn."""
     plan = make_plan(record.options.state, tuple(record.param.shape), record.param.dtype)
     batch, rows, columns = plan.view.whole
-    basis = _FLOAT * batch * columns * plan.rule.rank
+    basis = 0 if plan.rule.ranks else _FLOAT * batch * columns * plan.rule.rank  # those of the modes are small
     if _is_compiled(plan, record.param.dtype, workload):
         working = 2 * basis + _COMPILED_TILES
     elif _is_in_triton(plan, workload):
