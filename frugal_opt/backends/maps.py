@@ -41,7 +41,7 @@ def basis_of(job: Job, dtype: torch.dtype, name: str = "basis") -> Tensor:
 def along_modes(tensor: Tensor, factors: Sequence[Tensor], first: int = 0) -> Tensor:
     """Multiplies one dimension after another by its factor, from the dimension `first` on."""
     for mode, factor in enumerate(factors, first):
-        tensor = torch.tensordot(tensor, factor, ([mode], [0])).movedim(-1, mode)  # type: ignore[arg-type]
+        tensor = torch.tensordot(tensor, factor, ([mode], [0])).movedim(-1, mode)
     return tensor
 
 

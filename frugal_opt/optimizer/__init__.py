@@ -71,8 +71,8 @@ class PartitionedOptimizer(Optimizer):
     outside `compress` gets the same rules with nothing saved: the whole space, and one subset per coordinate.
 
     Args:
-        projection: Also `"rows"` and `"coordinates"`, whole matrices in turn (`"blocks"`), one layer at a time
-            (`"layers"`), everything (`"whole"`) and nothing (`"empty"`).
+        projection: Also `"rows"` and `"coordinates"`, columns in turn (`"cycle"`), whole matrices in turn
+            (`"blocks"`), one layer at a time (`"layers"`), everything (`"whole"`) and nothing (`"empty"`).
         state_free: `None` drops the remainder.
 
     Example:

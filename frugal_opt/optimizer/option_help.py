@@ -20,10 +20,12 @@ compress: The roles that get the options below: any of `"matrix"`, `"embedding"`
 rank: How many directions the subspace has. An integer, or a fraction of the matrix's short side (rounded,
     and at least 1). It is clamped to that side.
 density: The share of the parameters that has state. `rank` takes its place where it is given.
-projection: How the subspace is chosen: `"svd"`, `"power"`, `"tracking"`, `"random"`, `"topk"` or `"columns"`.
-    See docs/methods.md#subspaces.
+projection: How the subspace is chosen: `"svd"`, `"power"`, `"tracking"`, `"random"`, `"srht"`, `"topk"`
+    or `"columns"`. See docs/methods.md#subspaces.
 side: Which side of a matrix is projected: the `"short"` one, the `"long"` one, the `"input"` one (the stored
     columns) or `"both"`.
+tucker: Gives a tensor of more than two dimensions a basis for each of them, where it would be taken for a matrix
+    or a stack of matrices. See docs/methods.md#tuckers-form.
 update_gap: The steps between refreshes, which choose a new subspace or move on to the next block.
 on_refresh: What a refresh does with the moments: `"reset"` them, `"keep"` them as they are, or `"carry"` them
     into the new subspace.
@@ -32,6 +34,10 @@ block_order: The order in which blocks take their turns: `"descending"` (from th
 blocks: One name prefix, or a list of them, for each block. A parameter in no block is not trained. `None`
     finds the model's layers.
 exclude: Any of `"embedding"` and `"head"`, which are then not trained.
+always_train: Name prefixes or roles that are trained in every turn, with moments that never restart.
+    See docs/methods.md#always-trained-modules.
+update_ratio: Trains this share of every matrix in each turn, in place of one block.
+    See docs/methods.md#a-share-of-every-matrix.
 freeze_inactive: Turns `requires_grad` off outside the active block, which saves the other blocks' gradients
     and part of the backward pass. `unfreeze` ends it. See docs/precision.md#badam.
 master_weights: Trains the active block of a 16-bit model in float32.

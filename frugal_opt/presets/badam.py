@@ -25,6 +25,10 @@ class BAdam(Preset):
     gradients and their share of the backward pass. `master_weights` keeps the active block of a 16-bit model in
     float32.
 
+    Args:
+        on_refresh: Here a block that leaves loses its moments in any case. `"keep"` and `"carry"` both keep those of
+            whatever stays active.
+
     Example:
         >>> model = torch.nn.Linear(64, 64)
         >>> optimizer = frugal_opt.BAdam(model.parameters(), lr=1e-3)

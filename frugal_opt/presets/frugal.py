@@ -23,7 +23,8 @@ class Frugal(Preset):
     `rank` may take its place. Layer matrices are compressed. The rest gets AdamW.
 
     Args:
-        projection: Also `"rows"`, `"coordinates"`, and `"blocks"`, which gives state to whole matrices in turn.
+        projection: Also `"rows"`, `"coordinates"`, columns in turn (`"cycle"`) and whole matrices in turn
+            (`"blocks"`).
 
     Example:
         >>> model = torch.nn.Linear(64, 64)

@@ -60,6 +60,9 @@ class GaLoreAdamW(Preset):
     The matrices of a group that has a `rank` are projected, whatever their role. Every other parameter gets Adam.
     As in that package, `eps` is added before the second moment's bias is corrected.
 
+    Args:
+        rank: With `None`, the group is not projected.
+
     Example:
         >>> model = torch.nn.Linear(64, 64)
         >>> optimizer = frugal_opt.GaLoreAdamW(model.parameters(), lr=1e-3, rank=8)

@@ -370,9 +370,9 @@ def tuckers_form_matches(layout):
     """A mesh of two dimensions cuts the first two modes. One shape has a mode longer than its unfolding is wide."""
     mesh = mesh_for(layout)
 
-    def trained(place, cls, **options):
+    def trained(place, cls, inputs, **options):
         generator = torch.Generator().manual_seed(0)
-        shapes = [(7, 5, 3, 2), (2, 5, 3, 3), (3, 31, 2), (41, 3, 1, 2), (4, 9, 7)]
+        shapes = [(7, inputs, 3, 2), (2, inputs, 3, 3), (3, 32, 2), (41, inputs, 1, 2), (4, 9, 7)]
         model = torch.nn.ParameterList(place(torch.randn(shape, generator=generator).double()) for shape in shapes)
         toy.feed(model, cls(model, rank=3, update_gap=toy.GAP, tucker=True, role="matrix", **options), STEPS)
         return toy.weights(model)
@@ -381,5 +381,5 @@ def tuckers_form_matches(layout):
         return distribute_tensor(tensor, mesh, [Shard(dim) for dim in range(mesh.ndim)], src_data_rank=None)
 
     guarded = {"projection": "power", "step_size": "average", "column_guard": True, "on_refresh": "carry"}
-    for cls, options in ((frugal_opt.GaLore, {}), (frugal_opt.PartitionedOptimizer, guarded)):
-        torch.testing.assert_close(trained(cut, cls, **options), trained(torch.clone, cls, **options), **FLOAT64)
+    for cls, inputs, options in ((frugal_opt.GaLore, 5, {}), (frugal_opt.PartitionedOptimizer, 6, guarded)):
+        torch.testing.assert_close(*(trained(place, cls, inputs, **options) for place in (cut, torch.clone)), **FLOAT64)

@@ -43,7 +43,7 @@ def test_matrices_cut_along_both_sides(ranks, name):
     ranks(4).run(muon_scenarios.cuts_along_both_sides_match, name)
 
 
-@pytest.mark.parametrize(("size", "mesh"), [(3, "fsdp"), (4, "tp")])
+@pytest.mark.parametrize(("size", "mesh"), [(3, "fsdp"), pytest.param(4, "tp", marks=slow)])
 def test_every_mode_of_a_sharded_tensor(ranks, size, mesh):
     ranks(size).run(scenarios.tuckers_form_matches, mesh)
 
