@@ -80,7 +80,7 @@ def test_stored_state_opens_and_goes_on(version, case, float32_products):
     torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
 
 
-@pytest.mark.parametrize("case", ["LeanAdamW", "Frugal"])
+@pytest.mark.parametrize("case", ["LeanAdamW", "Frugal", "BAdam", "GaLore"])
 def test_a_sharded_checkpoint_with_integer_counts_goes_on(tmp_path, case):
     stored = torch.load(DATA / "optimizer-state-v1.pt", weights_only=True)[case]
     dcp.save({"optimizer": stored["optimizer"]}, checkpoint_id=tmp_path)
@@ -90,7 +90,8 @@ def test_a_sharded_checkpoint_with_integer_counts_goes_on(tmp_path, case):
     loaded["state"] = {str(key): state for key, state in loaded["state"].items()}
     dcp.load({"optimizer": loaded}, checkpoint_id=tmp_path)
     optimizer.load_state_dict(loaded | {"state": {int(key): state for key, state in loaded["state"].items()}})
-    assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+    counts = [stored["optimizer"]["state"][place]["step"] for place in range(len(params))]
+    assert [int(optimizer.state[param]["step"]) for param in params] == counts
     torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
 
 

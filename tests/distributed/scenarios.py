@@ -378,7 +378,7 @@ def tuckers_form_matches(layout):
         return toy.weights(model)
 
     def cut(tensor):
-        return distribute_tensor(tensor, mesh, [Shard(dim) for dim in range(mesh.ndim)], src_data_rank=None)
+        return older_torch.distributed(tensor, mesh, [Shard(dim) for dim in range(mesh.ndim)])
 
     guarded = {"projection": "power", "step_size": "average", "column_guard": True, "on_refresh": "carry"}
     for cls, inputs, options in ((frugal_opt.GaLore, 5, {}), (frugal_opt.PartitionedOptimizer, 6, guarded)):
