@@ -219,7 +219,8 @@ def averaging_overlaps_the_pass_and_holds_few_gradients(handle_first):
         handles = [frugal_opt.step_in_backward(optimizer)] if in_backward and handle_first else []
         gc.collect()
         before = allocated_bytes()
-        wrapped = DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
+        with mock.patch("torch.nn.parallel.distributed._sync_module_states"):  # gloo frees its buffers at any time
+            wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
         handles += [frugal_opt.step_in_backward(optimizer)] if in_backward and not handle_first else []
         wrapped(torch.ones(256)).sum().backward()
         optimizer.step()

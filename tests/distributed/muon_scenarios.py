@@ -72,7 +72,7 @@ def conversion_into_an_empty_shard():
 
 def a_cut_through_a_block_is_refused(name):
     model, _ = shard(toy.Model(), "tp")
-    with pytest.raises(NotImplementedError, match=r"70 columns of .*down.*multiple of 64.*state_bits=32"):
+    with pytest.raises(NotImplementedError, match=rf"{toy.HIDDEN} columns of .*down.*multiple of 64.*state_bits=32"):
         toy.build(name, model)
 
 

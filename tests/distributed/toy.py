@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor
 import frugal_opt
 from frugal_opt.foreign import older_torch
 
-VOCABULARY, WIDTH, HIDDEN, BATCH = 67, 40, 70, 12
+VOCABULARY, WIDTH, BATCH = 67, 40, 12
+HIDDEN = 68 if torch.__version__ < "2.11" else 70  # an older FSDP2 refuses uneven shards under tensor parallelism
 GAP = 2
 GUARDS = {"column_guard": True, "subset_guard": True, "max_step": 2.0}
 

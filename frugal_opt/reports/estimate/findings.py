@@ -120,7 +120,7 @@ def _assumptions(workload: Workload, limit: Budget | None) -> list[str]:
         headroom.RULE: bool(limit and limit.headroom == headroom.for_budget(limit.total, "cuda")),
         "The CUDA context and fragmentation are not counted. --budget leaves room for them.": on_gpu and not limit,
         "Attention is fused where transformers fuses it, and the loop keeps only the loss of the model's output.": True,
-        "Our steps run in the Triton kernels. Add --backend torch for a GPU older than Ampere, or with no Triton.": (
+        "Our steps run in the Triton kernels. Add --backend torch for a GPU older than Ampere, or Triton before 3.6.": (
             on_gpu and workload.backend == "auto"
         ),
         "DDP is not counted. Unless you step in backward, its buckets hold another copy of the gradients.": (
