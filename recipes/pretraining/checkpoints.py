@@ -145,6 +145,7 @@ def _state(model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:
 def _explained(problem: str, remedy: str) -> Iterator[None]:
     with explained(problem, remedy), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # said of one process
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.6 says it of its own code
         try:
             yield
         except CheckpointException as error:  # it wraps every failure, and Ctrl-C too

@@ -38,7 +38,8 @@ def one_shards_spike_or_nan_is_every_ranks(name, layout="fsdp", **clipping):
         return toy.weights(model), remembered
 
     sharded = run(*shard(toy.Model(), layout))
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.testing.assert_close(sharded, run(toy.Model(), (0, 1)), **FLOAT64)
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, sharded[1])
@@ -107,7 +108,8 @@ def micro_batches_on_shards_end_where_one_process_ends(layout):
         return toy.weights(model), norms
 
     sharded = run(*shard(toy.Model(), layout))
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.testing.assert_close(sharded, run(toy.Model(), (0, 1)), **FLOAT64)
 
 
@@ -130,5 +132,6 @@ def replicas_are_warned_unless_they_average_in_hooks():
     with pytest.warns(RuntimeWarning, match="drift apart") as caught:
         run(None)
     assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         torch.testing.assert_close(run(average), alone("AdamSN", range(2)), **FLOAT64)
