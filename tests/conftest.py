@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
     for item in items:
+        if (needed := item.get_closest_marker("needs_torch")) and torch.__version__ < needed.args[0]:
+            item.add_marker(pytest.mark.skip(reason="needs torch {} for {}".format(*needed.args)))
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
     items.sort(key=lambda item: LONGEST.index(group_of(item)) if group_of(item) in LONGEST else len(LONGEST))
 

@@ -59,6 +59,7 @@ def test_the_bound_changes_no_bit(name, dtype, clipping, bucket_bytes):
     assert_same([run(5000), run(MIB)], [run(0)] * 2)
 
 
+@pytest.mark.needs_torch("2.10", "grad_dtype")
 def test_a_gradient_counts_at_its_own_dtype(bucket_bytes, stepped):
     bucket_bytes(64)
     params = [nn.Parameter(torch.ones(16, dtype=torch.bfloat16)) for _ in range(2)]

@@ -28,6 +28,7 @@ def test_results_are_saved_after_each_part_and_a_failure_is_reported(tmp_path, m
     assert "failed" in (tmp_path / "report.md").read_text()
 
 
+@pytest.mark.needs_torch("2.9", "torch.optim.Muon")
 def test_the_muon_part_times_the_pair_and_sees_another_backend(tmp_path, monkeypatch):
     def in_this_process(commands, log, deadline):
         ((_, _, _, *flags),) = commands

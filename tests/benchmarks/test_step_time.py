@@ -45,6 +45,8 @@ def test_the_default_shapes_are_fifty_million_parameters_of_layers():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_ours_and_torchs_are_timed(tmp_path, capsys, dtype):
     names = [name for name, contender in CONTENDERS.items() if contender.package in ("frugal_opt", "torch")]
+    if not hasattr(torch.optim, "Muon"):
+        names.remove("Muon")
     results = run(tmp_path, "--shapes", "small", "--dtype", dtype, "--optimizers", *names)
     (timed,) = (each["optimizers"] for each in results["runs"])
     assert list(timed) == names and all(record["average_ms"] > 0 for record in timed.values())
@@ -105,6 +107,7 @@ def test_several_shapes_show_the_growth(tmp_path):
     assert report.render_growth(results).endswith(f" {after / before:.1f} x |")
 
 
+@pytest.mark.needs_torch("2.9", "torch.optim.Muon")
 def test_muon_takes_turns_with_its_two_optimizers(tmp_path, monkeypatch):
     monkeypatch.setitem(shapes.SHAPES, "50m", shapes.SHAPES["small"])
     (timed,) = run(tmp_path, "--optimizers", "Muon", "LeanMuon")["runs"]

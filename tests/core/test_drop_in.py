@@ -329,7 +329,7 @@ def test_docstring_examples(name):
 
 def test_import_loads_nothing_but_torch():
     script = (
-        "import sys, torch; before = set(sys.modules); import frugal_opt; "
+        "import sys, torch.utils.checkpoint; before = set(sys.modules); import frugal_opt; "
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -37,6 +37,7 @@ def steps_of(grad, steps=1, **options):
 
 @pytest.mark.parametrize("nesterov", [True, False])
 @pytest.mark.parametrize("shape", [(48, 48), (96, 32), (32, 96)], ids=str)
+@pytest.mark.needs_torch("2.9", "torch.optim.Muon")
 def test_in_32_bits_it_is_torchs_muon(shape, nesterov, float32_products):
     ours, theirs = parameter(*shape), parameter(*shape)
     shared = {"lr": 0.02, "weight_decay": 0.1, "nesterov": nesterov}

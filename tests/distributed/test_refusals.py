@@ -1,6 +1,7 @@
 import pytest
 import torch
 from distributed import scenarios, toy
+from distributed.cpu_fsdp import let_fsdp_run_on_cpus
 from torch.distributed.fsdp import fully_shard
 
 every_class = pytest.mark.parametrize("name", toy.CLASSES)
@@ -38,6 +39,7 @@ def test_freeze_inactive(ranks):
 
 def test_eight_bit_state_under_fsdp2(three_shards):
     pytest.importorskip("bitsandbytes")
+    let_fsdp_run_on_cpus()
     model = fully_shard(toy.Model(torch.float32), mesh=three_shards)
     with pytest.raises(NotImplementedError, match="state_dtype='bfloat16'"):
         toy.train(model, toy.build("AdamSN", model, state_dtype="8bit"), range(1))

@@ -10,7 +10,10 @@ import transformers
 from rank_helpers import finish, forking_torchrun, free_port, on_ranks, torchrun
 from recipe_helpers import LEAN, MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
 
+from common.errors import InputError
 from pretrain_llama import main, pretrain
+from pretraining import parallel
+from pretraining.settings import Settings
 
 pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.skipif("os.name != 'posix'")]
 FSDP = {"parallel": "fsdp"}
@@ -272,6 +275,13 @@ def test_nccl_on_gpus(plain, tmp_path, name):
     assert [codes[0] for codes, _ in outcomes] == [0, 143, 0], outcomes
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert_close_run(tmp_path / "whole", alone(tmp_path / "alone", plain | changes), max(tolerance, 1e-3))
+
+
+def test_fsdp_on_cpus_is_refused_where_torch_lacks_it(monkeypatch):
+    monkeypatch.delattr(torch.cpu.Stream, "record_event", raising=False)
+    monkeypatch.setattr(parallel, "strategy", lambda settings: "fsdp")
+    with pytest.raises(InputError, match=r"runs only on GPUs.*--parallel ddp"):
+        parallel.check_parallel(Settings(data="text.txt", device="cpu"), {})
 
 
 def test_parallel_flags_need_torchrun(micro, tmp_path, capsys):
