@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests on the oldest Python and packages that pyproject.toml allows. Arguments go to pytest.
+# With none, or with --triton as the first, the kernels' tests run on the oldest Triton that they take.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 oldest=3.10
@@ -25,4 +26,15 @@ if ! found=$(find_python); then
 fi
 source recipes/environment.sh
 PYTHON=$found use_environment ".venv-oldest-$oldest" dev tests/constraints-oldest.txt
-HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 pytest -q -n 2 --dist loadgroup --no-loadscope-reorder "$@"
+export HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1
+workers=(-n 2 --dist loadgroup --no-loadscope-reorder)
+
+if [ "${1:-}" != --triton ]; then
+    pytest -q "${workers[@]}" "$@"
+    [ $# = 0 ] && [ "$(uname)" = Linux ] || exit 0
+fi
+# The Triton that this torch requires is too old for the kernels, so theirs lies in a folder of its own.
+triton=$(python -c 'from frugal_opt.backends import OLDEST_TRITON; print(OLDEST_TRITON)')
+folder=$VIRTUAL_ENV/triton-$triton
+[ -d "$folder" ] || pip install --quiet --no-compile --no-deps --target "$folder" "triton==$triton"
+PYTHONPATH=$folder pytest -q "${workers[@]}" "${@:2}" tests/kernels/test_triton_*.py
