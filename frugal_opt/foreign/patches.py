@@ -47,6 +47,7 @@ TARGETS = {
     # For good, once an optimizer's state dict may be a template. They pass other optimizers' state through.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),
+    "dcp_flatten": Target(f"{_DCP}.state_dict", "_flatten_state_dict", "a list must have the template's length"),
     "dcp_full": Target(f"{_DCP}.state_dict", "_distribute_state_dict", "a key that only an older file has is an error"),
     "dcp_broadcast": Target("torch.distributed._state_dict_utils", "_distribute_tensors", "it needs today's shapes"),
     # For good, once the plugin for ms-swift is loaded.

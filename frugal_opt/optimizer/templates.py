@@ -2,7 +2,7 @@
 
 torch takes the loading optimizer's state dict for a template, and needs each of its keys and shapes in the checkpoint.
 It makes that template before it sees the checkpoint, and shows the optimizer none of it until all has been read. So
-four of its functions are patched. They only get the stored values as far as `load_state_dict`, which checks them.
+five of its functions are patched. They only get the stored values as far as `load_state_dict`, which checks them.
 """
 
 import re
@@ -21,6 +21,7 @@ Flat = dict[str, Any]
 _VERSION_KEY = re.compile(r"(?P<group>(?P<root>.*?)param_groups\..+\.)format_version")
 _NOTE = "has_head"  # LeanAdamW's. It decides an embedding's state, and either side may lack it
 _OPTIONAL = (*ADDED_OPTIONS, _NOTE)
+_TORCHS_LISTS = ("params", "param_names", "betas")  # AdamW's checkpoints have these too
 _ABSENT = object()
 _patched: set[str] = set()
 
@@ -30,6 +31,7 @@ def patch_loaders() -> None:
     arounds: dict[str, Callable[..., Any]] = {
         "dcp_plan": _plan,
         "dcp_unflatten": _unflatten,
+        "dcp_flatten": _flatten,
         "dcp_full": _take_full,
         "dcp_broadcast": _take_broadcast,
     }
@@ -135,6 +137,18 @@ def _unflatten(original: Callable[..., Any], optimizer: Any, flat: Flat, *rest: 
             group[_NOTE] = flat[key]
     states = {name: saved.get(f"state.{name}.", state) for name, state in nested["state"].items()}
     return {"state": states, "param_groups": groups}
+
+
+def _flatten(original: Callable[[Any], tuple[Flat, Flat]], nested: dict[str, Any]) -> tuple[Flat, Flat]:
+    """Keeps each list in our groups whole, since the template may have None there, as it has for clipping's norms."""
+    groups = nested.get("param_groups", ())
+    if not groups or not all("format_version" in group and "optimizer" in group for group in groups):
+        return original(nested)
+    hollow = [{key: value if key in _TORCHS_LISTS else None for key, value in group.items()} for group in groups]
+    flat, paths = original(nested | {"param_groups": hollow})
+    for number, group in enumerate(groups):
+        flat |= {f"param_groups.{number}.{key}": value for key, value in group.items() if key not in _TORCHS_LISTS}
+    return flat, paths
 
 
 def _take_full(original: Callable[..., None], full: Flat, local: Flat, *rest: Any, **named: Any) -> None:
