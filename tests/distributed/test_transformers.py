@@ -16,24 +16,28 @@ import frugal_opt
 
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="accelerate 1.12 cannot shard on torch 2.6")
 
 
 def test_a_trainer_that_has_evaluated_does_not_train_each_rank_alone(ranks, tmp_path):
     ranks(2).run(trainer_keeps_replicas_equal_or_refuses, str(tmp_path))
 
 
+@needs_fsdp2
 @pytest.mark.parametrize("kind", [pytest.param("FULL", marks=pytest.mark.slow), "SHARDED"])
 @classes("BAdam")
 def test_trainer_under_fsdp2_accumulates_and_resumes(ranks, tmp_path, name, kind):
     ranks(2).run(fsdp2_trainer_matches_ddp_and_resumes, str(tmp_path), name, kind, False, 2)
 
 
+@needs_fsdp2
 @pytest.mark.slow
 @classes()
 def test_trainer_under_fsdp2_steps_in_backward(ranks, tmp_path, name):
     ranks(2).run(fsdp2_trainer_matches_ddp_and_resumes, str(tmp_path), name, "FULL", True, 1)
 
 
+@needs_fsdp2
 @pytest.mark.parametrize("kind", ["FULL", pytest.param("SHARDED", marks=pytest.mark.slow)])
 @classes("LeanAdamW")
 def test_trainer_under_fsdp2_steps_in_micro_batches(ranks, tmp_path, name, kind):
