@@ -24,6 +24,7 @@ from typing import Any
 import torch
 import transformers
 
+from frugal_opt.foreign.older_torch import let_load_take_numbered_cpus
 from frugal_opt.reports.render.text import format_bytes
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' packages when this file is imported, too
@@ -85,6 +86,7 @@ def start_or_resume(run: RunFolder, given: dict[str, Any], resume: bool) -> Summ
     if slow := slow_products_note(settings.device, settings.weights_dtype, settings.mixed_precision):
         print(slow)
     device = torch.device(ranks.on_each(check_device, settings.device))
+    let_load_take_numbered_cpus()
     if device.type == "cuda" and ranks.are_joined():
         torch.cuda.set_device(ranks.rank_on_node())
     memory = PeakMemory(device)

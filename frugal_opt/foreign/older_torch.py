@@ -1,5 +1,6 @@
 """What torch 2.6 and its next releases spell in another way. No other module asks which torch it has."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -49,3 +50,10 @@ def distributed(whole: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> An
 
 def has_fsdp_for_cpus() -> bool:
     return hasattr(torch.cpu.Stream, "record_event")
+
+
+@functools.cache
+def let_load_take_numbered_cpus() -> None:
+    """On CPU ranks, Trainer resumes with `map_location="cpu:0"`, which the oldest `torch.load` does not know."""
+    last = 1000  # so that a torch that knows the name answers first
+    torch.serialization.register_package(last, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
