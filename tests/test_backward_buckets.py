@@ -94,6 +94,7 @@ def test_clipping_leaves_alone_the_gradient_that_another_is_a_view_of(bound, buc
         torch.testing.assert_close(state["exp_avg"], torch.full((4,), 0.1 * 0.25))
 
 
+@pytest.mark.needs_torch("2.11", "an autograd that lets go of a gradient before its hook runs")
 def test_clipping_copies_no_gradient_that_has_its_memory_to_itself(bucket_bytes):
     bucket_bytes(0)
     model = chain()
