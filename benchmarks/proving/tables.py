@@ -33,8 +33,8 @@ def pretraining(results: Results, matches: Matches, target: float = 1) -> str:
         return [label, rates, theirs, f"{ours.lr:g}", own, ratio]
 
     baseline, name = (runs[0].optimizer for runs in next(iter(matches.values())))
-    header = ["Perplexity", "Best two rates", f"{baseline} so tuned", "AdamW's best single rate", f"`{name}` at it"]
-    return table([*header, "Ratio"], [row(*each) for each in matches.items()], markdown=True)
+    header = ["Perplexity", "Best two rates", f"{baseline} so tuned", "One rate", f"`{name}` at it", "Ratio"]
+    return table(header, [row(*each) for each in matches.items()], markdown=True)
 
 
 def beside_muon(results: Results, matches: Matches) -> str:
