@@ -71,7 +71,10 @@ def test_a_folder_of_the_same_name_comes_first(tmp_path, monkeypatch, tiny_field
     assert load_skeleton("qwen3-8b") == Llama(**tiny_fields)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"])
+GEMMA_2 = pytest.param("gemma2", marks=pytest.mark.needs_torch("2.11", "the activations that the formula counts"))
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mistral", GEMMA_2, "gemma3_text"])
 def test_a_familys_formula_is_transformers_model(model_type, tiny_fields, tmp_path):
     shared_heads = 2 if model_type == "gemma2" else 4  # for fake tensors, transformers repeats the others' too
     fields = tiny_fields | {"num_hidden_layers": 1, "num_key_value_heads": shared_heads, "head_dim": 32}

@@ -115,6 +115,7 @@ def test_where_nothing_fits_it_names_the_shards_that_do():
     assert least_peak(shards) <= 250e6 < least_peak(shards // 2)
 
 
+@pytest.mark.needs_torch("2.11", "tracing BART on fake tensors")
 def test_a_loss_that_cannot_be_chunked_is_not_advised(tmp_path, capsys):
     sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "vocab_size": 999}
     config = {"model_type": "bart", "architectures": ["BartForCausalLM"], "is_encoder_decoder": False} | sizes
