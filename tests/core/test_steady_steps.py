@@ -288,10 +288,8 @@ def test_an_idle_expert_keeps_its_basis_while_the_others_turn():
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
-def test_a_refresh_never_waits(in_backward, monkeypatch):
-    monkeypatch.setattr(torch.autograd, "has_torch_function", lambda _: False)  # or backward() turns the counter off
-    # On a CPU alone, clipping reads its skips and its factors in each of the two steps.
-    assert host_cost.count_refresh(host_cost.parameters([(40, 32)] * 3), in_backward)[1] == (4 if in_backward else 0)
+def test_a_refresh_never_waits(in_backward):
+    assert host_cost.count_refresh(host_cost.parameters([(40, 32)] * 3), in_backward)[1] == 0
 
 
 @pytest.mark.parametrize("piece", [2**20, 1], ids=["whole", "in pieces"])
@@ -326,6 +324,8 @@ def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too
     assert calls(12) - calls(4) <= 4 * 8
 
 
-def test_the_count_of_waits_sees_a_refresh_that_reads_the_device(monkeypatch):
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_count_of_waits_sees_a_refresh_that_reads_the_device(monkeypatch, in_backward):
+    monkeypatch.setattr("frugal_opt.backward.buckets.MOST_BYTES", 0)  # so that nothing is left for step()
     monkeypatch.setattr(batched_refresh, "can_take", lambda record: False)
-    assert host_cost.count_refresh(host_cost.parameters([(40, 32)]))[1] > 0
+    assert host_cost.count_refresh(host_cost.parameters([(40, 32)]), in_backward)[1] > 0
