@@ -29,6 +29,8 @@ _OTHER_OPTIMIZERS_KEYS = (
     "eps_before_correction",
     "step_in_backward",
 )
+# Where a class lacks the first name, the second has its job. The closest spelling would mislead.
+_OTHER_NAMES = {"momentum": "betas", "alpha": "betas", "learning_rate": "lr"}
 # BAdam's options that need blocks of whole parameters, with what serves in their place.
 _NOT_WITH_A_RATIO = {
     "blocks": "exclude or requires_grad to keep parameters as they are",
@@ -50,7 +52,7 @@ def plain(value: Any) -> Any:
 
 
 def _unknown(owner: str, name: str, value: Any, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
+    close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"{owner} has no option {name}={value!r}.{hint} Its options are {', '.join(sorted(known))}."
 

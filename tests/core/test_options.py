@@ -98,6 +98,12 @@ def test_misspelt_options(name, typo, meant):
         build(name, [{"params": [parameter(4)], typo: 0.1}])
 
 
+@pytest.mark.parametrize(("given", "meant"), [("momentum", "betas"), ("learning_rate", "lr")])
+def test_another_optimizers_name_for_an_option_points_to_ours(given, meant):
+    with pytest.raises(TypeError, match=f"Did you mean '{meant}'"):
+        build("LeanMuon", [parameter(4)], **{given: 0.9})
+
+
 @pytest.mark.parametrize(
     ("name", "key"),
     [
