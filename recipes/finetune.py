@@ -61,12 +61,16 @@ def finetune_and_report(out: Path, **flags: Any) -> int:
     if summary["status"] == "diverged":
         print(f"The loss or a score was not finite after step {summary['steps']}. Lower --lr. The log is in {out}")
         return 1
-    scores = ", ".join(f"{name} {value:.4f}" for name, value in summary["validation"].items())
+    print(f"\nBefore training: {shown(summary['initial_validation'])}\nValidation: {shown(summary['validation'])}")
     state, peak = (format_bytes(summary[key]) for key in ("optimizer_state_bytes", "peak_memory_bytes"))
-    print(f"\nValidation: {scores}\nOptimizer state {state}, peak memory {peak}\nResults are in {out}")
+    print(f"Optimizer state {state}, peak memory {peak}\nResults are in {out}")
     if summary["validation"]["loss"] > 2 * (before := summary["initial_validation"]["loss"] or math.inf):
         print(f"Note: the validation loss has more than doubled from {before:.4f}. Lower --lr, or train for less long.")
     return 0
+
+
+def shown(scores: dict[str, float | None]) -> str:
+    return ", ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in scores.items())
 
 
 def finetune(out: str | Path, *, resume: bool = False, **given: Any) -> Summary:

@@ -1,6 +1,7 @@
 """Turns a dataclass of settings into checked values, command-line flags and presets."""
 
 import argparse
+import difflib
 import math
 import re
 import sys
@@ -46,7 +47,8 @@ def check_values(settings: Any) -> None:
     if settings.grad_accumulation > settings.batch_size:
         raise InputError(
             f"--grad-accumulation {settings.grad_accumulation} cannot exceed --batch-size {settings.batch_size}: "
-            "the batch size counts all the sequences of one optimizer step."
+            "the batch size counts all the sequences of one optimizer step. For micro-batches of "
+            f"{settings.batch_size}, give --batch-size {settings.batch_size * settings.grad_accumulation}."
         )
 
 
@@ -106,7 +108,19 @@ def parse_flags(
         if default not in (None, ()) and not isinstance(default, bool):
             text += f" (default: {_show(default)})"
         groups[group].add_argument(flag(each.name), help=text, **each.metadata["argument"])
-    return vars(parser.parse_args(argv))
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{_likely_flag(unknown[0], settings_class)}")
+    return vars(given)
+
+
+def _likely_flag(given: str, settings_class: Any) -> str:
+    """One that is spelt alike, or whose help has these words, as that of --lr has "learning rate"."""
+    name = given.partition("=")[0].strip("-").replace("-", "_")
+    helps = {each.name: each.metadata["help"] for each in fields(settings_class)}
+    likely = difflib.get_close_matches(name, [*helps, "out", "resume", "preset"], cutoff=0.75)
+    likely += [other for other, text in helps.items() if "_" in name and name.replace("_", " ") in text]
+    return f" (did you mean {flag(likely[0])}?)" if likely else ""
 
 
 def resumed_settings(stored: Any, given: dict[str, Any], free: Collection[str]) -> Any:

@@ -45,6 +45,10 @@ _ENCODINGS = {
 }
 
 
+class MissingField(InputError):
+    """A record lacks the field that should hold its text."""
+
+
 class Passage(NamedTuple):
     text: str
     ends_document: bool
@@ -89,7 +93,8 @@ def clean(text: str) -> str:
 
 def _missing_field(field: str, present: Iterable[str], where: str) -> InputError:
     fields = ", ".join(map(repr, present)) or "none"
-    return InputError(f"{where} has no field {field!r}. Its fields: {fields}. Name the text's field with --text-field.")
+    remedy = "Name the text's field with --text-field."
+    return MissingField(f"{where} has no field {field!r}. Its fields: {fields}. {remedy}")
 
 
 def _document(pieces: Iterable[str]) -> Iterator[Passage]:

@@ -130,7 +130,8 @@ def open_source(data: str | None, config: str | None, field: str) -> Source:
     if data is None:
         return FileSource("Python's standard library", standard_library_files(), field)
     if not data or not Path(data).exists():
-        raise InputError(f"--data {data}: no such file or folder. For a hub data set write c4, OWNER/NAME or hf:NAME.")
+        hub = "" if kind_of(Path(data)) else " For a hub data set write c4, OWNER/NAME or hf:NAME."
+        raise InputError(f"--data {data}: no such file or folder. Check the path.{hub}")
     return FileSource(data, find_files(Path(data)), field)
 
 

@@ -1,6 +1,7 @@
 """Tokenizers: a byte-level BPE trained on the corpus, or one from Hugging Face."""
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tokenizers
@@ -20,6 +21,8 @@ SMALLEST_SAMPLE = 4_000_000
 
 
 def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:
+    if name.startswith((".", "/", "~")) and not Path(name).exists():  # no hub name begins so
+        raise InputError(f"{flag} {name}: no such folder. Check the path.")
     with explained(f"{flag} {name} is not a folder or hub model with a tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # For a folder with a config and no tokenizer files, transformers makes up one that knows no text.

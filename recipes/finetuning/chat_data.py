@@ -51,7 +51,7 @@ def read_all(settings: Settings) -> tuple[list[Chat], list[Chat]]:
         [chat for path in paths for chat in read_chats(path, settings.encoding)]
         for paths in (train_files, validation_files)
     )
-    held_out = f"validation on {list_names(validation_files)}" if validation else "up to a tenth held out"
+    held_out = f"validation on {list_names(validation_files)}" if validation else "some held out for validation"
     print(f"Data: {len(train):,} chats in {list_names(train_files)}, {held_out}", flush=True)
     return train, validation
 
@@ -77,8 +77,9 @@ def encode_all(train: list[Chat], validation: list[Chat], template: Template, se
         digest.update(row["input_ids"].numpy().tobytes() + row["labels"].numpy().tobytes())
     every, learnt = sum(len(row["labels"]) for row in train_rows), sum(map(trained_tokens, train_rows))
     first = train_rows[0]["labels"]
-    print(f"Training on {learnt:,} of {every:,} tokens in {len(train_rows):,} examples.", end=" ")
-    print(f"In the first: {template.tokenizer.decode(first[first != IGNORED][:60].tolist())!r}", flush=True)
+    examples = f"{len(train_rows):,} examples, and validating on {len(validation_rows):,}"
+    print(f"Training on {learnt:,} of {every:,} tokens in {examples}.")
+    print(f"Learnt in the first: {template.tokenizer.decode(first[first != IGNORED][:60].tolist())!r}", flush=True)
     return ChatData(train_rows, validation_rows, template.end_id, digest.hexdigest())
 
 

@@ -13,6 +13,7 @@ from .tables import LONGEST_TEXT, kind_of, read_records
 SUPPORTED = "JSON Lines or a JSON list (.jsonl, .ndjson, .json), their .gz, or Parquet"
 # Each reply is rendered with all that comes before it, so the time grows with the square of this.
 MOST_TURNS = 1_000
+FORMS = "'messages', 'conversations', or 'prompt' with 'completion'"
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
 _SPELLINGS = {
@@ -70,10 +71,7 @@ def _chat(record: Any, place: str) -> Chat:
         found = (
             f"the fields {list(_fields(record))[:20]}" if isinstance(record, Mapping) else f"a {type(record).__name__}"
         )
-        raise InputError(
-            f"{place} is not a chat: it holds {found}. It needs 'messages', 'conversations', or 'prompt' with "
-            "'completion'. Correct the row, or delete it."
-        )
+        raise InputError(f"{place} is not a chat: it holds {found}. It needs {FORMS}. Correct the row, or delete it.")
     fields = _fields(record)
     if name := next((name for name in _TURN_LISTS if name in fields), None):
         context, rest = [], _list(fields[name], name, place)

@@ -18,6 +18,18 @@ from common import ranks, storage
 from common.errors import RESTORE_OR_MOVE, InputError
 
 
+class ResumingTrainer(transformers.Trainer):
+    """A tied weight is saved under one of its names. Trainer would warn that the others are missing."""
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        model: Any = self.model
+        ids = {name: id(param) for name, param in model.named_parameters(remove_duplicate=False)}
+        missing = set(load_result.missing_keys)
+        loaded = {ids[name] for name in ids.keys() - missing}
+        lost = [name for name in load_result.missing_keys if ids.get(name) not in loaded]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=lost))
+
+
 class Publisher(transformers.TrainerCallback):
     """Moves each whole checkpoint into place, and then removes the one that it replaces."""
 

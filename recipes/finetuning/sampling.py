@@ -9,6 +9,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from corpus.batches import stable_hash
 
+from .checkpoints import ResumingTrainer
+
 
 class _Sampler(torch.utils.data.Sampler[int]):
     def __init__(self, lengths: list[int], batch_size: int, seed: int) -> None:
@@ -36,7 +38,7 @@ class ResumedEpoch(transformers.TrainerCallback):
         kwargs["train_dataloader"].set_epoch(int(state.epoch or 0))
 
 
-class LengthGroupingTrainer(transformers.Trainer):
+class LengthGroupingTrainer(ResumingTrainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> _Sampler:
         rows: Any = self.train_dataset if train_dataset is None else train_dataset
         batch_size = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size

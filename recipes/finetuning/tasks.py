@@ -15,11 +15,12 @@ import transformers
 from common.errors import InputError
 from common.paths import token_cache_folder
 from corpus.batches import validation_batches
-from corpus.readers import SUPPORTED
+from corpus.readers import SUPPORTED, MissingField
 from corpus.sources import Source, open_source
 from corpus.token_cache import Corpus, tokenize_once
 
 from . import chat_data, glue, scores
+from .chats import FORMS
 from .encoding import encode
 from .examples import load_examples
 from .labels import check_numbers, class_names, label_name, number_of
@@ -139,7 +140,10 @@ def _open_text(settings: Settings) -> Source:
     path = Path(str(settings.data))
     if path.is_file() and kind_of(path) in ("csv", "tsv"):
         raise InputError(f"{path} is a table, and causal-lm reads {SUPPORTED}. For labels, add --task classification.")
-    return open_source(settings.data, settings.data_config, settings.text_field)
+    try:
+        return open_source(settings.data, settings.data_config, settings.text_field)
+    except MissingField as error:
+        raise InputError(f"{error} To learn replies instead, give a local file whose rows have {FORMS}.") from error
 
 
 def _language_modelling(settings: Settings) -> Task:

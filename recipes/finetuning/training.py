@@ -17,11 +17,13 @@ from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
 from common.signals import StopRequest
 
 from .chat_trainer import ChatTrainer
+from .checkpoints import ResumingTrainer
+from .progress import Progress
 from .sampling import LengthGroupingTrainer, ResumedEpoch
 from .settings import CHAT, LANGUAGE_MODELLING, Settings
 from .tasks import Task
 
-_TRAINERS = {LANGUAGE_MODELLING: transformers.Trainer, CHAT: ChatTrainer}
+_TRAINERS = {LANGUAGE_MODELLING: ResumingTrainer, CHAT: ChatTrainer}
 
 
 def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -96,9 +98,10 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
         eval_dataset=task.validation,
         processing_class=task.tokenizer,
         compute_metrics=task.compute_metrics,
-        callbacks=[ResumedEpoch()],
+        callbacks=[ResumedEpoch(), Progress()],
         optimizer_cls_and_kwargs=(torch.optim.AdamW, options) if name == "AdamW" else None,
     )
+    trainer.remove_callback(transformers.PrinterCallback)
     if name != "AdamW":
         chosen: Any = optimizer_classes()[name]
         frugal_opt.configure_trainer(trainer, chosen, step_in_backward=settings.step_in_backward, **options)

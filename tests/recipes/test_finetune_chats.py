@@ -151,6 +151,42 @@ def test_bad_input_stops_before_a_folder_is_made(chatting, files, tmp_path, caps
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+def test_a_slip_in_the_data_gets_advice_that_suits_chats(chatting, tmp_path, capsys):
+    settings = chatting | {"preset": "7b-24gb", "out": tmp_path / "run"}
+    assert main(flags(settings | {"data": tmp_path / "rows.jsonl"})) == 2
+    assert capsys.readouterr().err.endswith("rows.jsonl: no such file or folder. Check the path.\n")
+    data = write_rows(tmp_path / "rows.jsonl", [{"instruction": "Q", "output": "R"}])
+    assert main(flags(settings | {"data": data})) == 2
+    assert "rows have 'messages', 'conversations', or 'prompt' with 'completion'" in capsys.readouterr().err
+
+
+def test_a_log_shows_the_steps_the_resume_and_the_gain(chatting, tmp_path, monkeypatch, capsys):
+    command = flags(chatting | {"steps": 10, "lr": 0.01, "out": tmp_path})
+    with monkeypatch.context() as patch:
+        signal_after("finetuning.training.Watcher.on_step_begin", 3, signal.SIGTERM, patch.setattr)
+        assert main(command) == 143
+    printed = capsys.readouterr().out
+    assert "in 27 examples, and validating on 3." in printed and "Starting at step 0 of 10\n" in printed
+    assert main([*command, "--resume"]) == 0
+    printed, summary = capsys.readouterr().out, strict_json((tmp_path / "summary.json").read_text())
+    assert f"Resuming at step 3 of 10\nStep 10 of 10: loss {metrics(tmp_path)[0]['loss']:.4g}, " in printed
+    assert f"Before training: loss {summary['initial_validation']['loss']:.4f}" in printed
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_resume_warns_of_a_missing_head_unless_it_is_tied(chatting, tmp_path, monkeypatch, is_tied):
+    settings = Settings(**chatting, task="chat")
+    task, warned = open_task(settings), []
+    if is_tied:
+        task.model.lm_head.weight = task.model.get_input_embeddings().weight
+    trainer = build_trainer(task, settings, tmp_path)
+    saved = {name: value for name, value in task.model.state_dict().items() if name != "lm_head.weight"}
+    torch.save(saved, tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr("transformers.trainer.logger.warning", warned.append)
+    trainer._load_from_checkpoint(str(tmp_path))
+    assert ["lm_head.weight" in text for text in warned] == ([] if is_tied else [True])
+
+
 def manual_example():
     """The shell's and Python's parts of the manual's first example."""
     text = (Path(__file__).parents[2] / "docs" / "finetuning.md").read_text()
