@@ -45,7 +45,7 @@ def step_in_backward(
         micro_batches: The backward passes in one step. For k of them, the loop is the accumulating one: k passes of the
             loss divided by k, and then one `step()`. Each pass takes a part of the step at once and frees its
             gradients. That is another algorithm than accumulation, which `handle.accumulate` gives exactly. The rate
-            and the other options stay those of the whole step.
+            and the other options stay those of the whole step. `LeanMuon` and 4-bit or 8-bit state are refused.
 
     Returns:
         A handle, with `grad_norm`, `skipped`, `micro_batches`, `accumulate()` and `remove()`.
