@@ -8,7 +8,6 @@ import copy
 import math
 from dataclasses import replace
 
-import pytest
 import torch
 
 from frugal_opt.backends import reference
@@ -166,10 +165,13 @@ def in_phases(jobs):
 @contextlib.contextmanager
 def matmul_precision(name):
     matmul = torch.backends.cuda.matmul
-    setting = ("fp32_precision", name) if hasattr(matmul, "fp32_precision") else ("allow_tf32", name == "tf32")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, *setting)
+    key, value = ("fp32_precision", name) if hasattr(matmul, "fp32_precision") else ("allow_tf32", name == "tf32")
+    before = getattr(matmul, key)
+    setattr(matmul, key, value)  # monkeypatch would undo this by deleting an attribute that the object does not hold
+    try:
         yield
+    finally:
+        setattr(matmul, key, before)
 
 
 def operand_error(job):
