@@ -65,6 +65,8 @@ def test_a_run_is_the_recipes_run(text, tmp_path):
 def test_every_published_kind_of_run_trains(text, published):
     runs = [studies.middle(entry.grid) for entry in found_by(studies.comparison, published).values()]
     runs += [run for run, _ in found_by(ablations.ablations, published).values()]
+    if not hasattr(torch.optim, "Muon"):  # it came with torch 2.9
+        runs = [run for run in runs if run.optimizer != "Muon"]
     for run in runs:
         record = training.train(replace(run, setting=replace(MICRO, steps=3)), text, compiled=False)
         assert record["perplexity"] < MICRO.vocabulary, run
