@@ -31,7 +31,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' p
 
 from common import ranks, storage
 from common.command_line import run_command
-from common.cpu_precision import slow_products_note
 from common.devices import check_device
 from common.errors import InputError
 from common.flags import resumed_settings, with_preset
@@ -40,6 +39,7 @@ from common.nodes import check_nodes
 from common.optimizer_spec import earlier_defaults
 from common.paths import with_absolute_paths
 from common.perplexity import perplexity
+from common.precision import slow_products_note
 from common.run_folder import RunFolder, Summary, installed_versions
 from common.signals import deferred_stop
 from finetuning.chat_data import with_detected_task

@@ -29,10 +29,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' p
 from common import ranks
 from common.activations import checkpoint_activations
 from common.command_line import run_command
-from common.cpu_precision import slow_products_note
 from common.flags import with_preset
 from common.memory import PeakMemory
 from common.perplexity import perplexity
+from common.precision import slow_products_note
 from common.run_folder import RunFolder, Summary
 from common.signals import deferred_stop
 from corpus.token_cache import Corpus

@@ -10,7 +10,9 @@ from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .devices import check_device
 from .errors import InputError
+from .precision import has_fast_products
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -56,9 +58,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _tables(recipe: str) -> dict[str, dict[str, Any]]:
+    return tomllib.loads((PRESET_FOLDER / f"{recipe}.toml").read_text(encoding="utf-8"))
+
+
 def presets(recipe: str) -> dict[str, dict[str, Any]]:
     """Each table of the recipe's file, with the settings of the tables that it is `based_on`."""
-    tables = tomllib.loads((PRESET_FOLDER / f"{recipe}.toml").read_text(encoding="utf-8"))
+    tables = _tables(recipe)
 
     def resolved(name: str) -> dict[str, Any]:
         own = dict(tables[name])
@@ -68,13 +74,19 @@ def presets(recipe: str) -> dict[str, dict[str, Any]]:
 
 
 def with_preset(given: dict[str, Any], recipe: str) -> dict[str, Any]:
-    """Replaces the key `preset` by its settings. Those that were given win."""
+    """Replaces the key `preset` by its settings, in a precision that the card has. Those that were given win."""
     own, known = dict(given), presets(recipe)
     if (name := own.pop("preset", None)) is None:
         return own
     if name.lower() not in known:
         raise InputError(f"--preset {name} is unknown. Choose from {', '.join(known)}.")
-    return known[name.lower()] | own
+    preset = known[name.lower()]
+    if "bfloat16" in preset.values() and own.keys().isdisjoint(("weights_dtype", "mixed_precision")):
+        device = check_device(own.get("device"))
+        if device != "cpu" and not has_fast_products("bfloat16", device):
+            print(f"Note: this card has no bfloat16 arithmetic, so --preset {name} computes in float16.")
+            preset |= _tables(recipe)["_without-bfloat16"]
+    return preset | own
 
 
 class _Parser(argparse.ArgumentParser):

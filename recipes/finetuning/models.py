@@ -1,5 +1,6 @@
 """Loads the pretrained model, and adds adapters to it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,12 @@ def load_tokenizer(settings: Settings) -> Any:
 
 def load_model(auto_class: Any, settings: Settings, **config: Any) -> Any:
     dtype = getattr(torch, settings.weights_dtype)
+    # Or transformers would fetch binaries from the hub and run them, and ask the hub to convert a model's files.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "YES")
+    local_code = {"use_kernels": False, "attn_implementation": None, "trust_remote_code": False}
     try:
-        return auto_class.from_pretrained(settings.model_name, dtype=dtype, trust_remote_code=False, **config)
+        return auto_class.from_pretrained(settings.model_name, dtype=dtype, **local_code, **config)
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # the rest lists every kind of model
         raise InputError(f"Cannot load --model {settings.model_name} for --task {settings.task}: {reason}") from error

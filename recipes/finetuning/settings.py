@@ -12,6 +12,7 @@ LANGUAGE_MODELLING = "causal-lm"
 CHAT = "chat"
 FREE_ON_RESUME = ("checkpoint_every", "cache_dir", "device")
 
+_HALVES = ("bfloat16", "float16")
 _ONLY_FOR_TABLES = ("validation", "text_column", "label_column", "labels", "encoding")
 _ALSO_FOR_CHATS = ("validation", "encoding")
 _DEFAULT_MODELS = {LANGUAGE_MODELLING: "distilbert/distilgpt2", CHAT: "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -83,8 +84,8 @@ class Settings:
     checkpoint_every: int = setting(500, "training", "steps between checkpoints; 0: only on stopping", NOT_NEGATIVE)
 
     device: str | None = setting(None, "hardware", "(default: cuda if there is one)", choices=("cpu", "cuda"))
-    weights_dtype: str = setting("float32", "hardware", "of weights and gradients", choices=("float32", "bfloat16"))
-    mixed_precision: str = setting("no", "hardware", "compute in this over float32 weights", choices=("no", "bfloat16"))
+    weights_dtype: str = setting("float32", "hardware", "of weights and gradients", choices=("float32", *_HALVES))
+    mixed_precision: str = setting("no", "hardware", "compute in this over float32 weights", choices=("no", *_HALVES))
     step_in_backward: bool = setting(False, "hardware", "update each parameter as its gradient arrives, and free that")
     micro_steps: bool = setting(False, "hardware", "step in backward in each micro-batch, as --step-in-backward does")
     activation_checkpointing: bool = setting(False, "hardware", "recompute activations in the backward pass")
@@ -94,6 +95,8 @@ class Settings:
         check_values(self)
         if self.batch_size % self.grad_accumulation:
             raise InputError(f"--grad-accumulation {self.grad_accumulation} must divide --batch-size.")
+        if self.weights_dtype != "float32" and self.mixed_precision not in ("no", self.weights_dtype):
+            raise InputError(f"{self.weights_dtype} weights cannot go with --mixed-precision {self.mixed_precision}.")
         if self.micro_steps:
             object.__setattr__(self, "step_in_backward", True)
         if self.model == "":
@@ -121,6 +124,10 @@ class Settings:
     @property
     def is_regression(self) -> bool:
         return self.task in ("regression", "stsb")
+
+    @property
+    def scales_loss(self) -> bool:
+        return "float16" in (self.mixed_precision, self.weights_dtype)
 
     @property
     def model_name(self) -> str:

@@ -14,6 +14,7 @@ from common import ranks
 from common.activations import checkpoint_activations
 from common.errors import InputError, explained
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
+from common.precision import LossScaler
 from common.signals import StopRequest
 
 from .chat_trainer import ChatTrainer
@@ -28,7 +29,9 @@ _TRAINERS = {LANGUAGE_MODELLING: ResumingTrainer, CHAT: ChatTrainer}
 
 def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
     name, own = parse_spec(settings.optimizer)
-    shared = {"fused": True} if name == "AdamW" else {"seed": settings.seed}
+    shared: dict[str, Any] = {"fused": True} if name == "AdamW" else {"seed": settings.seed}
+    if settings.weights_dtype == "float16":  # rounding to nearest would lose most updates
+        shared["rounding"] = "kahan"
     return name, {"lr": settings.lr, "weight_decay": settings.weight_decay} | shared | own
 
 
@@ -37,6 +40,8 @@ def check_optimizer(settings: Settings) -> None:
     name, options = optimizer_options(settings)
     if name == "AdamW" and settings.step_in_backward:
         raise InputError("--step-in-backward is only for frugal_opt's optimizers. Change --optimizer.")
+    if name == "AdamW" and settings.weights_dtype == "float16":
+        raise InputError("AdamW's moments would round to zero in float16. Use --mixed-precision float16 with it.")
     if "step_in_backward" in options:
         raise InputError("Here step_in_backward is a flag of its own, --step-in-backward. Take it out of --optimizer.")
     if options.get("blocks"):
@@ -76,6 +81,7 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
         max_grad_norm=settings.clip,
         seed=settings.seed,
         bf16=settings.mixed_precision == "bfloat16",
+        fp16=settings.scales_loss,
         use_cpu=settings.device == "cpu",
         save_strategy="steps" if settings.checkpoint_every else "no",
         save_steps=settings.checkpoint_every or 1,
@@ -102,6 +108,8 @@ def build_trainer(task: Task, settings: Settings, staging: Path) -> Any:
         optimizer_cls_and_kwargs=(torch.optim.AdamW, options) if name == "AdamW" else None,
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    if settings.scales_loss:  # accelerate's own scaler refuses float16 weights, and it makes none for a CPU
+        trainer.accelerator.scaler, trainer.accelerator.native_amp = LossScaler(str(settings.device)), True
     if name != "AdamW":
         chosen: Any = optimizer_classes()[name]
         frugal_opt.configure_trainer(trainer, chosen, step_in_backward=settings.step_in_backward, **options)

@@ -1,4 +1,4 @@
-"""Loss scaling and clipping, for gradients of any dtype."""
+"""Clipping, for gradients of any dtype."""
 
 from typing import Any
 
@@ -6,13 +6,6 @@ import torch
 
 from common import ranks
 from frugal_opt.backward.clipping import norm_of
-
-
-class LossScaler(torch.amp.GradScaler):
-    """Also for float16 weights, which torch refuses. Without it the activations' gradients would round to zero."""
-
-    def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
-        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16=True)
 
 
 @torch.no_grad()

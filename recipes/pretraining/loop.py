@@ -9,11 +9,12 @@ import torch
 
 import frugal_opt
 from common import ranks
+from common.precision import LossScaler
 from corpus.batches import stable_hash, training_batch, validation_batches
 from corpus.token_cache import Corpus
 
 from . import parallel
-from .gradients import LossScaler, clip_gradients
+from .gradients import clip_gradients
 from .settings import Settings
 
 Loss = Callable[[Any, torch.Tensor, Settings], torch.Tensor]

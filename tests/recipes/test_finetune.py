@@ -87,6 +87,8 @@ def test_a_classifier_learns_and_its_saved_model_gives_the_score(classifying, tm
         *({"optimizer": name} for name in ("AdamSNSM", "GaLore:scale=1", "BAdam:update_gap=2,freeze_inactive=true")),
         {"optimizer": "AdamW", "lora_rank": 4, "activation_checkpointing": True},
         {"mixed_precision": "bfloat16"},
+        {"mixed_precision": "float16"},
+        {"weights_dtype": "float16"},
         *({"preset": name} for name in presets("finetune") if "cola" not in name),
     ],
     ids=str,
@@ -109,6 +111,16 @@ def test_the_7b_preset_frees_each_gradient_and_keeps_bfloat16(modelling, tmp_pat
     assert held and not any(held)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert (saved.dtype, saved.config.use_cache) == (torch.bfloat16, True)
+
+
+def test_no_kernel_is_fetched_though_the_models_config_names_one(modelling, tmp_path, monkeypatch):
+    model = shutil.copytree(modelling["model"], tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"attn_implementation": "someone/attention"}))
+    for name in ("kernelize", "lazy_import_flash_attention"):
+        monkeypatch.setattr(f"transformers.modeling_utils.{name}", None, raising=False)
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    assert finetune(tmp_path / "run", **modelling | {"model": model, "steps": 1})["status"] == "finished"
 
 
 def test_the_7b_preset_needs_a_model_and_its_switches_turn_off(modelling, tmp_path, capsys):

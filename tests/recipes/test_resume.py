@@ -9,9 +9,9 @@ import torch.distributed.checkpoint as dcp
 from recipe_helpers import FIRST_LEAN, LEAN, as_format_1, assert_same_run, flags, metrics, run_until_killed
 
 import frugal_opt
+from common.precision import LossScaler
 from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
-from pretraining.gradients import LossScaler
 from pretraining.processes import run_in_processes
 
 pytestmark = pytest.mark.usefixtures("no_plots")
