@@ -12,7 +12,7 @@ from typing import Any
 
 import frugal_opt
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
-from frugal_opt.launcher import RECIPES, run_recipe
+from frugal_opt.launcher import COMMANDS, run_command
 from frugal_opt.reports.estimate import findings, headroom
 from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
 from frugal_opt.reports.estimate.workload import DTYPES, Workload
@@ -55,8 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="frugal-opt", description="Tools for frugal_opt's optimizers.")
     parser.add_argument("--version", action="version", version=f"frugal-opt {frugal_opt.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command, (_, purpose) in RECIPES.items():
-        commands.add_parser(command, help=purpose, add_help=False)  # listed here, and parsed by the recipe
+    for command, (_, purpose) in COMMANDS.items():
+        commands.add_parser(command, help=purpose, add_help=False)  # listed here, and parsed by its own module
     memory = commands.add_parser(
         "memory",
         help="estimate what fits, without allocating the model",
@@ -88,8 +88,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments and arguments[0] in RECIPES:
-        return run_recipe(arguments[0], arguments[1:])
+    if arguments and arguments[0] in COMMANDS:
+        return run_command(arguments[0], arguments[1:])
     options = _parser().parse_args(arguments)
     try:
         _memory(options)
