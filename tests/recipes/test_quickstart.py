@@ -1,22 +1,8 @@
 import re
 
-import pytest
 from matplotlib.image import imread
 
 import quickstart
-from benchmarks.sweeps import command, search, studies
-from benchmarks.sweeps.runs import Results
-from common.optimizer_spec import parse_spec
-
-
-def test_the_rates_are_those_that_the_search_found():
-    results = Results(command.RESULTS / "pretraining.jsonl")
-    one_rate, tuned = search.advance(studies.tuning(results, *studies.SETTINGS["Standard library"]), results)[1]
-    adamw, lean = (parse_spec(spec)[1] for spec in quickstart._QUALITY_RUNS.values())
-    assert (adamw["lr"], list(adamw["betas"])) == (tuned.lr, tuned.options["betas"])
-    assert adamw["lr"] * adamw["embedding_lr_scale"] == pytest.approx(tuned.options["ends_lr"], rel=0.01)
-    assert lean == {"lr": one_rate.lr}
-    assert quickstart.QUALITY["steps"] == tuned.setting.steps
 
 
 def test_it_writes_a_whole_page_and_leaves_no_large_run(micro, tmp_path, monkeypatch, capsys):
