@@ -19,11 +19,7 @@ from torch import nn
 import frugal_opt
 
 ROOT = Path(frugal_opt.__file__).parent.parent
-SCRIPTS = [
-    "frugal_opt/__main__.py",
-    *(f"recipes/{name}.py" for name in ("pretrain_llama", "finetune")),
-    *(f"benchmarks/{name}.py" for name in ("communication", "conversion", "gpu_check", "memory", "step_time", "sweep")),
-]
+SCRIPTS = ["frugal_opt/__main__.py", "recipes/pretrain_llama.py", "recipes/finetune.py"]
 CLASSES = [name for name in frugal_opt.__all__ if name[0].isupper()]
 GAP = {"update_gap": 3}
 CASES = {

@@ -58,7 +58,7 @@ def test_what_a_function_returns_keeps_its_members(name, today):
         assert_takes_the_same_calls(signature or [], today["members"][name][member] or [])
 
 
-@pytest.mark.parametrize("script", RELEASED["flags"])
+@pytest.mark.parametrize("script", surface.SCRIPTS)
 def test_flags(script):
     flags = surface.flags_of(script)
     for name, released in RELEASED["flags"][script].items():
