@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import sys
 
@@ -58,6 +59,15 @@ def three_shards():
     torch.distributed.init_process_group("fake", rank=0, world_size=3, store=FakeStore())
     yield init_device_mesh("cpu", (3,))
     torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def cuda():
+    """`cuda("sm_75", count=2)` gives this machine stand-in cards until the test ends. See tests/cuda/stand_in.py."""
+    from tests.cuda.machine import installed
+
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(installed(*args, **kwargs))
 
 
 @pytest.fixture(autouse=True)
