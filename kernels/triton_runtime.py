@@ -5,10 +5,9 @@ what a GPU runs, and Triton never specialises on an argument's value.
 """
 
 import contextlib
-import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from frugal_opt.backends.job import BackendUnavailableError
-from frugal_opt.foreign import patches
 
 from .triton_routes import Build, Pipeline
 
@@ -100,28 +98,16 @@ class Interpreter(Runtime):
         return self._lock
 
     def _load(self, build: Build) -> Launch:
-        from triton.runtime.interpreter import InterpretedFunction  # needs NumPy, which a GPU does not
+        import numpy  # which a GPU does not need
+        from triton.runtime.interpreter import InterpretedFunction
 
         interpreted = InterpretedFunction(build.kernel.fn)
 
         def launch(programs: int, table: Tensor, start: int, count: int) -> None:
-            with _hardware_arithmetic():
+            with numpy.errstate(all="ignore"):  # overflow is silent on a GPU too
                 interpreted[(programs,)](table, start, count, build.form)
 
         return launch
-
-
-@contextlib.contextmanager
-def _hardware_arithmetic() -> Iterator[None]:
-    """Overflow is silent, as on a GPU. The interpreter's checks for it would take a third of the time."""
-    import numpy
-
-    undo = patches.replace("triton_options", functools.partial(dataclasses.replace, sanitize_overflow=False))
-    try:
-        with numpy.errstate(all="ignore"):
-            yield
-    finally:
-        undo()
 
 
 @functools.cache

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import gc
 import sys
 
@@ -96,6 +97,14 @@ def fresh_accelerate_state():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter():
+    """Checks for overflow take a third of Triton's interpreter's time, and the noise's hash wraps by design."""
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        builder = interpreter.interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture
