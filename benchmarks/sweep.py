@@ -1,49 +1,94 @@
-"""Compares the optimizers' training quality on a CPU. Stop it at any time: the same command goes on from there.
+"""Compares optimizers' training quality on a CPU. Stop it at any time: the same command goes on from there.
 
-    python benchmarks/sweep.py --novels DIR --cola DIR --results my_results/
-    python benchmarks/sweep.py comparison --novels DIR --results my_results/
+    python benchmarks/sweep.py --novels DIR --cola DIR
+    python benchmarks/sweep.py small-jobs --optimizer AdamSNSM:column_guard=true --results my_runs.jsonl
     python benchmarks/sweep.py --update-docs
 
 docs/results.md has the method.
 """
 
+import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import filelock
+import joblib
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its kernels come first
 sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this script has a `common` too
 
 from benchmarks.common.pages import filled_page  # noqa: E402
-from benchmarks.sweeps import ablations, command, finetuning, plots, studies, tables  # noqa: E402
-from benchmarks.sweeps.command import Report  # noqa: E402
-from benchmarks.sweeps.runs import Results  # noqa: E402
-from benchmarks.sweeps.search import advance  # noqa: E402
+from benchmarks.sweeps import plot, training  # noqa: E402
+from benchmarks.sweeps.runs import Missing, Results  # noqa: E402
+from benchmarks.sweeps.studies import STUDIES, Study  # noqa: E402
 
 PAGE = ROOT / "docs" / "results.md"
-STUDIES = {
-    "comparison": Report(studies.comparison, tables.comparison),
-    "targets": Report(studies.targets, tables.targets),
-    "standard-library": Report(studies.standard_library, tables.standard_library),
-    "half-the-tokens": Report(studies.half_the_tokens, tables.half_the_tokens),
-    "large": Report(studies.large, tables.large),
-    "ablations": Report(ablations.ablations, tables.ablations),
-    "savings": Report(ablations.savings, tables.ablations),
-    "cola": Report(finetuning.cola, tables.finetuned, "finetuning.jsonl"),
-    "language-model": Report(finetuning.language_model, tables.finetuned, "finetuning.jsonl"),
-}
+RESULTS = ROOT / "benchmarks" / "results" / "runs.jsonl"
 
 
-def update_docs(folder: Path) -> None:
-    PAGE.write_text(filled_page(PAGE, lambda name: STUDIES[name].shown(folder)), encoding="utf-8")
-    results = Results(folder / STUDIES["comparison"].file)
-    if entries := advance(studies.comparison(results), results)[1]:
-        plots.draw_all(results, entries, PAGE.parent / "images")
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)} (default: all)")
+    add("--optimizer", action="append", metavar="NAME[:KEY=VALUE,...]", help="in place of a study's own; repeatable")
+    add("--novels", type=Path, metavar="DIR", help="the text to train on, in any form that the recipes read")
+    add("--cola", type=Path, metavar="DIR", help="CoLA's TSV files")
+    add("--results", type=Path, default=RESULTS, metavar="FILE", help="runs found there are not repeated")
+    add("--jobs", type=int, default=-1, metavar="N", help="one-thread runs at once (default: one for each core)")
+    add("--no-compile", action="store_true", help="do without torch.compile, which needs a C++ compiler")
+    add("--update-docs", action="store_true", help="train nothing, and fill docs/results.md from the results")
+    args = parser.parse_args(argv)
+    if unknown := [name for name in args.studies if name not in STUDIES]:
+        parser.error(f"{unknown[0]} is no study. Choose from {', '.join(STUDIES)}.")
+    return args
+
+
+def completed(study: Study, results: Results, args: argparse.Namespace) -> str:
+    """Makes the runs that the study's table lacks, and stores each as it ends."""
+    corpora = {"novels": args.novels, "cola": args.cola}
+    while True:
+        try:
+            return study.table(results)
+        except Missing as missing:
+            jobs = [(run, corpora.get(run.job.get("corpus", ""))) for run in missing.runs]
+        for run, data in jobs:
+            if run.job.get("corpus") in corpora and not (data and data.exists()):
+                raise ValueError(f"This study needs --{run.job['corpus']}, with a file or folder that exists.")
+        calls = [joblib.delayed(training.train)(run, data, not args.no_compile) for run, data in jobs]
+        for run, outcome in joblib.Parallel(args.jobs, batch_size=1, return_as="generator_unordered")(calls):
+            results.add(run, outcome)
+            print(f"{run}: {outcome['score']}, after {outcome['seconds']} s", flush=True)
+
+
+def page_for(results: Results) -> str:
+    return filled_page(PAGE, lambda name: results.newest(STUDIES[name].table))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(command.parse(command.parser_for(__doc__, STUDIES), argv, STUDIES), STUDIES, update_docs)
+    args = parse(argv)
+    try:
+        with filelock.FileLock(args.results.with_name(".lock"), timeout=0):
+            results = Results(args.results)
+            if args.update_docs:
+                PAGE.write_text(page_for(results), encoding="utf-8")
+                plot.draw(results.newest(STUDIES["comparison"].found), PAGE.parent / "images" / "perplexity-state.png")
+                return 0
+            for name in args.studies or STUDIES:
+                study = replace(STUDIES[name], optimizers=tuple(args.optimizer or STUDIES[name].optimizers))
+                print(f"\n{name}\n\n{completed(study, results, args)}\n", flush=True)
+    except filelock.Timeout:
+        print(f"error: Another sweep writes to {args.results.parent}. Stop it, or change --results.", file=sys.stderr)
+        return 2
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nStopped. The same command goes on from here.", file=sys.stderr)
+        return 130
+    return 0
 
 
 if __name__ == "__main__":

@@ -32,14 +32,14 @@ def build(run: Run, model: Any) -> list[Optimizer]:
         options.pop("betas", None)
         return [torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **options), rest]
     if run.optimizer == "galore-torch":
-        projected = {"rank": run.setting.width // 4, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
+        projected = {"rank": run.job["hidden_size"] // 4, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
         groups = [*ends, {"params": vectors}, {"params": matrices, **projected}]
         return [importlib.import_module("galore_torch").GaLoreAdamW(groups, no_deprecation_warning=True, **options)]
     if run.optimizer in _PEERS:
         module, name = _PEERS[run.optimizer]
         return [getattr(importlib.import_module(module), name)([*ends, {"params": body}], **options)]
-    if options.pop("adamw_on_ends", False):
-        layers = getattr(frugal_opt, run.optimizer)(model.model.layers, seed=run.seed, **options)
+    if run.optimizer == "BAdam":  # embedding and head train throughout
+        layers = frugal_opt.BAdam(model.model.layers, seed=run.seed, **options)
         return [layers, torch.optim.AdamW([*ends, {"params": [model.model.norm.weight]}], run.lr, weight_decay=0.0)]
     groups = [ends[0] | {"role": "embedding"}, {"params": body}, ends[1] | {"role": "head"}]
     return [getattr(frugal_opt, run.optimizer)(groups, seed=run.seed, **options)]

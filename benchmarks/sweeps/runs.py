@@ -1,97 +1,103 @@
 """What defines a run, and the file that keeps the finished ones."""
 
+import copy
 import json
 import math
-import os
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from packaging.version import Version
+
+import frugal_opt
 from common.errors import explained
 from common.storage import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+Job = dict[str, Any]  # model, data and schedule. Its "kind" says which function of training.py takes it
 Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """All that compared runs share, but for the seed."""
-
-    corpus: str = "novels"
-    width: int = 128
-    mlp: int = 344
-    heads: int = 4
-    layers: int = 3
-    vocabulary: int = 1024
-    steps: int = 600
-    batch_size: int = 32
-    seq_len: int = 64
-    warmup_ratio: float = 0.1
-    final_lr_ratio: float = 0.1
-    clip: float = 1.0
-    mixed_precision: str = "bfloat16"
-    eval_tokens: int = 65_536
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
 class Run:
-    setting: Setting
+    job: Job
     optimizer: str
     lr: float
     options: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
-    validations: int = 1  # spread evenly, with the last at the end
 
-    def with_options(self, **options: Any) -> "Run":
-        return replace(self, options=self.options | options)
+    def key(self, version: str) -> str:
+        """A run of our optimizers counts only for the version of frugal_opt that made it. Others count for all."""
+        return json.dumps([asdict(self), self.optimizer in frugal_opt.__all__ and version], sort_keys=True)
 
 
-def key_of(run: Any) -> str:
-    """The same for a run and for its stored form."""
-    return json.dumps(run if isinstance(run, dict) else asdict(run), sort_keys=True)
+class Missing(Exception):
+    """A study needs these runs before it can go on. It is then called again from its start."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self.runs = list({run.key(""): run for run in runs}.values())
+
+
+def each(function: Callable[..., Found], items: Iterable[Any]) -> list[Found]:
+    """Like `map`, but asks for all that the calls miss at once, so that those runs can share the cores."""
+    found, missing = [], []
+    for item in items:
+        try:
+            found.append(function(item))
+        except Missing as error:
+            missing += error.runs
+    if missing:
+        raise Missing(missing)
+    return found
 
 
 class Results:
     """A JSON Lines file with one finished run a line. It only ever grows, so a kill loses at most the runs in hand."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.version = path, frugal_opt.__version__
+        self._records: dict[str, Record] = {}
         content = path.read_bytes() if path.exists() else b""
         self._whole_bytes = content.rfind(b"\n") + 1  # a last line with no end was cut short by a kill
-        lines = enumerate(content[: self._whole_bytes].splitlines(), 1)
-        self.records = dict(_parse(line, f"{path}, line {number}") for number, line in lines if line.strip())
+        for number, line in enumerate(content[: self._whole_bytes].splitlines(), 1):
+            if line.strip():
+                with explained(f"{path}, line {number} is not the record of a run", "Mend or delete that line."):
+                    check_version(record := json.loads(line), FORMAT_VERSION, path)
+                    self._records[Run(**record["run"]).key(record["version"])] = record
 
-    def __getitem__(self, run: Any) -> Record:
-        return self.records[key_of(run)]
+    def __getitem__(self, run: Run) -> Record:
+        if (key := run.key(self.version)) not in self._records:
+            raise Missing([run])
+        return self._records[key]
 
-    def perplexity(self, run: Any) -> float:
-        """Infinite for a run that diverged."""
-        return self[run]["perplexity"] or math.inf
+    def loss(self, run: Run) -> float:
+        """The score, turned so that lower is better. Infinite for a run that diverged."""
+        score = self[run]["score"]
+        return math.inf if score is None else -score if run.job.get("corpus") == "cola" else score
 
-    def add(self, run: Any, outcome: Record) -> None:
-        record = {"format_version": FORMAT_VERSION, "run": asdict(run), **outcome}
-        for other in self.records.values():
+    def newest(self, study: Callable[["Results"], Found]) -> Found:
+        """What the study finds in the runs of the newest version that has all that it needs."""
+        older = copy.copy(self)
+        for version in sorted({record["version"] for record in self._records.values()}, key=Version, reverse=True):
+            older.version = version
+            try:
+                return study(older)
+            except Missing:
+                continue
+        raise ValueError(f"No version has all the runs of every study in {self.path}. Run the sweep first.")
+
+    def add(self, run: Run, outcome: Record) -> None:
+        record = {"format_version": FORMAT_VERSION, "version": self.version, "run": asdict(run), **outcome}
+        for other in self._records.values():
             if _text_of(other) == _text_of(record) and other.get("tokens_digest") != record.get("tokens_digest"):
-                raise ValueError(f"The runs in {self.path} were made on another text. Choose a new --results folder.")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+                raise ValueError(f"The runs in {self.path} were made on another text. Choose a new --results file.")
         with self.path.open("ab") as file:
             file.truncate(self._whole_bytes)
-            file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-            self._whole_bytes = os.fstat(file.fileno()).st_size
-        self.records[key_of(run)] = json.loads(json.dumps(record))
+            self._whole_bytes += file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
+        self._records[run.key(self.version)] = record
 
 
-def _text_of(record: Record) -> tuple[Any, Any]:
-    setting = record["run"].get("setting", {})
-    return setting.get("corpus"), setting.get("vocabulary")
-
-
-def _parse(line: bytes, place: str) -> tuple[str, Record]:
-    with explained(f"{place} is not the record of a run", "Mend or delete that line."):
-        record = json.loads(line)
-        key = key_of(record["run"])
-    check_version(record, FORMAT_VERSION, place)
-    return key, record
+def _text_of(record: Record) -> list[Any]:
+    return [record["run"]["job"].get(name) for name in ("corpus", "vocab_size")]

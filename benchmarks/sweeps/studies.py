@@ -1,174 +1,109 @@
-"""The pre-training studies: which runs each needs, and what it finds."""
+"""The jobs, how each one's baseline is tuned, and the studies that docs/results.md shows."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+import math
+from functools import partial
+from typing import Any
 
-from benchmarks.common.defaults import spelt_out
-from benchmarks.sweeps.runs import Results, Run, Setting
-from benchmarks.sweeps.search import Study, all_of, descend, grid, rate, step_of, together
-
-SMALLEST = Setting()
-_FIRST_LEAD = 3
-# Each with where the searches for AdamW's rates begin: a step of the ladder, and the lead of embedding and head.
-SETTINGS = {
-    "Width 128": (SMALLEST, 2, _FIRST_LEAD),
-    "Width 256": (replace(SMALLEST, width=256, mlp=688), 0, _FIRST_LEAD),
-    "Vocabulary 8,192": (replace(SMALLEST, vocabulary=8192), 0, 4),
-    "Standard library": (replace(SMALLEST, corpus="stdlib"), 2, _FIRST_LEAD),
-}
-LARGE = replace(SMALLEST, width=384, mlp=1024, heads=6, layers=5)
-SEEDS = (0, 1, 2)
-GRID_SIZE = 3
-SECOND_BETAS = (0.95, 0.999)
-
-ADAMW, TWO_RATES, LOW_BETA, LEAN = "AdamW, one rate", "AdamW, two rates", "AdamW, two rates, beta2 0.95", "LeanAdamW"
-MUON = "LeanMuon"
-# The optimizer, its options, and the step of the ladder at which the search begins.
-_OTHERS: dict[str, tuple[str, dict[str, Any], int]] = {
-    "Muon": ("Muon", {}, 3),
-    "Adafactor": ("Adafactor", {}, 7),
-    "bitsandbytes 8-bit": ("bitsandbytes", {}, 2),
-    "galore-torch": ("galore-torch", {}, 5),
-    "AdamSN": ("AdamSN", {}, 2),
-    "AdamSN, 4 bits": ("AdamSN", {"state_bits": 4}, 2),
-    "AdamSNSM": ("AdamSNSM", {}, 2),
-    "Frugal, density 0.25": ("Frugal", {}, 2),
-    "Frugal, density 0": ("Frugal", {"density": 0.0}, 2),
-    "GaLore": ("GaLore", {}, 5),
-    "BAdam": ("BAdam", {"adamw_on_ends": True}, 3),
-}
+from benchmarks.sweeps import tuning
+from benchmarks.sweeps.runs import Job, Results, Run
+from benchmarks.sweeps.small_jobs import SMALL_JOBS
+from benchmarks.sweeps.tables import Comparison, Setting, Untuned
 
 
-class Entry(NamedTuple):
-    grid: list[Any]
-    seeds: list[Any]  # at the best rate, which in fine-tuning is AdamW's
+def llama(width: int, mlp: int, heads: int, layers: int) -> Job:
+    return {"hidden_size": width, "intermediate_size": mlp, "num_attention_heads": heads, "num_hidden_layers": layers}
 
 
-class Tuning(NamedTuple):
-    one_rate: Run
-    tuned: Run
+# A pre-training job holds fields of LlamaConfig and of the recipe's settings. A fine-tuning job holds that recipe's.
+_SCHEDULE = {"seq_len": 64, "warmup_ratio": 0.1, "final_lr_ratio": 0.1, "clip": 1.0, "eval_tokens": 65_536}
+_PRETRAINING = {"kind": "pretraining", "corpus": "novels", **_SCHEDULE}
+SHORT = _PRETRAINING | llama(128, 344, 4, 3)
+SHORT |= {"vocab_size": 1024, "steps": 600, "batch_size": 32, "mixed_precision": "bfloat16"}
+_LONG = _PRETRAINING | llama(64, 172, 2, 2)
+_LONG |= {"vocab_size": 512, "steps": 3200, "batch_size": 16, "mixed_precision": "no"}
+_TEXT = {"kind": "finetuning", "corpus": "novels", "task": "causal-lm"}
+_TEXT_SCHEDULE = {"steps": 40, "batch_size": 4, "seq_len": 64, "eval_tokens": 4096}
+_COLA = {"kind": "finetuning", "corpus": "cola", "task": "cola", "epochs": 1, "batch_size": 32, "seq_len": 128}
 
 
-class Targets(NamedTuple):
-    adamw: Tuning
-    lean: Run
+def _short(start: int, lead: int, beta2: float, seeds: int, **changes: Any) -> Setting:
+    return Setting(SHORT | changes, partial(tuning.two_rates, start=start, lead=lead, beta2=beta2), seeds)
 
 
-def middle(runs: list[Run]) -> Run:
-    return runs[len(runs) // 2]
-
-
-def seeds_of(run: Run, **changes: Any) -> list[Run]:
-    """The run, which has the first seed, and its repeats with the others."""
-    return [run, *(replace(run, seed=seed, **changes) for seed in SEEDS[1:])]
-
-
-def lean(setting: Setting, lr: float) -> Run:
-    return Run(setting, LEAN, lr, spelt_out(LEAN))
-
-
-def _adamw(setting: Setting, step: int, ends: int | None = None, beta2: float = 0.999) -> Run:
-    options: dict[str, Any] = {} if ends in (None, step) else {"ends_lr": rate(ends or 0)}
-    return Run(setting, "AdamW", rate(step), options | ({} if beta2 == 0.999 else {"betas": [0.9, beta2]}))
-
-
-def _one_rate(results: Results, setting: Setting, start: int, size: int = GRID_SIZE) -> Study[list[Run]]:
-    return grid(results, lambda step: _adamw(setting, step), start, size)
-
-
-def _two_rates(results: Results, setting: Setting, beta2: float, step: int, lead: int) -> Study[tuple[int, ...]]:
-    """Moves both rates together, and the `lead` of embedding and head alone."""
-    return descend(results, lambda step, lead: _adamw(setting, step, step + lead, beta2), step, lead)
-
-
-def _tuned(results: Results, setting: Setting, step: int, lead: int) -> Study[Run]:
-    """Both rates are searched with one beta2, and again with the other if that wins at the first or the best point."""
-    first, beta2 = (step, lead), SECOND_BETAS[0]
-    while True:
-        best = yield from _two_rates(results, setting, beta2, step, lead)
-        runs = {
-            (point[0], point[1], other): _adamw(setting, point[0], sum(point), other)
-            for point in (best, first)
-            for other in (beta2, *SECOND_BETAS)
-        }
-        yield list(runs.values())
-        winner = min(runs, key=lambda each: results.perplexity(runs[each]))
-        if winner == (*best, beta2):
-            return runs[winner]
-        step, lead, beta2 = winner
-
-
-def tuning(results: Results, setting: Setting, start: int, lead: int) -> Study[Tuning]:
-    best = middle((yield from _one_rate(results, setting, start, size=5)))
-    return Tuning(best, (yield from _tuned(results, setting, step_of(best.lr), lead)))
-
-
-def _targets_at(results: Results, setting: Setting, start: int, lead: int) -> Study[Targets]:
-    adamw = yield from tuning(results, setting, start, lead)
-    yield [ours := lean(setting, adamw.one_rate.lr)]
-    return Targets(adamw, ours)
-
-
-def targets(results: Results) -> Study[dict[str, Targets]]:
-    """LeanAdamW, untuned, against AdamW in each setting."""
-    found = yield from together(*(_targets_at(results, *each) for each in SETTINGS.values()), results=results)
-    return dict(zip(SETTINGS, found, strict=True))
-
-
-def _with_seeds(search: Study[list[Run]]) -> Study[Entry]:
-    runs = yield from search
-    seeds = seeds_of(middle(runs), validations=6)
-    yield seeds
-    return Entry(runs, seeds)
-
-
-def comparison(results: Results) -> Study[dict[str, Entry]]:
-    """Every optimizer at the smallest setting. The others get two-rate AdamW's rate for embedding and head."""
-    best = step_of(middle((yield from _one_rate(results, SMALLEST, 2))).lr)
-    body, lead = yield from _two_rates(results, SMALLEST, 0.999, best, _FIRST_LEAD)
-    ends = body + lead
-    low = yield from _two_rates(results, SMALLEST, 0.95, best, _FIRST_LEAD)
-
-    def search(optimizer: str, options: dict[str, Any], start: int) -> Study[list[Run]]:
-        def run_at(step: int) -> Run:
-            # Adafactor's rate is relative to each tensor's size, so it gets AdamW's ratio and not its rate.
-            second = rate(step + lead if optimizer == "Adafactor" else ends)
-            return Run(SMALLEST, optimizer, rate(step), {"ends_lr": second} | options)
-
-        return grid(results, run_at, start, GRID_SIZE)
-
-    searches = {
-        ADAMW: _one_rate(results, SMALLEST, best),
-        TWO_RATES: grid(results, lambda step: _adamw(SMALLEST, step, ends), body, GRID_SIZE),
-        LOW_BETA: grid(results, lambda step: _adamw(SMALLEST, step, sum(low), 0.95), low[0], GRID_SIZE),
-        **{label: search(*other) for label, other in _OTHERS.items()},
-        LEAN: grid(results, lambda step: lean(SMALLEST, rate(step)), best, GRID_SIZE),
-        MUON: grid(results, lambda step: Run(SMALLEST, MUON, rate(step), spelt_out(MUON)), best, GRID_SIZE),
+def _long(label: str, **changes: Any) -> dict[str, Setting]:
+    return {
+        f"{text}, {label}": Setting(_LONG | changes | {"corpus": corpus}, tuning.two_rates_coarsely, 2)
+        for text, corpus in (("Novels", "novels"), ("Standard library", "stdlib"))
     }
-    entries = yield from together(*map(_with_seeds, searches.values()), results=results)
-    return dict(zip(searches, entries, strict=True))
 
 
-def large(results: Results) -> Study[dict[str, Run]]:
-    """Ten million parameters. The rates are not searched: they are one step below the best at width 256."""
-    wide = yield from tuning(results, *SETTINGS["Width 256"])
-    lower = rate(step_of(wide.one_rate.lr) - 1)
-    tuned = replace(wide.tuned, setting=LARGE, lr=rate(step_of(wide.tuned.lr) - 1))
-    runs = {TWO_RATES: tuned, LEAN: lean(LARGE, lower)}
-    yield list(runs.values())
-    return runs
+def _on_text(label: str, model: str, start: int) -> dict[str, Setting]:
+    job, tune = _TEXT | _TEXT_SCHEDULE | {"model": model}, partial(tuning.finetuning_rate, start=start)
+    return {label: Setting(job, tune, 2), f"{label} at twice the rate": Setting(job, partial(tune, factor=2), 2)}
 
 
-def standard_library(results: Results) -> Study[dict[str, list[Run]]]:
-    """Three seeds on the text that the defaults were not tuned on."""
-    found = yield from _targets_at(results, *SETTINGS["Standard library"])
-    runs = {"AdamW, tuned": found.adamw.tuned, "`LeanAdamW`": found.lean}
-    return (yield from all_of({label: seeds_of(run) for label, run in runs.items()}))
+def _a_step_below_width_256(results: Results, job: Job) -> tuning.Tuned:
+    tuned = _WIDE.tune(results, _WIDE.job)
+    return tuning.Tuned(*(Run(job, "AdamW", tuning.rate(tuning.step_of(run.lr) - 1), run.options) for run in tuned))
 
 
-def half_the_tokens(results: Results) -> Study[dict[str, tuple[Run, Run]]]:
-    """The best run of each, and the same with a whole schedule of half the length."""
-    entries = yield from comparison(results)
-    best = {label: entries[label].seeds[0] for label in (ADAMW, TWO_RATES, "AdamSNSM", LEAN)}
-    half = replace(SMALLEST, steps=SMALLEST.steps // 2)
-    return (yield from all_of({label: (run, replace(run, setting=half)) for label, run in best.items()}))
+def _lean_adamw_itself(results: Results, job: Job) -> tuning.Tuned:
+    return tuning.Tuned(run := Run(job, "LeanAdamW", 0.009), run)
+
+
+def _beside_muon(settings: dict[str, Setting]) -> dict[str, Setting]:
+    return {label: own._replace(tune=partial(tuning.muon, adamw=own.tune)) for label, own in settings.items()}
+
+
+def _lean_adamw_with(*options: str) -> tuple[str, ...]:
+    return tuple(f"LeanAdamW:{option}" if option else "LeanAdamW" for option in options)
+
+
+_NOVELS, _WIDE = _short(2, 3, 0.999, seeds=3), _short(0, 5, 0.95, seeds=1, **llama(256, 688, 4, 3))
+_SHORT_RUNS = {"Novels, short": _NOVELS, "Standard library, short": _short(3, 3, 0.95, seeds=3, corpus="stdlib")}
+_LARGE_BATCH = _long("8 times the batch", steps=400, batch_size=128)
+_LONG_RUNS = _long("20 tokens a parameter") | _LARGE_BATCH
+_LARGER = {
+    "Width 256": _WIDE,
+    "Vocabulary 8,192": _short(1, 4, 0.999, seeds=1, vocab_size=8192),
+    "Ten million parameters": Setting(SHORT | llama(384, 1024, 6, 5), _a_step_below_width_256, 1),
+}
+_DISTILGPT2 = _on_text("DistilGPT2", "distilbert/distilgpt2", start=0)
+_FINETUNING = _on_text("SmolLM2", "HuggingFaceTB/SmolLM2-135M-Instruct", start=1) | {
+    "CoLA": Setting(_COLA | {"model": "distilbert/distilbert-base-uncased"}, tuning.finetuning_rate, 3)
+}
+_SMALL = {
+    f"{name}, {rate}": Setting({"kind": "small", "name": name, "schedule": rate}, partial(tuning.one_rate, seeds=3), 3)
+    for name in SMALL_JOBS
+    for rate in ("decaying", "constant")
+}
+_GUARDED = {label: _SMALL[label] for label in ("tabular, decaying", "large-feature, decaying", "autoencoder, decaying")}
+
+_LEAN = ("LeanAdamW", "LeanMuon")
+_PAPERS = ("AdamSN", "AdamSN:state_bits=4", "AdamSNSM", "Frugal", "Frugal:density=0.0", "GaLore")
+_OTHERS = ("BAdam", "Muon", "Adafactor", "bitsandbytes", "galore-torch")
+_SAVINGS = _lean_adamw_with("", "step_in_backward=true", "step_in_backward=true,weights_dtype=bfloat16")
+_UNGUARDED = _lean_adamw_with(
+    "side=short", "nesterov=false", "column_guard=false", "subset_guard=false", "max_step=none"
+)
+_CHANGED = _lean_adamw_with(
+    "rank=0.25", "head_momentum=true", "embedding_lr_scale=1.0", "scale=1.0", "projection=random"
+)
+_ABLATED = {"Novels": Setting(_LONG | {"steps": 800}, _lean_adamw_itself, 2)}
+
+Study = Comparison | Untuned
+STUDIES: dict[str, Study] = {
+    "comparison": Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS)),
+    "short": Untuned(_SHORT_RUNS, _LEAN),
+    "long": Untuned(_LONG_RUNS, _LEAN),
+    "larger": Untuned(_LARGER, ("LeanAdamW",)),
+    "beside-muon": Untuned(_beside_muon(_SHORT_RUNS | _LONG_RUNS), ("LeanMuon",), aim=1.01),
+    "micro-batches": Untuned(_LARGE_BATCH, _lean_adamw_with(*(f"micro_batches={count}" for count in (2, 8, 32)))),
+    "savings": Untuned({"Novels, short": _NOVELS._replace(seeds=2)}, _SAVINGS),
+    "distilgpt2": Untuned(_DISTILGPT2, _LEAN),
+    "finetuning": Untuned(_FINETUNING, ("LeanAdamW",)),
+    "finetuning-micro-batches": Untuned({"DistilGPT2": _DISTILGPT2["DistilGPT2"]}, ("LeanAdamW:micro_batches=4",)),
+    "small-jobs": Untuned(_SMALL, _LEAN, aim=1.1),
+    "safeguards": Untuned(_GUARDED, ("LeanAdamW", *_UNGUARDED), aim=1.1),
+    "ablations": Untuned(_ABLATED, (*_CHANGED, *_UNGUARDED), aim=math.inf),
+}

@@ -1,106 +1,119 @@
-"""What the studies found, as Markdown."""
+"""The two kinds of study. Each finds its runs in the results, or raises Missing, and makes a Markdown table of them."""
 
-import math
 import statistics
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from benchmarks.sweeps import finetuning
-from benchmarks.sweeps.runs import Results, Run
-from benchmarks.sweeps.studies import Entry, Targets
+from benchmarks.sweeps.runs import Job, Results, Run, each
+from benchmarks.sweeps.tuning import Search, descend, rate, step_of
+from common.optimizer_spec import parse_spec
 from frugal_opt.reports.render.text import table
 
-
-def bytes_a_parameter(results: Results, run: Run) -> float:
-    record = results[run]
-    return record["state_bytes"] / record["parameters"]
-
-
-def _shown(perplexity: float) -> str:
-    return f"{perplexity:.2f}" if math.isfinite(perplexity) else "diverged"
+# Where the comparison's search for a rate begins, if not at AdamW's best.
+_FIRST_STEPS = {"Muon": 3, "LeanMuon": 4, "AdamSNSM": 1, "GaLore": 5, "galore-torch": 5, "Adafactor": 9}
+_PEERS = ("Muon", "Adafactor", "bitsandbytes", "galore-torch")
 
 
-def spread(values: Sequence[float], digits: int) -> str:
-    return f"{statistics.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+class Setting(NamedTuple):
+    job: Job
+    tune: Search
+    seeds: int
 
 
-def rates_of(run: Run) -> str:
-    ends = f" / {run.options['ends_lr']:g}" if "ends_lr" in run.options else ""
-    return f"{run.lr:g}{ends}" + (f", beta2 {run.options['betas'][1]}" if "betas" in run.options else "")
+class Scores(NamedTuple):
+    """Of one run, over the seeds."""
+
+    run: Run
+    losses: list[float]
+    bytes_a_parameter: float
+
+    @property
+    def mean(self) -> float:
+        return statistics.mean(self.losses)
+
+    def rates(self) -> str:
+        ends = self.run.options.get("ends_lr")
+        return f"{self.run.lr:g}" + (f" / {ends:g}" if ends else "")
+
+    def spread(self) -> str:
+        is_cola = self.run.job.get("corpus") == "cola"
+        digits = 4 if self.run.job["kind"] == "small" else 3 if is_cola else 2
+        values = [-loss if is_cola else loss for loss in self.losses]
+        mean, low, high = (f"{summary(values):.{digits}f}" for summary in (statistics.mean, min, max))
+        return f"{mean} ({low} to {high})" if len(values) > 1 else mean
 
 
-def comparison(results: Results, entries: dict[str, Entry]) -> str:
-    ranked = sorted(entries.items(), key=lambda item: sum(map(results.perplexity, item[1].seeds)))
-    rows = [
-        [
-            label,
-            spread([results.perplexity(run) for run in seeds], 2),
-            f"{bytes_a_parameter(results, seeds[0]):.2f}",
-            rates_of(seeds[0]),
-            f"{grid[0].lr:g} to {grid[-1].lr:g}",
-        ]
-        for label, (grid, seeds) in ranked
-    ]
-    header = ["Optimizer", "Perplexity, three seeds", "State, bytes a parameter", "Best rates", "Grid"]
-    return table(header, rows, markdown=True)
+def _scores(results: Results, run: Run, seeds: int) -> Scores:
+    losses = each(results.loss, (replace(run, seed=seed) for seed in range(seeds)))
+    return Scores(run, losses, results[run].get("state_bytes", 0) / results[run].get("parameters", 1))
 
 
-def targets(results: Results, found: dict[str, Targets]) -> str:
-    def column(each: Targets) -> dict[str, str]:
-        one_rate, tuned = each.adamw
-        return {
-            "AdamW's best single rate": rates_of(one_rate),
-            "AdamW at that rate": _shown(results.perplexity(one_rate)),
-            "AdamW's best two rates": rates_of(tuned),
-            "AdamW so tuned": _shown(results.perplexity(tuned)),
-            "`LeanAdamW` at the single rate": _shown(results.perplexity(each.lean)),
-        }
-
-    columns = [column(each) for each in found.values()]
-    return table(["", *found], [[label, *(cells[label] for cells in columns)] for label in columns[0]], markdown=True)
+def _signed(results: Results, header: list[str], rows: list[list[str]]) -> str:
+    return f"{table(header, rows, markdown=True)}\n\nMeasured with frugal-opt {results.version}."
 
 
-def standard_library(results: Results, seeds: dict[str, list[Run]]) -> str:
-    rows = [
-        [label, rates_of(runs[0]), spread([results.perplexity(run) for run in runs], 2)]
-        for label, runs in seeds.items()
-    ]
-    return table(["", "Rates", "Perplexity, three seeds"], rows, markdown=True)
+@dataclass(frozen=True)
+class Comparison:
+    """Each optimizer at its own best rate. All but the Lean classes get tuned AdamW's rate for embedding and head."""
+
+    setting: Setting
+    optimizers: tuple[str, ...]
+
+    def found(self, results: Results) -> dict[str, Scores]:
+        specs = [(spec, {}) if spec in _PEERS else parse_spec(spec) for spec in self.optimizers]
+        tuned, single = self.setting.tune(results, self.setting.job)
+        ends = step_of(tuned.options["ends_lr"])
+
+        def searched(spec: tuple[str, dict[str, Any]]) -> Run:
+            name, options = spec
+
+            def run_at(step: int) -> Run:
+                # Adafactor's rate is relative to each tensor's size, so it gets AdamW's ratio and not its rate.
+                second = rate(step + ends - step_of(tuned.lr) if name == "Adafactor" else ends)
+                return Run(tuned.job, name, rate(step), options if "Lean" in name else {"ends_lr": second} | options)
+
+            return descend(results, run_at, _FIRST_STEPS.get(name, step_of(single.lr)))
+
+        runs = [single, tuned, *each(searched, specs)]
+        scores = each(lambda run: _scores(results, run, self.setting.seeds), runs)
+        return dict(zip(["AdamW, one rate", "AdamW, two rates", *self.optimizers], scores, strict=True))
+
+    def table(self, results: Results) -> str:
+        ranked = sorted(self.found(results).items(), key=lambda item: item[1].mean)
+        rows = [[label, own.spread(), f"{own.bytes_a_parameter:.2f}", own.rates()] for label, own in ranked]
+        return _signed(results, ["Optimizer", "Perplexity", "State, bytes a parameter", "Best rates"], rows)
 
 
-def half_the_tokens(results: Results, pairs: dict[str, tuple[Run, Run]]) -> str:
-    rows = [[label, *(_shown(results.perplexity(run)) for run in runs)] for label, runs in pairs.items()]
-    return table(["Optimizer", "All the tokens", "Half of them"], rows, markdown=True)
+@dataclass(frozen=True)
+class Untuned:
+    """Each optimizer at a tuned baseline's single rate, in several settings. A ratio that misses `aim` is bold."""
 
+    settings: dict[str, Setting]
+    optimizers: tuple[str, ...]
+    aim: float = 1
 
-def large(results: Results, runs: dict[str, Run]) -> str:
-    rows = [
-        [label, rates_of(run), _shown(results.perplexity(run)), f"{bytes_a_parameter(results, run):.2f}"]
-        for label, run in runs.items()
-    ]
-    return table(["Optimizer", "Rates", "Perplexity", "State, bytes a parameter"], rows, markdown=True)
+    def found(self, results: Results) -> dict[str, list[Scores]]:
+        """The baseline comes first."""
+        specs = [parse_spec(spec) for spec in self.optimizers]
 
+        def match(setting: Setting) -> list[Scores]:
+            baseline, single = setting.tune(results, setting.job)
+            ours = [replace(single, optimizer=name, options=single.options | options) for name, options in specs]
+            return each(lambda run: _scores(results, run, setting.seeds), [baseline, *ours])
 
-def ablations(results: Results, found: dict[str, list[Run]]) -> str:
-    means = {label: statistics.mean(map(results.perplexity, runs)) for label, runs in found.items()}
-    first = next(iter(means.values()))
-    rows = [
-        [label, spread([results.perplexity(run) for run in runs], 2), f"{means[label] - first:+.2f}"]
-        for label, runs in found.items()
-    ]
-    return table(["Change", "Perplexity, two seeds", "Difference"], rows, markdown=True)
+        return dict(zip(self.settings, each(match, self.settings.values()), strict=True))
 
+    def table(self, results: Results) -> str:
+        def cell(own: Scores, baseline: Scores) -> str:
+            ratio = f"{own.mean / baseline.mean:.3f}"
+            return f"{own.spread()}, " + (ratio if own.mean <= self.aim * baseline.mean else f"**{ratio}**")
 
-def finetuned(results: Results, entries: dict[str, Entry]) -> str:
-    first: Any = entries["AdamW"].seeds[0]
-    digits = 3 if first.corpus == "cola" else 2
-    rows = [
-        [
-            label,
-            ", ".join(f"{finetuning.score(results, run):.{digits}f} at {run.flags['lr']:g}" for run in rates),
-            spread([finetuning.score(results, run) for run in seeds], digits) if seeds else "",
-            f"{results[rates[0]]['state_bytes'] / 1e6:.1f}",
-        ]
-        for label, (rates, seeds) in entries.items()
-    ]
-    return table(["", "Seed 0, by rate", f"Seeds at {first.flags['lr']:g}", "State, MB"], rows, markdown=True)
+        lines = []
+        for label, (baseline, *ours) in self.found(results).items():
+            theirs = [baseline.rates(), baseline.spread()]
+            lines.append([label, *theirs, ours[0].rates(), *(cell(own, baseline) for own in ours)])
+        name = baseline.run.optimizer
+        lines.insert(0, ["", f"{name}'s rates", name, "Our rate", *(f"`{spec}`" for spec in self.optimizers)])
+        if len(self.optimizers) > len(self.settings):
+            lines = [list(column) for column in zip(*lines, strict=True)]
+        return _signed(results, lines[0], lines[1:])

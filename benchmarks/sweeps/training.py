@@ -1,106 +1,83 @@
-"""One run: the recipe's weights and loop, with none of its files."""
+"""Makes one run of any kind. Its score is None if it diverged."""
 
-import functools
+import contextlib
+import io
 import math
+import statistics
+import tempfile
 import time
-from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-import frugal_opt
 from benchmarks.common import machine
-from benchmarks.sweeps import contenders
-from benchmarks.sweeps.bfloat16 import EmulatedAutocast
-from benchmarks.sweeps.runs import Record, Run, Setting
-from common.cpu_precision import has_fast_products
-from corpus.sources import open_source
-from corpus.token_cache import Corpus, tokenize_once
-from pretraining.gradients import clip_gradients
-from pretraining.loop import Loop, Loss, mean_loss
-from pretraining.model import build_skeleton, materialise
-from pretraining.savings import TRAINER_SAVINGS
-from pretraining.settings import Settings
+from benchmarks.sweeps import llama
+from benchmarks.sweeps.runs import Record, Run
+from benchmarks.sweeps.small_jobs import SMALL_JOBS
+from common.optimizer_spec import optimizer_classes
+from finetune import finetune
 
-_FLOAT32 = Settings()
+_EVALUATED = 1024
+_EVALUATIONS = 8  # over the last tenth of a small job, since at a constant rate the loss jumps about
 
 
-def train(run: Run, data: Path | None, compiled: bool = True) -> Record:
-    """`data` is the text of `run.setting.corpus`, and None for the standard library."""
-    setting = run.setting
-    precision = setting.mixed_precision if has_fast_products(setting.mixed_precision) else "emulated bfloat16"
-    shared = {field.name: getattr(setting, field.name) for field in fields(Settings) if hasattr(setting, field.name)}
-    shared |= {name: value for name, value in run.options.items() if name in TRAINER_SAVINGS}
-    options = {name: value for name, value in run.options.items() if name not in TRAINER_SAVINGS}
+def train(run: Run, data: Path | None, compiled: bool = True) -> tuple[Run, Record]:
+    """`data` holds the job's corpus. It is None for the standard library and for the small jobs."""
+    torch.set_num_threads(1)
+    started = time.perf_counter()
+    if run.job["kind"] == "pretraining":
+        outcome = llama.pretrain(run, data, compiled)
+    else:
+        outcome = _finetune(run, data) if run.job["kind"] == "finetuning" else train_small(run)
+    versions = machine.describe(torch.device("cpu"))["versions"] | {"transformers": transformers.__version__}
+    return run, outcome | {"seconds": round(time.perf_counter() - started), "versions": versions}
+
+
+def _finetune(run: Run, data: Path | None) -> Record:
+    """The recipe itself. The score is the Matthews correlation on CoLA, and else the perplexity."""
+    flags = {name: value for name, value in run.job.items() if name not in ("kind", "corpus")}
+    options = dict(run.options)
     if count := options.pop("micro_batches", None):
-        shared |= {"micro_steps": True, "grad_accumulation": count}
-    recipe = Settings(**shared, seed=run.seed)
-    corpus, model = _corpus(data, setting.vocabulary, recipe.cache), _model(setting, run.seed, recipe.weights_dtype)
-    optimizers = contenders.build(replace(run, options=options), model)
-    loop = Loop(model, optimizers, recipe, torch.device("cpu"), _loss(precision == "emulated bfloat16", compiled))
-    validated_steps = {round(setting.steps * count / run.validations) for count in range(1, run.validations + 1)}
-
-    started, state_bytes = time.perf_counter(), 0
-    curve: list[tuple[int, float | None]] = []
-    for step in range(1, setting.steps + 1):
-        if not _is_finite_step(loop, corpus, step):
-            curve.append((step * recipe.tokens_per_step, None))
-            break
-        if step % 10 == 1:  # a block method's state changes with its block
-            state_bytes = max(state_bytes, sum(map(frugal_opt.state_bytes, optimizers)))
-        if step in validated_steps:
-            loss = loop.validation_loss(corpus)
-            curve.append((step * recipe.tokens_per_step, round(math.exp(loss), 3) if loss < 20 else None))
+        flags |= {"micro_steps": True, "grad_accumulation": count}
+    spec = f"{run.optimizer}:{','.join(f'{name}={value}' for name, value in options.items())}".rstrip(":")
+    flags |= {"optimizer": spec, "lr": run.lr, "seed": run.seed}
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
+        summary = finetune(out, data=str(data), device="cpu", checkpoint_every=0, **flags)
+    score = summary["validation"].get("matthews_correlation" if run.job["corpus"] == "cola" else "perplexity")
     return {
-        "perplexity": curve[-1][1],
-        "curve": curve,
-        "state_bytes": state_bytes,
-        "parameters": model.num_parameters(),
-        "tokens_digest": corpus.digest[:16],
-        "compiled": compiled,
-        "precision": precision,
-        "seconds": round(time.perf_counter() - started),
-        "versions": machine.describe(torch.device("cpu"))["versions"] | {"transformers": transformers.__version__},
+        "score": score,
+        "state_bytes": summary["optimizer_state_bytes"],
+        "parameters": summary["trained_parameters"],
     }
 
 
-@functools.cache
-def _corpus(data: Path | None, vocabulary: int, cache: Path) -> Corpus:
-    return tokenize_once(open_source(str(data) if data else None, None, "text"), None, vocabulary, {}, cache)
+def train_small(run: Run) -> Record:
+    """The plainest loop: bare parameters and no clipping. The score is the loss on a fixed sample of the examples."""
+    job = SMALL_JOBS[run.job["name"]]
+    inputs, targets = job.examples()
+    sample = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))[:_EVALUATED]
+    torch.manual_seed(run.seed)
+    model = job.model()
+    classes: dict[str, Any] = optimizer_classes()
+    optimizer = classes[run.optimizer](model.parameters(), lr=run.lr, **run.options)
+    decays = run.job["schedule"] == "decaying"
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _cosine(step / job.steps) if decays else 1)
+    gap, losses = job.steps // (10 * _EVALUATIONS), []
+    for left in reversed(range(job.steps)):
+        batch = torch.randint(len(inputs), (job.batch_size,))
+        job.loss(model(inputs[batch]), targets[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if left % gap == 0 and left < gap * _EVALUATIONS:
+            with torch.no_grad():
+                losses.append(job.loss(model(inputs[sample]), targets[sample]).item())
+    loss = float(f"{statistics.fmean(losses):.5g}")
+    return {"score": loss if math.isfinite(loss) else None}
 
 
-def _model(setting: Setting, seed: int, weights_dtype: str = "float32") -> Any:
-    config = transformers.LlamaConfig(
-        hidden_size=setting.width,
-        intermediate_size=setting.mlp,
-        num_attention_heads=setting.heads,
-        num_hidden_layers=setting.layers,
-        vocab_size=setting.vocabulary,
-    )
-    model = build_skeleton(config.to_dict(), weights_dtype)
-    materialise(model, seed, torch.device("cpu"))
-    model.set_attn_implementation("eager")  # on a CPU, the fused kind has a slow backward pass in bfloat16
-    return model
-
-
-def _is_finite_step(loop: Loop, corpus: Corpus, step: int) -> bool:
-    try:
-        return math.isfinite(loop.take_step(corpus, step)[1])
-    except torch.linalg.LinAlgError:  # a peer's SVD refuses a gradient that is not finite
-        if clip_gradients(loop.model, 0).isfinite():
-            raise
-        return False
-
-
-def _emulated_loss(model: Any, windows: torch.Tensor, settings: Settings) -> torch.Tensor:
-    with EmulatedAutocast():
-        return mean_loss(model, windows, _FLOAT32)
-
-
-@functools.cache
-def _loss(emulated: bool, compiled: bool) -> Loss:
-    """It validates as it trains, which spares compiling a second graph. The model has no dropout."""
-    loss = torch.compile(_emulated_loss if emulated else mean_loss, dynamic=False, disable=not compiled)
-    return torch.enable_grad()(lambda model, windows, settings: loss(model.train(), windows, settings))
+def _cosine(progress: float) -> float:
+    """Down to zero, after 5% of warm-up."""
+    return min(1.0, 0.01 + progress / 0.05) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,21 +1,29 @@
 import json
+import math
 import random
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from sweep_stand_in import bowl
 
+import frugal_opt
+import quickstart
 from benchmarks import sweep
-from benchmarks.sweeps import ablations, command, search, studies, training
-from benchmarks.sweeps.runner import run_all
-from benchmarks.sweeps.runs import Results, Run, Setting
+from benchmarks.sweeps import llama, studies, training
+from benchmarks.sweeps.runs import Results, Run
+from benchmarks.sweeps.small_jobs import SMALL_JOBS
+from benchmarks.sweeps.studies import STUDIES
+from common.optimizer_spec import parse_spec
 from pretrain_llama import pretrain
 from pretraining.settings import Settings
 
-MICRO = Setting(width=32, mlp=48, heads=2, layers=2, vocabulary=300, steps=6, batch_size=4, seq_len=16, eval_tokens=64)
+MODEL = studies.llama(32, 48, 2, 2) | {"vocab_size": 300}
+SCHEDULE = {"steps": 3, "batch_size": 4, "seq_len": 16, "eval_tokens": 64}
+MICRO = studies.SHORT | MODEL | SCHEDULE
+STORED = Results(sweep.RESULTS)
 
 
 @pytest.fixture(scope="module")
@@ -27,81 +35,102 @@ def text(tmp_path_factory):
         yield path
 
 
-@pytest.fixture(scope="module")
-def published():
-    return Results(command.RESULTS / "pretraining.jsonl")
+@pytest.fixture
+def made(monkeypatch):
+    """The runs that the sweep makes. Each is scored by how far its rate lies from 0.027."""
+    runs = []
+
+    def train(run, data, compiled):
+        runs.append(run)
+        return run, {"score": 1 + math.log(run.lr / 0.027) ** 2, "seconds": 0}
+
+    monkeypatch.setattr(training, "train", train)
+    return runs
 
 
-def found_by(study, results):
-    missing, found = search.advance(study(results), results)
-    assert not missing
-    return found
+def run_sweep(path, *arguments):
+    return sweep.main([*arguments, "--results", str(path), "--jobs", "1"])
 
 
-def test_the_page_shows_the_kept_results_of_todays_defaults():
-    page = sweep.PAGE.read_text()
-    assert "Not measured" not in page
-    assert page == sweep.filled_page(sweep.PAGE, lambda name: sweep.STUDIES[name].shown(command.RESULTS))
+def test_the_page_shows_the_stored_results():
+    assert sweep.PAGE.read_text() == sweep.page_for(STORED), "run benchmarks/sweep.py --update-docs"
 
 
-def test_every_grid_has_one_size_and_its_best_rate_inside(published):
-    for grid, seeds in found_by(studies.comparison, published).values():
-        assert len(grid) == studies.GRID_SIZE
-        assert min(grid, key=published.perplexity) == seeds[0] not in (grid[0], grid[-1])
-        assert [run.seed for run in seeds] == [0, 1, 2]
+def test_a_new_version_repeats_only_our_runs_and_each_table_names_its_version(tmp_path, monkeypatch, made):
+    path = shutil.copy(sweep.RESULTS, tmp_path / "runs.jsonl")
+    monkeypatch.setattr(frugal_opt, "__version__", "10.0.0")
+    assert run_sweep(path, "small-jobs", "--optimizer", "LeanMuon") == 0
+    assert sweep.page_for(Results(path)) == sweep.page_for(STORED), "half a table is not shown"
+    assert run_sweep(path, "small-jobs") == 0
+    assert [run.optimizer for run in made] == ["LeanMuon"] * 36 + ["LeanAdamW"] * 36
+    assert sweep.page_for(Results(path)).count("Measured with frugal-opt 10.0.0.") == 1
+
+
+def test_a_sweep_finds_the_best_rate_and_resumes_after_a_kill(tmp_path, made):
+    path = tmp_path / "runs.jsonl"
+    assert run_sweep(path, "small-jobs") == 0
+    assert {run.lr for run in made if run.optimizer != "AdamW"} == {0.027}
+    whole, count = path.read_bytes(), len(made)
+    path.write_bytes(whole[:-20])
+    assert run_sweep(path, "small-jobs") == 0
+    assert path.read_bytes() == whole and len(made) == count + 1
+
+
+def test_the_quickstarts_rates_are_those_that_the_search_found():
+    setting = STUDIES["short"].settings["Standard library, short"]
+    tuned, one_rate = setting.tune(STORED, setting.job)
+    adamw, lean = (parse_spec(spec)[1] for spec in quickstart._QUALITY_RUNS.values())
+    assert (adamw["lr"], list(adamw["betas"])) == (tuned.lr, tuned.options["betas"])
+    assert adamw["lr"] * adamw["embedding_lr_scale"] == pytest.approx(tuned.options["ends_lr"], rel=0.01)
+    assert (lean, quickstart.QUALITY["steps"]) == ({"lr": one_rate.lr}, setting.job["steps"])
 
 
 def test_a_run_is_the_recipes_run(text, tmp_path):
-    run = Run(replace(MICRO, mixed_precision="no"), "LeanAdamW", 1e-2, seed=1)
-    fields = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
-    (config := tmp_path / "model.json").write_text(json.dumps(fields | {"vocab_size": 300}))
-    shared = {name: getattr(MICRO, name) for name in ("steps", "batch_size", "seq_len", "eval_tokens")}
-    (summary,) = pretrain(tmp_path / "run", model=config, data=text, lr=1e-2, seed=1, device="cpu", **shared)
-    record = training.train(run, text, compiled=False)
-    assert record["perplexity"] == pytest.approx(summary["validation_perplexity"], rel=1e-4)
+    (config := tmp_path / "model.json").write_text(json.dumps(MODEL))
+    (summary,) = pretrain(tmp_path / "run", model=config, data=text, lr=1e-2, seed=1, device="cpu", **SCHEDULE)
+    record = llama.pretrain(Run(MICRO | {"mixed_precision": "no"}, "LeanAdamW", 1e-2, seed=1), text, compiled=False)
+    assert record["score"] == pytest.approx(summary["validation_perplexity"], rel=1e-4)
     assert record["state_bytes"] == summary["optimizer_state_bytes"]
 
 
-def test_every_published_kind_of_run_trains(text, published):
-    runs = [studies.middle(entry.grid) for entry in found_by(studies.comparison, published).values()]
-    runs += [run for run, _ in found_by(ablations.ablations, published).values()]
-    if not hasattr(torch.optim, "Muon"):  # it came with torch 2.9
-        runs = [run for run in runs if run.optimizer != "Muon"]
-    for run in runs:
-        record = training.train(replace(run, setting=replace(MICRO, steps=3)), text, compiled=False)
-        assert record["perplexity"] < MICRO.vocabulary, run
+def test_every_published_kind_of_pretraining_run_trains(text):
+    runs = [scores.run for scores in STORED.newest(STUDIES["comparison"].found).values()]
+    specs = [*STUDIES["savings"].optimizers, *STUDIES["ablations"].optimizers, "LeanAdamW:micro_batches=2"]
+    for run in [*runs, *(Run(MICRO, name, 9e-3, options) for name, options in map(parse_spec, specs))]:
+        if run.optimizer != "Muon" or hasattr(torch.optim, "Muon"):  # it came with torch 2.9
+            assert llama.pretrain(replace(run, job=MICRO), text, compiled=False)["score"] < MODEL["vocab_size"], run
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "LeanAdamW"])
-def test_a_run_that_diverges_is_a_result_and_no_failure(text, optimizer):
-    options = {"projection": "svd", "update_gap": 1} if optimizer == "LeanAdamW" else {}
-    record = training.train(Run(MICRO, optimizer, 1e30, options), text, compiled=False)
-    assert record["perplexity"] is None and record["curve"][-1][0] < MICRO.steps * MICRO.batch_size * MICRO.seq_len
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("LeanAdamW", {"projection": "svd", "update_gap": 1})])
+def test_a_run_that_diverges_is_a_result_and_no_failure(text, name, options):
+    assert llama.pretrain(Run(MICRO, name, 1e30, options), text, compiled=False)["score"] is None
 
 
-@pytest.mark.slow
-def test_the_script_finds_the_recipes_packages_from_any_folder(tmp_path):
-    line = [sys.executable, sweep.__file__, "comparison", "--results", "."]
-    assert "needs --novels" in subprocess.run(line, cwd=tmp_path, capture_output=True, text=True).stderr
+def test_emulated_bfloat16_gives_autocasts_gradients():
+    torch.manual_seed(0)
+    model, windows = llama.build_model(MICRO, 0, "float32"), torch.randint(MODEL["vocab_size"], (4, 17))
+
+    def gradient(precision, emulated=False):
+        loss = llama._loss(emulated, compiled=False)(model, windows, Settings(mixed_precision=precision))
+        return torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
+
+    native, emulated, exact = gradient("bfloat16"), gradient("bfloat16", emulated=True), gradient("no")
+    assert (emulated - native).norm() < (exact - native).norm() / 4
 
 
-def test_a_sweep_finds_the_best_rate_and_resumes_after_a_kill(tmp_path):
-    def study(results):
-        return search.grid(results, lambda step: Run(MICRO, "AdamW", search.rate(step)), start=1, size=5)
+@pytest.mark.parametrize("name", SMALL_JOBS)
+def test_each_small_job_learns(name, monkeypatch):
+    monkeypatch.setitem(SMALL_JOBS, name, SMALL_JOBS[name]._replace(steps=80, batch_size=8))
+    monkeypatch.setattr(training, "_EVALUATED", 64)
+    job = {"name": name, "schedule": "decaying"}
+    still, trained = (training.train_small(Run(job, "LeanAdamW", lr))["score"] for lr in (0, 3e-3))
+    assert trained < still
 
-    results = Results(path := tmp_path / "runs.jsonl")
-    for run in search.advance(study(results), results)[0]:
-        results.add(run, bowl(run))
-    before = path.read_bytes()
-    path.write_bytes(before + b'{"format_version": 1, "ru')
 
-    results = Results(path)
-    bad = Run(MICRO, "AdamW", 1.0, {"fails": True})
-    failures = run_all(results, lambda: [bad, *search.advance(study(results), results)[0]], bowl, jobs=1)
-    assert len(failures) == 1 and "out of luck" in failures[0]
-    assert path.read_bytes().startswith(before)
-    assert [run.lr for run in found_by(study, Results(path))] == [3e-3, 5.2e-3, 9e-3, 1.6e-2, 2.7e-2]
-    assert len(path.read_text().splitlines()) == 7, "no run is repeated"
+@pytest.mark.parametrize("label", ["tabular, decaying", "recommender, decaying"])
+def test_lean_adamw_still_ends_near_adamw(label):
+    adamw, ours, _ = STORED.newest(STUDIES["small-jobs"].found)[label]
+    assert training.train_small(ours.run)["score"] <= 1.1 * max(adamw.losses)
 
 
 def test_runs_on_two_texts_are_not_mixed(tmp_path):
@@ -109,30 +138,26 @@ def test_runs_on_two_texts_are_not_mixed(tmp_path):
     results.add(Run(MICRO, "AdamW", 1e-3), {"tokens_digest": "one"})
     with pytest.raises(ValueError, match="another text"):
         results.add(Run(MICRO, "AdamW", 3e-3), {"tokens_digest": "two"})
-    assert len(Results(results.path).records) == 1
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "arguments", "message"),
     [
-        ("", "needs --novels"),
-        ("oops\n", "line 1 is not the record"),
-        ('{"format_version": 2, "run": {}}\n', "version 2"),
+        ("", ["short"], "needs --novels"),
+        ("oops\n", [], "line 1 is not the record"),
+        ('{"format_version": 3}\n', [], "version 3"),
+        ("", ["small-jobs", "--optimizer", "Adamm"], "Adamm"),
+        ("", ["--update-docs"], "Run the sweep first"),
     ],
 )
-def test_bad_input_is_named(tmp_path, capsys, content, message):
-    (tmp_path / "pretraining.jsonl").write_text(content)
-    assert sweep.main(["comparison", "--results", str(tmp_path)]) == 2
-    assert message in capsys.readouterr().err
+def test_bad_input_is_named_before_any_run(tmp_path, capsys, made, content, arguments, message):
+    (path := tmp_path / "runs.jsonl").write_text(content)
+    assert run_sweep(path, *arguments) == 2
+    assert message in capsys.readouterr().err and not made
 
 
-def test_emulated_bfloat16_gives_autocasts_gradients():
-    model = training._model(MICRO, 0)
-    windows = torch.randint(MICRO.vocabulary, (4, 17), generator=torch.Generator().manual_seed(0))
-
-    def gradient(precision, emulated=False):
-        loss = training._loss(emulated, compiled=False)(model, windows, Settings(mixed_precision=precision))
-        return torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
-
-    native, emulated, exact = gradient("bfloat16"), gradient("bfloat16", emulated=True), gradient("no")
-    assert (emulated - native).norm() < (exact - native).norm() / 4
+@pytest.mark.slow
+def test_the_script_trains_in_other_processes_from_any_folder(tmp_path):
+    shutil.copy(sweep.RESULTS, tmp_path)
+    flags = ["safeguards", "--optimizer", "SGDSM", "--results", "runs.jsonl", "--jobs", "2"]
+    assert "`SGDSM`" in subprocess.check_output([sys.executable, sweep.__file__, *flags], cwd=tmp_path, text=True)
