@@ -4,7 +4,6 @@ python benchmarks/host_cost.py
 """
 
 import argparse
-import json
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -22,9 +21,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 import frugal_opt  # noqa: E402
-from benchmarks.common import defaults, machine  # noqa: E402
-from benchmarks.step_timing import measure, report  # noqa: E402
-from benchmarks.step_timing.shapes import SHAPES, make_parameters, quarter_rank  # noqa: E402
+from benchmarks.step_timing import report  # noqa: E402
+from benchmarks.step_timing.shapes import SHAPES, NamedParameters, is_layer_matrix, make_parameters, quarter_rank  # noqa: E402
 
 TINY = [(32, 32)] * 170 + [(32,)] * 49  # as many tensors as LLaMA-1B has
 
@@ -105,11 +103,31 @@ def time_tiny_steps(samples: int) -> dict[str, float]:
     return {key: statistics.median(values) for key, values in ratios.items()}
 
 
+def two_products(named: NamedParameters, rank: int) -> Callable[[], None]:
+    """`L = G P` and `L P^T` for every layer matrix by `torch.mm`, into outputs that already exist."""
+    grads = [param.grad for name, param in named if is_layer_matrix(name, param) and param.grad is not None]
+    buffers = {
+        grad.shape: (grad.new_ones(min(grad.shape), rank), grad.new_empty(max(grad.shape), rank), grad.clone())
+        for grad in {grad.shape: grad for grad in grads}.values()
+    }
+
+    def multiply() -> None:
+        for grad in grads:
+            basis, low, full = buffers[grad.shape]
+            if len(grad) >= grad.shape[1]:
+                torch.mm(torch.mm(grad, basis, out=low), basis.T, out=full)
+            else:
+                torch.mm(basis, torch.mm(grad.T, basis, out=low).T, out=full)
+
+    multiply()
+    return multiply
+
+
 def time_whole_steps(rounds: int) -> dict[str, float]:
     """One refresh and the nine steps after it, in turns with ten of AdamW's steps and ten times the bare products."""
     named = make_parameters("50m", torch.device("cpu"), torch.float32)
     ours, theirs = frugal_opt.LeanAdamW(named, lr=1e-5), torch.optim.AdamW(named, lr=1e-5)
-    calls = ours.step, theirs.step, measure.two_products(named, quarter_rank(named) // 4)
+    calls = ours.step, theirs.step, two_products(named, quarter_rank(named) // 4)
     sums = [[*map(sum, zip(*([*map(seconds, calls)] for _ in range(10)), strict=True))] for _ in range(rounds + 1)][1:]
     return {key: statistics.median(each[0] / each[at] for each in sums) for at, key in ((1, "whole"), (2, "products"))}
 
@@ -150,12 +168,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--samples", type=int, default=500, help="for the times (default: 500)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     args = parser.parse_args(argv)
-    results = {"format_version": report.FORMAT_VERSION, "host_cost": all_costs(args.shapes, max(1, args.samples))}
-    results |= {"shapes": args.shapes, "machine": machine.describe(torch.device("cpu"))}
-    results["defaults"] = defaults.own_defaults()
-    print(report.render_host_cost(results))
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    measured = {"dtype": "float32", "shapes": args.shapes, "host_cost": all_costs(args.shapes, max(1, args.samples))}
+    report.publish(measured, torch.device("cpu"), args.json)
     return 0
 
 

@@ -1,19 +1,20 @@
-"""Times one optimizer, the floor and the bare matrix products on one set of parameters."""
+"""Times optimizers on one set of parameters."""
 
+import functools
 import gc
 import importlib.util
 import statistics
+import sys
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
 
-from benchmarks.step_timing.contenders import Contender
-from benchmarks.step_timing.shapes import NamedParameters, is_layer_matrix, quarter_rank
-from frugal_opt import PartitionedOptimizer
-from frugal_opt.optimizer import roster_of
+from benchmarks.step_timing.contenders import CONTENDERS, Contender
+from benchmarks.step_timing.shapes import NamedParameters, make_parameters
+from frugal_opt import PartitionedOptimizer, describe
 
 Record = dict[str, Any]
 
@@ -38,9 +39,9 @@ class Stopwatch:
         times: list[float] = []
         while len(times) < least or (sum(times) < 1e3 * self.seconds and len(times) < _MOST_SAMPLES):
             times.append(self.once(call))
-        return summary(times)
+        return summary(times) | (self._apart(call, statistics.median(times)) if self.device.type == "cuda" else {})
 
-    def apart(self, call: Callable[[], object], ms: float) -> Record:
+    def _apart(self, call: Callable[[], object], ms: float) -> Record:
         """The host's and the GPU's share of a call that takes `ms`. A busy GPU lets the host run ahead of it."""
         host, device = [], []
         for _ in range(7):
@@ -65,42 +66,16 @@ def summary(times: list[float]) -> Record:
     return {"ms": round(middle, 4), "quartiles_ms": [round(low, 4), round(high, 4)], "samples": len(times)}
 
 
-@torch.no_grad()
-def time_floor(named: NamedParameters, watch: Stopwatch) -> Record:
-    """`w += g`: the least that a step of every weight can read and write."""
-    weights: list[Any] = [param for _, param in named]
-    grads = [param.grad for param in weights]
-
-    def add() -> None:
-        torch._foreach_add_(weights, grads, alpha=1e-5)
-
+def time_shapes(shapes: str, dtype: torch.dtype, names: list[str], watch: Stopwatch, svd: bool) -> Record:
+    named = make_parameters(shapes, watch.device, dtype)
+    weights, grads = [param.detach() for _, param in named], [cast(torch.Tensor, param.grad) for _, param in named]
+    add = functools.partial(torch._foreach_add_, weights, grads, alpha=1e-5)  # the least that a step can read and write
     add()
-    return watch.sample(add)
-
-
-def time_products(named: NamedParameters, watch: Stopwatch) -> Record:
-    rank = quarter_rank(named)
-    return watch.sample(two_products(named, rank)) | {"rank": rank}
-
-
-def two_products(named: NamedParameters, rank: int) -> Callable[[], None]:
-    """`L = G P` and `L P^T` for every layer matrix by `torch.mm`, into outputs that already exist."""
-    grads = [param.grad for name, param in named if is_layer_matrix(name, param) and param.grad is not None]
-    buffers = {
-        grad.shape: (grad.new_ones(min(grad.shape), rank), grad.new_empty(max(grad.shape), rank), grad.clone())
-        for grad in {grad.shape: grad for grad in grads}.values()
-    }
-
-    def multiply() -> None:
-        for grad in grads:
-            basis, low, full = buffers[grad.shape]
-            if len(grad) >= grad.shape[1]:
-                torch.mm(torch.mm(grad, basis, out=low), basis.T, out=full)
-            else:
-                torch.mm(basis, torch.mm(grad.T, basis, out=low).T, out=full)
-
-    multiply()
-    return multiply
+    run: Record = {"shapes": shapes, "floor": watch.sample(add), "optimizers": {}}
+    for name in names:
+        print(f"{shapes}: {name}", file=sys.stderr, flush=True)
+        run["optimizers"][name] = time_contender(CONTENDERS[name], named, watch, svd)
+    return run
 
 
 def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatch, svd: bool = True) -> Record:
@@ -119,28 +94,12 @@ def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatc
         gc.collect()  # the next optimizer needs the memory
 
 
-def time_in_turns(ours: Contender, theirs: Contender, named: NamedParameters, watch: Stopwatch) -> Record:
-    """Our ordinary step over theirs. Taking turns cancels a drift in the memory's speed, which a shared machine has."""
-    (first,), second = ours.build(named), _stepper(theirs.build(named))
-    if ours.gap_option:
-        first.param_groups[0][ours.gap_option] = 10**9
-    pairs = [(watch.once(first.step), watch.once(second)) for _ in range(2)]
-    while len(pairs) < 5 or (sum(map(sum, pairs[2:])) < 2e3 * watch.seconds and len(pairs) < _MOST_SAMPLES):
-        pairs.append((watch.once(first.step), watch.once(second)))
-    ratios = summary([mine / other for mine, other in pairs[2:]])
-    return {"ratio": ratios["ms"], "quartiles": ratios["quartiles_ms"], "samples": ratios["samples"]}
-
-
-def _stepper(optimizers: list[Optimizer]) -> Callable[[], None]:
+def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch, svd: bool) -> Record:
     def step() -> None:
         for optimizer in optimizers:
             optimizer.step()
 
-    return step
-
-
-def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch, svd: bool) -> Record:
-    step, option = _stepper(optimizers), contender.gap_option
+    option = contender.gap_option
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if option in group]
     gap = groups[0][option] if option else None
 
@@ -155,8 +114,6 @@ def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwa
     first = watch.once(step)
     step()
     ordinary = watch.sample(step)
-    if watch.device.type == "cuda":
-        ordinary |= watch.apart(step, ordinary["ms"])
     record = {"step": ordinary, "average_ms": ordinary["ms"]}
     if our_svd:
         set_option("projection", "svd")
@@ -167,11 +124,8 @@ def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwa
         else:
             step()
             refreshing = watch.sample(step, least=1)
-            if watch.device.type == "cuda":
-                refreshing |= watch.apart(step, refreshing["ms"])
         extra = max(0.0, refreshing["ms"] - ordinary["ms"])
         record |= {"refresh_step": refreshing, "gap": gap, "average_ms": round(ordinary["ms"] + extra / gap, 4)}
     if isinstance(optimizers[0], PartitionedOptimizer):
-        records = roster_of(optimizers[0], "the benchmark").records
-        record["backends"] = sorted({record.backend().name for record in records if record.plan.moves})
+        record["backends"] = sorted({row.backend.split()[0] for row in describe(optimizers[0]).parameters} - {"-"})
     return record
