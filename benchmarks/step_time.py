@@ -16,7 +16,7 @@ sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its comp
 
 from benchmarks.common import pages  # noqa: E402
 from benchmarks.step_timing import measure, report  # noqa: E402
-from benchmarks.step_timing.contenders import CONTENDERS  # noqa: E402
+from benchmarks.step_timing.contenders import OURS, PEERS  # noqa: E402
 from benchmarks.step_timing.shapes import SHAPES  # noqa: E402
 
 PAGE = ROOT / "docs" / "speed.md"
@@ -27,10 +27,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: a GPU if there is one")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of weights and gradients")
-    add("--tf32", action="store_true", help="allow TF32 in float32 products on a GPU")
-    add("--no-svd", action="store_true", help="do not time our SVD refreshes, which take seconds each")
     add("--shapes", nargs="+", default=["50m"], choices=SHAPES, help="a table for each (default: 50m)")
-    add("--optimizers", nargs="+", default=list(CONTENDERS), choices=CONTENDERS, help="default: all")
+    add("--optimizers", nargs="+", default=PEERS + OURS, choices=PEERS + OURS, help="default: all")
     add("--seconds", type=float, default=2.0, help="to sample each figure for, beyond three steps (default: 2)")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
     add("--update-docs", action="store_true", help="time nothing, and fill docs/speed.md from benchmarks/results/")
@@ -53,11 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.update_docs:
         PAGE.write_text(page_text(), encoding="utf-8")
         return 0
-    if args.tf32:
-        torch.set_float32_matmul_precision("high")
     watch, dtype = measure.Stopwatch(args.device, args.seconds), getattr(torch, args.dtype)
-    runs = [measure.time_shapes(shapes, dtype, args.optimizers, watch, not args.no_svd) for shapes in args.shapes]
-    report.publish({"dtype": args.dtype + " with TF32" * args.tf32, "runs": runs}, args.device, args.json)
+    runs = [measure.time_shapes(shapes, dtype, args.optimizers, watch) for shapes in args.shapes]
+    report.publish({"dtype": args.dtype, "runs": runs}, args.device, args.json)
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.util
 import statistics
 import sys
 from collections.abc import Callable
@@ -12,14 +11,13 @@ from typing import Any, cast
 import torch
 from torch.optim import Optimizer
 
-from benchmarks.step_timing.contenders import CONTENDERS, Contender
-from benchmarks.step_timing.shapes import NamedParameters, make_parameters
+from benchmarks.step_timing import contenders
+from benchmarks.step_timing.shapes import make_parameters
 from frugal_opt import PartitionedOptimizer, describe
 
 Record = dict[str, Any]
 
 _MOST_SAMPLES = 100
-_CYCLES_PER_MS = 4e6  # more than any GPU has
 
 
 class Stopwatch:
@@ -39,22 +37,7 @@ class Stopwatch:
         times: list[float] = []
         while len(times) < least or (sum(times) < 1e3 * self.seconds and len(times) < _MOST_SAMPLES):
             times.append(self.once(call))
-        return summary(times) | (self._apart(call, statistics.median(times)) if self.device.type == "cuda" else {})
-
-    def _apart(self, call: Callable[[], object], ms: float) -> Record:
-        """The host's and the GPU's share of a call that takes `ms`. A busy GPU lets the host run ahead of it."""
-        host, device = [], []
-        for _ in range(7):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(int(ms * _CYCLES_PER_MS))
-            start.record()
-            began = perf_counter()
-            call()
-            host.append(1e3 * (perf_counter() - began))
-            end.record()
-            self._wait()
-            device.append(start.elapsed_time(end))
-        return {"host_ms": summary(host)["ms"], "device_ms": summary(device)["ms"]}
+        return summary(times)
 
     def _wait(self) -> None:
         if self.device.type != "cpu":
@@ -66,7 +49,7 @@ def summary(times: list[float]) -> Record:
     return {"ms": round(middle, 4), "quartiles_ms": [round(low, 4), round(high, 4)], "samples": len(times)}
 
 
-def time_shapes(shapes: str, dtype: torch.dtype, names: list[str], watch: Stopwatch, svd: bool) -> Record:
+def time_shapes(shapes: str, dtype: torch.dtype, names: list[str], watch: Stopwatch) -> Record:
     named = make_parameters(shapes, watch.device, dtype)
     weights, grads = [param.detach() for _, param in named], [cast(torch.Tensor, param.grad) for _, param in named]
     add = functools.partial(torch._foreach_add_, weights, grads, alpha=1e-5)  # the least that a step can read and write
@@ -74,53 +57,39 @@ def time_shapes(shapes: str, dtype: torch.dtype, names: list[str], watch: Stopwa
     run: Record = {"shapes": shapes, "floor": watch.sample(add), "optimizers": {}}
     for name in names:
         print(f"{shapes}: {name}", file=sys.stderr, flush=True)
-        run["optimizers"][name] = time_contender(CONTENDERS[name], named, watch, svd)
+        try:
+            run["optimizers"][name] = _time_steps(contenders.build(name, named), watch)
+        except Exception as error:
+            if name in contenders.OURS:
+                raise
+            run["optimizers"][name] = {"skipped": f"{type(error).__name__}: {error}".splitlines()[0]}
+        gc.collect()  # the next optimizer needs the memory
     return run
 
 
-def time_contender(contender: Contender, named: NamedParameters, watch: Stopwatch, svd: bool = True) -> Record:
-    """The timings, or `skipped` with the reason. Only a peer is ever skipped: a fault of ours is raised."""
-    if importlib.util.find_spec(contender.package) is None:
-        return {"skipped": "not installed"}
-    if contender.gpu_only and watch.device.type != "cuda":
-        return {"skipped": "needs a GPU"}
-    try:
-        return _time_steps(contender, contender.build(named), watch, svd)
-    except Exception as error:
-        if contender.package == "frugal_opt":
-            raise
-        return {"skipped": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"}
-    finally:
-        gc.collect()  # the next optimizer needs the memory
-
-
-def _time_steps(contender: Contender, optimizers: list[Optimizer], watch: Stopwatch, svd: bool) -> Record:
+def _time_steps(optimizers: list[Optimizer], watch: Stopwatch) -> Record:
     def step() -> None:
         for optimizer in optimizers:
             optimizer.step()
 
-    option = contender.gap_option
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups if option in group]
-    gap = groups[0][option] if option else None
-
-    def set_option(name: str | None, value: object) -> None:
-        for group in groups:
-            group[str(name)] = value
-
-    set_option(option, 10**9)
-    our_svd = contender.svd and isinstance(optimizers[0], PartitionedOptimizer)
-    if our_svd:  # any basis makes the same ordinary step
-        set_option("projection", "random")
+    group = optimizers[0].param_groups[0]
+    gap_key = "update_proj_gap" if "update_proj_gap" in group else "update_gap"
+    gap, has_svd = group.get(gap_key), group.get("projection") == "svd"
+    if gap:
+        group[gap_key] = 10**9
+    if has_svd:  # it takes seconds, and any basis makes the same ordinary step
+        group["projection"] = "random"
     first = watch.once(step)
     step()
     ordinary = watch.sample(step)
     record = {"step": ordinary, "average_ms": ordinary["ms"]}
-    if our_svd:
-        set_option("projection", "svd")
-    if gap and (svd or not our_svd):
-        set_option(option, 1)
-        if contender.svd:  # a peer keeps the gap that it began with, but its first step is a refresh
-            refreshing = summary([watch.once(step) if our_svd else first])
+    if gap:
+        group[gap_key] = 1
+        if gap_key == "update_proj_gap":  # galore-torch keeps the gap that it began with. Its first step is a refresh
+            refreshing = summary([first])
+        elif has_svd:
+            group["projection"] = "svd"
+            refreshing = summary([watch.once(step)])
         else:
             step()
             refreshing = watch.sample(step, least=1)

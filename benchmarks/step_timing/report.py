@@ -55,7 +55,7 @@ def _host_costs(results: Record) -> str:
 
 
 def _times(run: Record) -> str:
-    """A column that no row fills, such as the GPU's share on a CPU, is left out."""
+    """A column that no row fills is left out."""
     fused = run["optimizers"].get("AdamW-fused", {}).get("average_ms")
 
     def cells(name: str, record: Record) -> dict[str, str]:
@@ -65,11 +65,7 @@ def _times(run: Record) -> str:
             "Backend": ", ".join(record.get("backends", ())),
             "Step": _ms(step.get("ms")),
             "Quartiles": " to ".join(map(_ms, step.get("quartiles_ms", ()))),
-            "GPU": _ms(step.get("device_ms")),
-            "Host": _ms(step.get("host_ms")),
             "A refresh adds": _ms(max(0.0, refresh["ms"] - step["ms"]) if refresh else None),
-            "Refresh step, GPU": _ms(refresh.get("device_ms")),
-            "Refresh step, host": _ms(refresh.get("host_ms")),
             "Gap": str(record.get("gap", "")),
             "Average": _ms(average),
             "Over fused AdamW": f"{average / fused:.2f}" if average and fused else "",

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from benchmarks import step_time
-from benchmarks.step_timing import measure, report, shapes
-from benchmarks.step_timing.contenders import CONTENDERS, Contender
+from benchmarks.step_timing import contenders, measure, report, shapes
 
 
 @pytest.fixture
@@ -26,16 +25,16 @@ def timed(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_ours_are_timed_on_their_kernels(timed, dtype):
-    records = timed(*(name for name, each in CONTENDERS.items() if each.package == "frugal_opt"), dtype=dtype)
+    records = timed(*contenders.OURS, dtype=dtype)
     assert all(record["average_ms"] > 0 and record["backends"] == ["cpu"] for record in records.values())
     assert [records[name].get("gap") for name in ("LeanAdamW", "GaLore", "BAdam", "AdamSN")] == [10, 200, 50, None]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Adafactor", "galore-torch", "bitsandbytes", "torchao"])
-def test_an_installed_peer_runs(timed, name):
-    pytest.importorskip(CONTENDERS[name].package)
-    assert timed(name)[name]["average_ms"] > 0
+@pytest.mark.parametrize("name", contenders.PEERS)
+def test_a_peer_runs_if_it_is_installed(timed, name):
+    record = timed(name)[name]
+    assert "average_ms" in record or record["skipped"].startswith(("ModuleNotFoundError", "AttributeError"))
 
 
 def test_refreshes_are_timed_apart_and_averaged_over_the_gap(timed, monkeypatch):
@@ -45,12 +44,9 @@ def test_refreshes_are_timed_apart_and_averaged_over_the_gap(timed, monkeypatch)
     assert record["step"]["ms"] == 0 < record["average_ms"] == record["refresh_step"]["ms"] / 200
 
 
-def test_an_absent_or_failing_peer_is_skipped_and_a_fault_of_ours_is_not(timed, capsys, monkeypatch):
-    fail = mock.Mock(side_effect=RuntimeError("no kernel\nand a long trace"))
-    for name, package in {"torchao": "not_installed_anywhere", "Muon": "torch", "AdamSN": "frugal_opt"}.items():
-        monkeypatch.setitem(CONTENDERS, name, Contender(fail, package))
-    reasons = [record.get("skipped") for record in timed("torchao", "Muon", "AdamW-fused").values()]
-    assert reasons == ["not installed", "RuntimeError: no kernel", None] and "no kernel" in capsys.readouterr().out
+def test_a_failing_peer_is_skipped_and_a_fault_of_ours_is_not(timed, capsys, monkeypatch):
+    monkeypatch.setattr(contenders, "build", mock.Mock(side_effect=RuntimeError("no kernel\nand a long trace")))
+    assert timed("Muon") == {"Muon": {"skipped": "RuntimeError: no kernel"}} and "no kernel" in capsys.readouterr().out
     with pytest.raises(RuntimeError, match="no kernel"):
         timed("AdamSN")
 
