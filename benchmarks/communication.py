@@ -1,14 +1,13 @@
 """The bytes that an optimizer sends under FSDP2, per step and per refresh.
 
-    python benchmarks/communication.py --model llama-7b --ranks 8 64        computed from the shapes
-    torchrun --nproc-per-node 2 benchmarks/communication.py --measure       counted on llama-tiny, beside the computed
+    python benchmarks/communication.py --model llama-7b --ranks 8 64
 
 A figure is the payload that rank 0 hands to collective calls. A ring all-reduce puts about twice that on the wire.
+It is computed from the shapes, and the tests hold it equal to what `measure` counts in real steps.
 """
 
 import argparse
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -74,16 +73,14 @@ def compute(name: str, preset: str, ranks: int) -> Traffic:
     return Traffic(step, refresh)
 
 
-@contextlib.contextmanager
-def counting() -> Iterator[list[int]]:
-    payloads: list[int] = []
+def bytes_sent_in_step(optimizer: torch.optim.Optimizer) -> int:
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all,
     ):
-        yield payloads
-    payloads += [call.args[0].nbytes for call in all_reduce.call_args_list]
-    payloads += [call.args[1].nbytes for call in all_to_all.call_args_list]
+        optimizer.step()
+    payloads = [call.args[0] for call in all_reduce.mock_calls] + [call.args[1] for call in all_to_all.mock_calls]
+    return sum(payload.nbytes for payload in payloads)
 
 
 def measure(name: str, preset: str) -> Traffic:
@@ -98,36 +95,21 @@ def measure(name: str, preset: str) -> Traffic:
         param.grad = torch.zeros_like(param)
         param.grad.to_local().normal_()
     optimizer.step()
-    with counting() as ordinary:
-        optimizer.step()
+    ordinary = bytes_sent_in_step(optimizer)
     if "update_gap" in optimizer.defaults:
         optimizer.param_groups[0]["update_gap"] = 2
     for state in optimizer.state.values():
         state["step"].fill_(column_guard.GAP)
-    with counting() as refreshing:
-        optimizer.step()
-    return Traffic(sum(ordinary), sum(refreshing) - sum(ordinary))
+    return Traffic(ordinary, bytes_sent_in_step(optimizer) - ordinary)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=list(PRESETS), default="llama-tiny")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64])
-    parser.add_argument("--measure", action="store_true", help="count the bytes of real steps, under torchrun")
     arguments = parser.parse_args(argv)
-
-    if arguments.measure:
-        dist.init_process_group("gloo")
-        rank, size = dist.get_rank(), dist.get_world_size()
-        titles = ["measured", "computed"]
-        rows = {name: [measure(name, arguments.model), compute(name, arguments.model, size)] for name in SETTINGS}
-        dist.destroy_process_group()
-        if rank:
-            return
-    else:
-        titles = [f"{ranks} ranks" for ranks in arguments.ranks]
-        rows = {name: [compute(name, arguments.model, ranks) for ranks in arguments.ranks] for name in SETTINGS}
-    header = ["optimizer", *(f"{what}, {title}" for title in titles for what in Traffic._fields)]
+    rows = {name: [compute(name, arguments.model, ranks) for ranks in arguments.ranks] for name in SETTINGS}
+    header = ["optimizer", *(f"{what}, {ranks} ranks" for ranks in arguments.ranks for what in Traffic._fields)]
     print(table(header, [[name, *(format_bytes(size) for cell in row for size in cell)] for name, row in rows.items()]))
 
 
