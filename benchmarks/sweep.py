@@ -23,7 +23,7 @@ sys.path.insert(0, str(ROOT / "recipes"))  # first, since the folder of this scr
 from benchmarks.common.pages import filled_page  # noqa: E402
 from benchmarks.sweeps import plot, training  # noqa: E402
 from benchmarks.sweeps.runs import Missing, Results  # noqa: E402
-from benchmarks.sweeps.studies import STUDIES, Study  # noqa: E402
+from benchmarks.sweeps.studies import COMPARISON, STUDIES, Study  # noqa: E402
 
 PAGE = ROOT / "docs" / "results.md"
 RESULTS = ROOT / "benchmarks" / "results" / "runs.jsonl"
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             results = Results(args.results)
             if args.update_docs:
                 PAGE.write_text(page_for(results), encoding="utf-8")
-                plot.draw(results.newest(STUDIES["comparison"].found), PAGE.parent / "images" / "perplexity-state.png")
+                plot.draw(results.newest(COMPARISON.found), PAGE.parent / "images" / "perplexity-state.png")
                 return 0
             for name in args.studies or STUDIES:
                 study = replace(STUDIES[name], optimizers=tuple(args.optimizer or STUDIES[name].optimizers))

@@ -92,8 +92,9 @@ _CHANGED = _lean_adamw_with(
 _ABLATED = {"Novels": Setting(_LONG | {"steps": 800}, _lean_adamw_itself, 2)}
 
 Study = Comparison | Untuned
+COMPARISON = Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS))
 STUDIES: dict[str, Study] = {
-    "comparison": Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS)),
+    "comparison": COMPARISON,
     "short": Untuned(_SHORT_RUNS, _LEAN),
     "long": Untuned(_LONG_RUNS, _LEAN),
     "larger": Untuned(_LARGER, ("LeanAdamW",)),
