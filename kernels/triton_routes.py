@@ -319,8 +319,8 @@ def _scratch(form: Form, view: View, rank: int) -> list[int]:
     """Where each buffer between the passes begins, and where the last ends."""
     rows = view.shape[0] * view.shape[1] if form.fused else 0
     thin = rows * rank * form.scratch.primitive_bitwidth // 8 * (form.subspace == "basis")
-    signed = form.signed_remainder
+    signed, shared = form.signed_remainder, form.subsets == "rows"
     offsets = [0]
-    for size in (thin, thin * signed, 4 * rows * (form.subsets == "rows"), 4 * rows * signed, 4 * rows * signed):
+    for size in (thin, thin * signed, 4 * rows * shared, 4 * rows * (signed or shared), 4 * rows * signed):
         offsets.append(offsets[-1] + -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT)
     return offsets
