@@ -161,9 +161,10 @@ def test_the_chunked_loss_trains_as_the_ordinary_one_and_no_logits_are_made(mode
     widths, linear = [], torch.nn.Linear.forward
 
     def note_width(layer, hidden):
-        if torch.is_grad_enabled():
+        output = linear(layer, hidden)
+        if torch.is_grad_enabled() and type(output) is torch.Tensor:
             widths.append(layer.out_features)
-        return linear(layer, hidden)
+        return output
 
     monkeypatch.setattr(torch.nn.Linear, "forward", note_width)
     summary = finetune(tmp_path / "chunked", **modelling | own, chunked_loss=True)

@@ -1,3 +1,0 @@
-from .precision import has_fast_products
-
-__all__ = ["has_fast_products"]
