@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from ctypes import Structure
+from typing import Any
 
 import frugal_opt.kernels.cpu_jobs as cpu_jobs
 import frugal_opt.kernels.cpu_library as cpu_library
@@ -10,6 +11,7 @@ import torch
 from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP
 from torch import Tensor
 
+from frugal_opt.backends import proof
 from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums, product_jobs, square_jobs
 from frugal_opt.specs.view import View
 
@@ -39,16 +41,21 @@ def unsupported(signature: Signature) -> str | None:
 
 
 def step(jobs: list[Job]) -> None:
+    for job in jobs:
+        _prove("step", job)
     if together := list(filter(_is_read_in_place, jobs)):
-        repeater([*map(pack, together)])(Inputs.of(together))
+        repeater([*map(_pack, together)])(Inputs.of(together))
     for job in jobs:
         if not _is_read_in_place(job):  # alone, so that only one copy is alive at a time
             _run_alone(job, STEP)
 
 
 def pack(job: Job) -> tuple[Structure, int] | None:
-    if not _is_read_in_place(job):
-        return None
+    _prove("step", job)
+    return _pack(job) if _is_read_in_place(job) else None
+
+
+def _pack(job: Job) -> tuple[Structure, int]:
     return cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad)), job.weight.numel()
 
 
@@ -58,6 +65,11 @@ def repeater(packed: list[tuple[Structure, int]]) -> Callable[[Inputs], None]:
 
 
 def project(job: Job) -> Sums:
+    _prove("project", job)
+    return _project(job)
+
+
+def _project(job: Job) -> Sums:
     rule, (batch, rows, _) = job.rule, job.view.shape
     sums = Sums(
         low=_empty(batch, rows, rule.rank) if rule.rank else None,
@@ -70,6 +82,7 @@ def project(job: Job) -> Sums:
 
 
 def apply(job: Job, direction: Direction) -> None:
+    _prove("apply", job)
     _run_alone(job, APPLY, direction._asdict())
 
 
@@ -85,6 +98,7 @@ def row_squares(tensors: list[Tensor], view: View) -> Tensor:
 
 def _project_all(jobs: list[Job], name: str, results: Tensor) -> Tensor:
     """Fills `results` with one of the sums of some jobs of one shape."""
+    _prove("project", jobs[0])
     together, structs = [], []
     for job, result in zip(jobs, results.split(jobs[0].view.shape[0]), strict=True):
         if _is_read_in_place(job):
@@ -96,6 +110,19 @@ def _project_all(jobs: list[Job], name: str, results: Tensor) -> Tensor:
     if together:
         _run(cpu_jobs.Table(structs), PROJECT, len(together) * jobs[0].grad.numel(), Inputs.of(together))
     return results
+
+
+def _prove(phase: proof.Phase, job: Job) -> None:
+    """Each rule, dtype and orientation takes other code. Sizes are only data."""
+    rule, transposed = job.rule._replace(rank=min(job.rule.rank, 1), subset_size=1), job.view.transposed
+    form = phase, rule, transposed, job.weight.dtype, job.grad.dtype, *[each.dtype for each in job.state.values()]
+    runs: dict[str, Callable[..., Any]] = {
+        "step": lambda job: _run_alone(job, STEP),
+        "project": _project,
+        "apply": lambda job, direction: _run_alone(job, APPLY, direction._asdict()),
+    }
+    name, device = f"the CPU kernel for {rule.subspace!r}", job.weight.device
+    proof.require(form, device, lambda: proof.Kernel(name, phase, job.signature, transposed, False, True, runs[phase]))
 
 
 def _run_alone(job: Job, which_pass: int, between: dict[str, Tensor | None] | None = None) -> None:

@@ -5,11 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from frugal_opt.backends import proof
 from frugal_opt.backends.job import (
     BackendUnavailableError,
     Direction,
@@ -25,7 +26,7 @@ from frugal_opt.foreign.older_torch import allows_tf32
 from frugal_opt.specs.view import View
 
 from .packed_scalars import packed
-from .triton_routes import DTYPES, Phase, Pipeline, Route, route
+from .triton_routes import DTYPES, KernelChoice, Pipeline, Request, choose_kernels
 from .triton_runtime import runtime_for
 from .triton_table import BUFFER_NAMES, STATE_NAMES, Row
 from .triton_tiles import current_tiling
@@ -35,7 +36,7 @@ SCRATCH_BYTES = 2**26
 # A launch on an AMD GPU holds fewer than 2 ** 32 threads.
 _MAX_PROGRAMS = 2**22
 
-_OLDEST_NVIDIA = (8, 0)
+_OLDEST_NVIDIA = (7, 0)
 
 
 class _Layout(NamedTuple):
@@ -46,7 +47,7 @@ class _Layout(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    route: Route
+    choice: KernelChoice
     row: Row
 
 
@@ -65,7 +66,7 @@ def unsupported(signature: Signature) -> str | None:
     if device.type not in ("cuda", "cpu", "meta"):
         return f"it is on {device.type}"
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
-        raise BackendUnavailableError("The triton backend needs an NVIDIA GPU of compute capability 8.0 or more.")
+        raise BackendUnavailableError("The triton backend needs an NVIDIA GPU of compute capability 7.0 or more.")
     integers = ("slots", "shifts", "exp_avg") if rule.packed_bits else ("slots", "shifts")
     floats = (dtype for name, dtype in signature.state_dtypes if name not in integers)
     for dtype in (signature.weight_dtype, signature.grad_dtype, *floats):
@@ -85,11 +86,13 @@ def unsupported(signature: Signature) -> str | None:
 
 def step(jobs: list[Job]) -> None:
     if jobs:
-        repeater([*map(pack, jobs)])(Inputs.of(jobs))
+        _run("step", jobs, [{}] * len(jobs))
 
 
 def pack(job: Job) -> _Layout:
-    return _layout(job, {})
+    layout = _layout(job, {})
+    _entry("step", _setting(layout.device), layout, _address_of(job.grad))  # a kernel that fails then spares the others
+    return layout
 
 
 def repeater(layouts: list[_Layout]) -> Callable[[Inputs], None]:
@@ -109,7 +112,7 @@ def repeater(layouts: list[_Layout]) -> Callable[[Inputs], None]:
     return repeat
 
 
-def project(job: Job) -> Sums:
+def project(job: Job, trial: Pipeline | None = None) -> Sums:
     rule, device = job.rule, job.grad.device
     if not rule.rank and rule.subsets != "rows":
         return Sums(None, None, None)
@@ -120,14 +123,14 @@ def project(job: Job) -> Sums:
         low = allocate(batch, rows, rule.rank, dtype=torch.float32, device=device)
     if rule.subsets == "rows" or rule.sign_tolerance:
         squares = torch.empty(batch, rows, dtype=torch.float32, device=device)
-    _run("project", [job], [{"low": low, "squares": squares}])
+    _run("project", [job], [{"low": low, "squares": squares}], trial)
     if squares is None or rule.subsets != "rows":
         return Sums(low, None, squares)
     return Sums(low, squares.view(job.state["subset_sq"].shape), squares.clone() if rule.sign_tolerance else None)
 
 
-def apply(job: Job, direction: Direction) -> None:
-    _run("apply", [job], [direction._asdict()])
+def apply(job: Job, direction: Direction, trial: Pipeline | None = None) -> None:
+    _run("apply", [job], [direction._asdict()], trial)
 
 
 def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
@@ -147,17 +150,18 @@ def row_squares(tensors: list[Tensor], view: View) -> Tensor:
     return squares.reshape(len(tensors) * batch, rows)
 
 
-def _run(phase: Phase, jobs: list[Job], buffers: list[dict[str, Tensor | None]]) -> None:
+def _run(phase: proof.Phase, jobs: list[Job], buffers: list[dict[str, Any]], trial: Pipeline | None = None) -> None:
+    """`trial` is a pipeline that the jobs must take, as it proves itself on them."""
     device, addresses = jobs[0].weight.device, [_address_of(job.grad) for job in jobs]
     setting, layouts = _setting(device), map(_layout, jobs, buffers)
-    entries = [_entry(phase, setting, *each) for each in zip(layouts, addresses, strict=True)]
+    entries = [_entry(phase, setting, *each, trial) for each in zip(layouts, addresses, strict=True)]
     _fill(entries, addresses, Inputs.of(jobs))
     _launch(_waves(entries), device)
 
 
 def _setting(device: torch.device) -> tuple[str, bool]:
     """The tiling, and whether TF32 is allowed."""
-    return current_tiling(device.type), allows_tf32() and not torch.version.hip
+    return current_tiling(device), allows_tf32() and not torch.version.hip
 
 
 def _address_of(tensor: Tensor) -> int:
@@ -181,14 +185,32 @@ def _layout(job: Job, buffers: dict[str, Tensor | None]) -> _Layout:
     )
 
 
-def _entry(phase: Phase, setting: tuple[str, bool], layout: _Layout, grad_address: int) -> _Entry:
+def _entry(
+    phase: proof.Phase, setting: tuple[str, bool], layout: _Layout, grad_address: int, trial: Pipeline | None = None
+) -> _Entry:
     aligned = (layout.weight | grad_address) % 16 == 0, math.gcd(*layout.others.values()) % 16 == 0
-    way = route(phase, *setting, *layout.request, *aligned)
-    row = Row.from_buffer_copy(way.row)
+    fields = phase, *setting, *layout.request, *aligned
+    choice, device = choose_kernels(*fields, trial), layout.device
+    if device.type == "cuda" and not trial:  # the interpreter compiles nothing that could be wrong
+        proof.require(choice.pipeline, device, lambda: _kernel(Request(*fields), choice.pipeline, device))
+    row = Row.from_buffer_copy(choice.row)
     row.weight = layout.weight
     for name, address in layout.others.items():
         setattr(row, name, address)
-    return _Entry(way, row)
+    return _Entry(choice, row)
+
+
+def _kernel(request: Request, pipeline: Pipeline, device: torch.device) -> proof.Kernel:
+    runs: dict[str, Callable[..., Any]] = {
+        "step": lambda job: _run("step", [job], [{}], pipeline),
+        "project": functools.partial(project, trial=pipeline),
+        "apply": functools.partial(apply, trial=pipeline),
+    }
+    state = tuple((name, dtype) for name, dtype in zip(STATE_NAMES, request.state_dtypes, strict=True) if dtype)
+    signature = Signature(request.rule, device, request.weight_dtype, request.grad_dtype, state)
+    name, form = " with ".join(build.kernel.__name__ for build in pipeline.builds), pipeline.builds[0].form
+    traits = form.transposed, form.narrows_operands, form.vector == 1
+    return proof.Kernel(name, request.phase, signature, *traits, runs[request.phase])
 
 
 def _fill(entries: list[_Entry], addresses: list[int], inputs: Inputs) -> None:
@@ -214,7 +236,7 @@ def _launch(waves: list[_Wave], device: torch.device) -> None:
 def _waves(entries: list[_Entry]) -> list[_Wave]:
     waves: dict[Pipeline, list[_Wave]] = defaultdict(list)
     for entry in entries:
-        pipeline, programs, _, scratch_bytes, _, _ = entry.route
+        pipeline, programs, _, scratch_bytes, _, _ = entry.choice
         same, most = waves[pipeline], max(programs)
         if not same or (
             same[-1].scratch_bytes + scratch_bytes > SCRATCH_BYTES or same[-1].most_programs + most > _MAX_PROGRAMS

@@ -7,11 +7,12 @@ import functools
 import math
 from array import array
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
+from frugal_opt.backends.proof import Phase
 from frugal_opt.specs.rule import UpdateRule
 from frugal_opt.specs.view import Triple, View
 
@@ -36,8 +37,6 @@ _SCRATCH_ALIGNMENT = 128
 _PLAIN_PROJECTION = Tile(64, 16, 64, warps=4, stages=2)
 _PLAIN_LIFT = Tile(64, 64, 16, warps=8, stages=2)
 
-Phase = Literal["step", "project", "apply"]
-
 
 class Request(NamedTuple):
     """All of a job but its addresses and the step's scalars."""
@@ -56,6 +55,7 @@ class Request(NamedTuple):
     state_dtypes: tuple[torch.dtype | None, ...]  # in the order of STATE_NAMES
     matrices_aligned: bool  # whether the weight and the gradient begin on 16 bytes
     state_aligned: bool
+    trial: "Pipeline | None" = None  # taken whatever the shape, by the aligned and contiguous job on which it is proved
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,10 @@ class Form:
     block_columns: int = 0
     block_rank: int = 0
 
+    @property
+    def narrows_operands(self) -> bool:
+        return self.precision == "tf32" or self.up_operands != tl.float32
+
 
 class Build(NamedTuple):
     kernel: DeviceFunction
@@ -112,7 +116,7 @@ class Pipeline:
     builds: tuple[Build, ...]
 
 
-class Route(NamedTuple):
+class KernelChoice(NamedTuple):
     pipeline: Pipeline
     programs: tuple[int, ...]  # in each of MAX_PASSES
     scratch_offsets: tuple[int, ...]  # in the order of BUFFER_NAMES
@@ -125,9 +129,9 @@ _pipeline = functools.cache(Pipeline)
 
 
 @functools.lru_cache(maxsize=4096)
-def route(*fields: object) -> Route:
+def choose_kernels(*fields: Any) -> KernelChoice:
     """Takes the fields of a `Request` one by one: a cached call then builds nothing."""
-    request = Request._make(fields)
+    request = Request(*fields)
     rule, view = request.rule, request.view
     strides, inner_dimensions = _strides(request)
     form = _form(request, strides, len(inner_dimensions))
@@ -136,10 +140,13 @@ def route(*fields: object) -> Route:
         _build(kernel, replace(form, position=position), _tile(kernel, form, request, tiling))
         for position, kernel in enumerate(_kernels(request.phase, form))
     )
+    if request.trial:
+        builds, form = request.trial.builds, request.trial.builds[0].form
+        inner_dimensions = [(view.stored[2], 1, 1), *[(1, 0, 0)] * form.inner_dimensions][: form.inner_dimensions]
     programs = [_programs(build, view, rule.rank) for build in builds] + [0] * (MAX_PASSES - len(builds))
 
     tolerance = rule.sign_tolerance
-    if tolerance and (form.precision == "tf32" or form.up_operands != tl.float32):
+    if tolerance and form.narrows_operands:
         tolerance = max(tolerance, ROUNDED_SIGN_TOLERANCE)
     if tolerance and not form.fused:
         tolerance /= rule.sign_tolerance  # the caller's floors hold that much already
@@ -149,7 +156,7 @@ def route(*fields: object) -> Route:
     row.subset_weight, row.sign_tolerance = rule.subset_weight if rule.subsets == "rows" else 1.0, tolerance
     inner = array("q", [word for dimension in inner_dimensions for word in dimension]).tobytes()
     *offsets, scratch_bytes = _scratch(form, view, rule.rank)
-    return Route(_pipeline(builds), tuple(programs), tuple(offsets), scratch_bytes, bytes(row), inner)
+    return KernelChoice(_pipeline(builds), tuple(programs), tuple(offsets), scratch_bytes, bytes(row), inner)
 
 
 def _strides(request: Request) -> tuple[tuple[int, ...], list[Triple]]:
@@ -182,8 +189,9 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
     vector = 4 if {weight, grad, *state.values()} == {tl.float32} else 8
     aligned = request.matrices_aligned and request.state_aligned and not inner_dimensions
     has_basis = rule.subspace == "basis"
+    may_narrow = has_basis and TILINGS[request.tiling].has_matrix_instructions
     # D can exceed float16's range, so the second product never takes float16 operands. G and P cannot.
-    up_operands = tl.bfloat16 if has_basis and weight != tl.float32 else tl.float32
+    up_operands = tl.bfloat16 if may_narrow and weight != tl.float32 else tl.float32
     return Form(
         fused=fused,
         subspace=rule.subspace,
@@ -207,7 +215,7 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
         scratch=up_operands if fused else tl.float32,
         down_operands=tl.float16 if grad == tl.float16 and up_operands != tl.float32 else up_operands,
         up_operands=up_operands,
-        precision="tf32" if has_basis and request.tf32 and up_operands == tl.float32 else "ieee",
+        precision="tf32" if may_narrow and request.tf32 and up_operands == tl.float32 else "ieee",
         transposed=request.view.transposed,
         inner_dimensions=inner_dimensions,
         vector=vector if aligned and math.gcd(*strides) % vector == 0 else 1,
@@ -275,7 +283,7 @@ def _spread_projection(tile: Tile, view: View, rank: int) -> Tile:
 
 
 def _lighter_projection(tile: Tile, form: Form) -> Tile:
-    if form.up_operands == tl.float32 and form.precision == "ieee":
+    if not form.narrows_operands:
         return _PLAIN_PROJECTION._replace(warps=8) if form.signed_remainder else _PLAIN_PROJECTION
     if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1:
         tile = tile._replace(columns=tile.columns // 2)
@@ -283,7 +291,7 @@ def _lighter_projection(tile: Tile, form: Form) -> Tile:
 
 
 def _lighter_lift(tile: Tile, form: Form, tiling: Tiling) -> Tile:
-    if form.up_operands == tl.float32 and form.precision == "ieee":
+    if not form.narrows_operands:
         return _PLAIN_LIFT
     wide_values = tl.float32 in (form.weight, form.grad, form.basis, form.scratch)
     more_values = form.signed_remainder or form.compensated or form.subsets == "elements"

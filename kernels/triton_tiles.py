@@ -1,8 +1,11 @@
 """Tile sizes. They are fixed: an autotuner would rerun an in-place kernel on the live weights."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import torch
 
 
 class Tile(NamedTuple):
@@ -29,6 +32,7 @@ class Tiling(NamedTuple):
     # The view's rows by the columns of one turn of the loop:
     project: Tile
     fits_registers: bool = True
+    has_matrix_instructions: bool = True
 
 
 TILINGS = {
@@ -60,14 +64,23 @@ TILINGS = {
         project=Tile(128, 64, 256, warps=16, stages=3),
     ),
     # The interpreter pays for each operation, and little for its size.
-    "interpreter": Tiling._make([*[Tile(256, 128, 64)] * 7, False]),
+    "interpreter": Tiling._make([*[Tile(256, 128, 64)] * 7, False, True]),
 }
+# Triton uses none on these cards, so narrow operands would gain nothing.
+TILINGS["before sm_80"] = TILINGS["default"]._replace(has_matrix_instructions=False)
 
 _chosen: str | None = None
 
 
-def current_tiling(device_type: str) -> str:
-    return _chosen or ("interpreter" if device_type == "cpu" else "default")
+def current_tiling(device: torch.device) -> str:
+    return _chosen or _tiling_for(device)
+
+
+@functools.cache
+def _tiling_for(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "interpreter"
+    return "default" if torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0) else "before sm_80"
 
 
 @contextlib.contextmanager

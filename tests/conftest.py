@@ -71,6 +71,17 @@ def cuda():
         yield lambda *args, **kwargs: stack.enter_context(installed(*args, **kwargs))
 
 
+@pytest.fixture
+def fresh_verdicts(monkeypatch):
+    """As in a new process, no kernel has been tried and no fallback has been warned of."""
+    from frugal_opt import backends
+    from tests.cuda.machine import forget_verdicts
+
+    forget_verdicts(monkeypatch)
+    yield
+    backends.choose.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def frozen_heap():
     """Much of the tested code collects garbage, and walking the libraries' objects takes longer than a test does."""

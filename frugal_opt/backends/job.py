@@ -29,6 +29,13 @@ class Job:
     moment_start: Triple  # where the local low-rank moments begin in the whole ones
     skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
 
+    @property
+    def signature(self) -> "Signature":
+        weight, grad, state = self.weight, self.grad, tuple((name, tensor.dtype) for name, tensor in self.state.items())
+        return Signature(
+            self.rule, weight.device, weight.dtype, grad.dtype, state, any(map(is_wrapper, (weight, grad)))
+        )
+
 
 class Inputs(NamedTuple):
     """What changes from one step of some jobs to the next. Each list has an entry for each job."""
@@ -50,6 +57,10 @@ def has_memory(tensor: Tensor) -> bool:
     """False once it was freed, and for a subclass that only wraps other tensors."""
     address = tensor.data_ptr()
     return address >= LOW_ADDRESSES or address != tensor.storage_offset() * tensor.itemsize
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor) not in (Tensor, torch.nn.Parameter) and not has_memory(tensor)
 
 
 def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job]:
@@ -91,10 +102,11 @@ class Signature(NamedTuple):
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
     state_dtypes: tuple[tuple[str, torch.dtype], ...]
+    is_wrapper: bool = False  # the weight is a tensor subclass with no memory that a kernel could be pointed at
 
 
 class BackendUnavailableError(RuntimeError):
-    """A backend cannot be loaded or compiled. The call that raises this has written nothing."""
+    """A backend or a kernel cannot be loaded, or is wrong. The call that raises this has written nothing."""
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt import backends, sharding
-from frugal_opt.backends.job import Job, Signature
+from frugal_opt.backends.job import Job, Signature, is_wrapper
 from frugal_opt.layout import label
 from frugal_opt.numerics import newton_schulz, packing, quantization
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
@@ -43,7 +43,7 @@ class Preparation:
     """What stays true from step to step, while the tensors lie as they do. It keeps no large tensor alive."""
 
     fingerprint: Fingerprint
-    backend: backends.Route
+    backend: backends.BackendChoice
     step: counters.Cell
     moment_step: counters.Cell
     subspace_age: counters.Cell | None
@@ -142,7 +142,7 @@ class ParameterRecord:
     def prepare(self) -> None:
         """Follows the checks and the allocation of the state."""
         name, state = self.backend().name if self.plan.moves else "torch", self.state
-        backend = backends.route(name, self.options.step.backend, local(self.param).device)
+        backend = backends.backend_choice(name, self.options.step.backend, local(self.param).device)
         is_simple = not (self._works_on_copies() or self.needs_reduction or 0 in self.shard.view.shape)
         is_simple = is_simple and not self.plan.rule.orthogonal  # its operand lies elsewhere at each step
         self.preparation = Preparation(
@@ -169,13 +169,14 @@ class ParameterRecord:
         """One for each job of a step."""
         param, rule, dtypes = self.param, self.plan.rule, self.plan.working_dtypes
         device, grad_dtype = local(param).device, param.dtype if param.grad is None else param.grad.dtype
+        wraps = is_wrapper(local(param))
         if not rule.orthogonal:
-            return [Signature(rule, device, param.dtype, grad_dtype, dtypes)]
+            return [Signature(rule, device, param.dtype, grad_dtype, dtypes, wraps)]
         before = tuple(entry for entry in dtypes if entry[0] != "compensation")
         after = tuple(entry for entry in dtypes if entry[0] in AFTER_PRODUCTS)
         return [
             Signature(rule.before_products(), device, self.operand_dtype, grad_dtype, before),
-            Signature(rule.after_products(), device, param.dtype, self.operand_dtype, after),
+            Signature(rule.after_products(), device, param.dtype, self.operand_dtype, after, wraps),
         ]
 
     def new_state(self) -> dict[str, Any]:

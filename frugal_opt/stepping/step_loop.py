@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt import backends, sharding
-from frugal_opt.backends import reference
+from frugal_opt.backends import reference, replicas
 from frugal_opt.backends.job import Inputs, Job, Sums
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
@@ -29,7 +29,7 @@ class Squad:
 
     def __init__(self, records: list[ParameterRecord]) -> None:
         self.fingerprint = Fingerprint([record.param for record in records], records[0].states)
-        packed: dict[backends.Route, dict[int, Any]] = defaultdict(dict)
+        packed: dict[backends.BackendChoice, dict[int, Any]] = defaultdict(dict)
         others = []
         for place, record in enumerate(records):
             if record.preparation.packed:
@@ -50,7 +50,6 @@ class Squad:
         as_given = sorted(range(len(moving)), key=self._order.__getitem__)
         self._guarded = [at for at in as_given if moving[at].plan.rule.column_guard]
         self._tables = [at for at in as_given if moving[at].options.state.is_table]
-        self._backends = dict.fromkeys(record.preparation.backend for record in moving)
 
     def step(self, records: list[ParameterRecord]) -> None:
         """Takes the same parameters' records, whose options may have changed."""
@@ -77,8 +76,7 @@ class Squad:
         if start < len(moving):
             _step_one_by_one(moving[start:], inputs.between(start, len(moving)))
         torch.autograd.graph.increment_version(self._params)
-        for backend in self._backends:
-            backend.confirm()
+        replicas.confirm()
 
 
 def _refresh(records: list[ParameterRecord]) -> None:
@@ -173,7 +171,7 @@ def _step_orthogonally(entries: list[tuple[ParameterRecord, Any]], budget: int) 
     both = [*zip(entries, operands, strict=True)]
     _run(((record, orthogonal.first_job(record.job(*own), operand)) for (record, own), operand in both), budget)
     orthogonal.orthogonalize_(records, operands, [scalars.eps for _, (_, scalars, *_) in entries])
-    batches: dict[backends.Route, list[Job]] = defaultdict(list)
+    batches: dict[backends.BackendChoice, list[Job]] = defaultdict(list)
     for (record, (_, *own)), operand in both:
         if operand.numel():
             batches[record.preparation.backend].append(orthogonal.second_job(record, operand, *own))
@@ -183,7 +181,7 @@ def _step_orthogonally(entries: list[tuple[ParameterRecord, Any]], budget: int) 
 
 def _run(entries: Iterable[tuple[ParameterRecord, Job]], budget: int) -> None:
     """Takes each job as it is made, so that only one parameter's 8-bit state is ever held in float32."""
-    batches: dict[backends.Route, list[Job]] = defaultdict(list)
+    batches: dict[backends.BackendChoice, list[Job]] = defaultdict(list)
     reduced: list[tuple[Task[None], int]] = []
     for record, job in entries:
         if record.needs_reduction:
@@ -211,7 +209,7 @@ def _step_with_reductions(record: ParameterRecord, job: Job) -> Task[None]:
     """The three phases apart, with sums over the shards between them."""
     shard, backend = record.shard, record.preparation.backend
     if 0 in job.view.shape:
-        backend = backends.route("torch", "torch", backend.device)
+        backend = backends.backend_choice("torch", "torch", backend.device)
     low, subset_squares, row_squares = backend.call("project", job)
     matrix_squares = None
     if subset_squares is not None:

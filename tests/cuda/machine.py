@@ -13,6 +13,8 @@ import pytest
 import torch
 from torch.nn.parallel import comm
 
+from frugal_opt import backends
+from frugal_opt.backends import proof, replicas
 from tests.cuda.stand_in import Cards, Functions, Operators
 
 CARDS = {"sm_70": ((7, 0), 16), "sm_75": ((7, 5), 15), "sm_80": ((8, 0), 24), "sm_90": ((9, 0), 24)}
@@ -158,13 +160,19 @@ def _scatter(context, devices, sizes, dim, tensor):
     return comm.scatter(tensor, devices, sizes, dim, None)
 
 
-def _patch_kernels(patch, interpreted):
-    from frugal_opt import backends
+def forget_verdicts(patch):
+    for module, name in [(backends, "_given_up"), (backends, "_failed"), (proof, "verdicts"), (replicas, "_unshared")]:
+        patch.setattr(module, name, type(getattr(module, name))())
+    backends.choose.cache_clear()
 
+
+def _patch_kernels(patch, interpreted):
+    forget_verdicts(patch)
     if not interpreted:
         patch.setitem(backends._MODULES, "triton", "frugal_opt.backends.reference")
-        patch.setattr(backends, "OLDEST_TRITON", "0")
+        patch.setattr(backends, "_refuse_old_triton", lambda: None)
         return
+    pytest.importorskip("triton", minversion=backends.OLDEST_TRITON)
     from frugal_opt.kernels import triton_runtime, triton_tiles
 
     def load(runtime, build):
@@ -178,7 +186,9 @@ def _patch_kernels(patch, interpreted):
         return checked
 
     patch.setattr(triton_runtime.Gpu, "_load", load)
-    patch.setattr(triton_tiles, "_chosen", "interpreter")
+    own = triton_tiles.TILINGS[triton_tiles.current_tiling(torch.device("cuda", 0))].has_matrix_instructions
+    patch.setattr(triton_tiles, "_chosen", name := f"interpreter {own}")
+    patch.setitem(triton_tiles.TILINGS, name, triton_tiles.TILINGS["interpreter"]._replace(has_matrix_instructions=own))
 
 
 def _forget_devices():
@@ -218,12 +228,12 @@ def installed(card="sm_90", count=1, gibibytes=None, interpreted=False):
         return module
 
     try:
-        _patch_kernels(patch, interpreted)
         _patch_torch(patch, cards)
+        _forget_devices()
+        _patch_kernels(patch, interpreted)
         patch.setattr(torch.autograd, "_engine_run_backward", backward)
         patch.setattr(threading.Thread, "run", thread)
         patch.setattr(_loader, "_load_unlocked", import_without_a_card)
-        _forget_devices()
         with Functions(cards), Operators(cards):
             yield cards
     finally:

@@ -4,7 +4,6 @@ import copy
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -74,12 +73,8 @@ def launches(runtime, monkeypatch):
 
 
 @pytest.fixture
-def auto_takes_triton(monkeypatch):
+def auto_takes_triton(monkeypatch, fresh_verdicts):
     monkeypatch.setitem(backends._FUSED_FOR_DEVICE, "cpu", "triton")
-    monkeypatch.setattr(backends, "_given_up", set())
-    backends.choose.cache_clear()
-    yield
-    backends.choose.cache_clear()
 
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
@@ -174,28 +169,6 @@ def test_a_kernel_that_cannot_compile_raises_before_anything_is_written():
         triton_backend.step(jobs)
     for job, old in zip(jobs, before, strict=True):
         assert_same_bits(job, old)
-
-
-@pytest.mark.usefixtures("second_pass_cannot_compile", "auto_takes_triton")
-def test_auto_then_warns_once_and_takes_the_same_steps():
-    ours, theirs = new_model(), new_model()
-    options = {"column_guard": False}  # its sums come from a kernel that does compile, and differ in the last bit
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(ours, frugal_opt.LeanAdamW(ours, **options), range(2))
-    assert sum("Failed to find C compiler" in str(warning.message) for warning in caught) == 1
-    train(theirs, frugal_opt.LeanAdamW(theirs, backend="torch", **options), range(2))
-    assert torch.equal(weights_of(ours), weights_of(theirs))
-
-
-@pytest.mark.usefixtures("auto_takes_triton")
-def test_auto_goes_on_where_a_tensor_has_no_memory_of_its_own(monkeypatch):
-    monkeypatch.setattr(triton_backend, "has_memory", lambda tensor: False)
-    ours, theirs = new_model(), new_model()
-    with pytest.warns(RuntimeWarning, match="own their memory"):
-        train(ours, frugal_opt.LeanAdamW(ours), range(3))
-    train(theirs, frugal_opt.LeanAdamW(theirs, backend="torch"), range(3))
-    assert torch.equal(weights_of(ours), weights_of(theirs))
 
 
 @pytest.mark.usefixtures("auto_takes_triton")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import triton
-from frugal_opt.kernels.triton_routes import Request, route
+from frugal_opt.kernels.triton_routes import Request, choose_kernels
 from frugal_opt.kernels.triton_runtime import compile_for
 from frugal_opt.kernels.triton_table import STATE_NAMES
 from triton.backends.compiler import GPUTarget
@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from tests.kernels.triton_rings import rings_of
 
 TARGETS = {
+    "sm_70": GPUTarget("cuda", 70, 32),
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
@@ -36,7 +38,11 @@ def route_of(job, phase="step", tiling="default", tf32=False):
     dtypes = tuple(job.state[name].dtype if name in job.state else None for name in STATE_NAMES)
     weight, grad = job.weight, job.grad
     layout = (weight.shape, weight.stride(), grad.stride(), weight.dtype, grad.dtype, dtypes, True, True)
-    return route(*Request(phase, tiling, tf32, job.rule, job.view, job.moment_start, *layout))
+    return choose_kernels(*Request(phase, tiling, tf32, job.rule, job.view, job.moment_start, *layout))
+
+
+def tiling_for(target):
+    return "before sm_80" if target in ("sm_70", "sm_75") else "default"
 
 
 def builds_of(job, *args, **how):

@@ -184,7 +184,7 @@ def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
         assert backend.unsupported(Signature(plan.rule, param.device, dtype, dtype, plan.working_dtypes)) is None
         state_dtypes = tuple(dict(plan.working_dtypes).get(each) for each in backend.STATE_NAMES)
         layout = (plan.view, (0, 0, 0), param.shape, param.stride(), param.stride(), dtype, dtype, state_dtypes)
-        asked = backend.route("step", "default", False, plan.rule, *layout, True, True).scratch_bytes
+        asked = backend.choose_kernels("step", "default", False, plan.rule, *layout, True, True).scratch_bytes
         assert asked <= scratch.of_triton_job(plan, dtype) <= asked + 12 * max(param.shape)
 
 
