@@ -8,12 +8,12 @@ not shape the state are read at each step. A bad value, a misspelt keyword or a 
 raises an error. A function that takes an optimizer also takes accelerate's or Lightning's wrapper of it.
 """
 
-from frugal_opt.backward.handle import step_in_backward
 from frugal_opt.interop.chunked_loss import chunk_loss
 from frugal_opt.interop.conversion import convert
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.interop.trainer import configure_trainer
 from frugal_opt.optimizer import PartitionedOptimizer
+from frugal_opt.optimizer.in_backward import step_in_backward
 from frugal_opt.presets.badam import BAdam, unfreeze
 from frugal_opt.presets.frugal import Frugal
 from frugal_opt.presets.galore import GaLore, GaLoreAdamW

@@ -8,38 +8,26 @@ from core.support import assert_same, build, new_model, snapshot
 from torch import nn
 
 import frugal_opt
-from frugal_opt.backward.buckets import Bucket
-from frugal_opt.backward.stepper import Stepper
-from frugal_opt.foreign import wrappers
-from frugal_opt.optimizer.roster import Roster
 
 MIB = 2**20
 
 
-@pytest.fixture
-def stepped(monkeypatch):
-    """The shapes in each call of the core's step."""
-    calls, step = [], Roster.step
-
-    def note(roster, records):
-        calls.append([tuple(record.param.shape) for record in records])
-        step(roster, records)
-
-    monkeypatch.setattr(Roster, "step", note)
-    return calls
+def watch_steps(optimizer):
+    """Returns a list that gets, as each gradient arrives, the sizes of those that still wait."""
+    params, waiting = optimizer.param_groups[0]["params"], []
+    for param in [param for param in params if param.requires_grad]:
+        param.register_hook(lambda _: waiting.append([each.numel() for each in params if each.grad is not None]))
+    frugal_opt.step_in_backward(optimizer)
+    return waiting
 
 
-@pytest.mark.parametrize(("trained", "bound"), [(8 * MIB, MIB), (256 * MIB, 4 * MIB), (2**33, 32 * MIB)])
-def test_the_bound_follows_the_trained_bytes(trained, bound):
-    bucket = Bucket([MIB // 4] * (4 * trained // MIB))
-    assert bucket.add("over", bound + 1) == [["over"]]
-    assert bucket.add("fits", bound) == []
-    assert bucket.add("next", 1) == [["fits"]]
-
-
-def test_a_gradient_from_another_stream_goes_alone():
-    bucket = Bucket([1] * 3)
-    assert [bucket.add(name, 1, stream) for name, stream in ("ax", "by", "cx")] == [[], [["b"]], [["a", "c"]]]
+@pytest.mark.parametrize(("frozen", "most"), [(0, 8), (400, 4)])
+def test_the_bound_is_a_64th_of_the_trained_bytes_and_at_least_a_mib(frozen, most, monkeypatch):
+    monkeypatch.setattr("frugal_opt.backward.buckets.LEAST_BYTES", 4 * 16)  # in place of a MiB
+    params = [nn.Parameter(torch.ones(4), requires_grad=place >= frozen) for place in range(512)]
+    waiting = watch_steps(optimizer := frugal_opt.AdamSN(params))
+    torch.stack(params).sum().backward()
+    assert max(map(len, waiting)) == most and len(optimizer.state) == 512 - frozen
 
 
 @pytest.mark.parametrize("clipping", [{}, {"max_grad_norm": 0.05}, {"max_grad_norm": 0.05, "clip": "tensor"}], ids=str)
@@ -60,15 +48,14 @@ def test_the_bound_changes_no_bit(name, dtype, clipping, bucket_bytes):
 
 
 @pytest.mark.needs_torch("2.10", "grad_dtype")
-def test_a_gradient_counts_at_its_own_dtype(bucket_bytes, stepped):
+def test_a_gradient_counts_at_its_own_dtype(bucket_bytes):
     bucket_bytes(64)
-    params = [nn.Parameter(torch.ones(16, dtype=torch.bfloat16)) for _ in range(2)]
+    params = [nn.Parameter(torch.ones(16, dtype=torch.bfloat16)) for _ in range(3)]
     for param in params:
         param.grad_dtype = torch.float32
-    optimizer = frugal_opt.AdamSN(params)
-    frugal_opt.step_in_backward(optimizer)
+    waiting = watch_steps(_optimizer := frugal_opt.AdamSN(params))
     torch.stack(params).sum().backward()
-    assert stepped == [[(16,)], [(16,)]]
+    assert waiting == [[], [16], [16]]
 
 
 def test_small_gradients_may_lie_channels_last():
@@ -111,42 +98,20 @@ def chain():
     )
 
 
-def test_large_gradients_go_alone_and_nothing_waits_beside_the_last(bucket_bytes, stepped):
+def test_large_gradients_go_alone_and_nothing_waits_beside_the_last(bucket_bytes):
     bucket_bytes(2 * 256)
-    model, beside = chain(), []
-    optimizer = frugal_opt.AdamSN(model)
-    frugal_opt.step_in_backward(optimizer)
-    model[0].weight.register_hook(lambda _: beside.extend(p for p in model.parameters() if p.grad is not None))
+    waiting = watch_steps(_optimizer := frugal_opt.AdamSN(model := chain()))
     model(torch.arange(4)).sum().backward()
-    assert stepped == [[(100, 8)], [(8, 8)] * 2, [(8, 8)] * 2, [(8, 8)], [(100, 8)]]
-    assert not beside
+    assert waiting == [[], [], [64], [64, 64], [64], [64, 64], []]
 
 
-def test_the_end_of_the_pass_empties_a_bucket_that_awaits_an_unused_parameter(stepped):
+def test_the_end_of_the_pass_empties_a_bucket_that_awaits_an_unused_parameter():
     model = chain()
     optimizer = frugal_opt.AdamSN(model)
     frugal_opt.step_in_backward(optimizer)
     model[:3](torch.arange(4)).sum().backward()
-    assert stepped == [[(8, 8), (8, 8), (100, 8)]]
+    assert len(optimizer.state) == 3
     assert all(param.grad is None for param in model.parameters())
-
-
-def test_added_groups_cost_one_look_at_each_parameter_and_one_search_for_ddp():
-    params = [nn.Parameter(torch.ones(4)) for _ in range(40)]
-    optimizer = frugal_opt.AdamSN(params[:1])
-    frugal_opt.step_in_backward(optimizer)
-    with (
-        mock.patch.object(Stepper, "watch", autospec=True, side_effect=Stepper.watch) as watch,
-        mock.patch.object(
-            wrappers, "ddp_around", side_effect=RuntimeError("found a DistributedDataParallel")
-        ) as search,
-    ):
-        for param in params[1:]:
-            optimizer.add_param_group({"params": [param]})
-        with pytest.raises(RuntimeError, match="DistributedDataParallel"):
-            torch.stack(params).sum().backward()
-    assert sum(len(call.args[1]) for call in watch.call_args_list) == 39
-    assert search.call_count == 1 and not optimizer.state
 
 
 def test_a_backward_pass_inside_a_compiled_function_traces_no_step():

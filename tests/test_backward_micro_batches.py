@@ -220,15 +220,40 @@ def test_a_short_group_is_a_share_of_a_step_or_a_whole_one():
     assert optimizer.state[param]["step"] == 4
 
 
-def test_a_parameter_that_sits_out_some_passes_counts_one_step():
-    always, sometimes = params = [parameter(4), parameter(4)]
-    optimizer = frugal_opt.LeanAdamW(params, lr=0.1, weight_decay=0.0)
-    frugal_opt.step_in_backward(optimizer, micro_batches=4)
-    for index in range(4):
-        (always.sum() + (sometimes.sum() if index == 2 else 0)).backward()
-    optimizer.step()
-    torch.testing.assert_close([parameter(4) - param for param in params], [torch.full((4,), x) for x in (0.2, 0.05)])
-    assert [optimizer.state[param]["step"] for param in params] == [1, 1]
+def with_a_rare_parameter(name, used_in, steps, in_backward=True, saved=None):
+    """Of 16 passes, the second matrix takes part in those that `used_in(step)` names."""
+    params = [nn.Parameter(torch.zeros(48, 48)) for _ in range(2)]
+    options = {"projection": "columns"} if name == "Frugal" else {}
+    optimizer = getattr(frugal_opt, name)(params, lr=1e-3, weight_decay=0.0, **options)
+    if in_backward:
+        frugal_opt.step_in_backward(optimizer, micro_batches=16)
+    if saved:
+        optimizer.load_state_dict(through_disk(saved.state_dict()))
+        for param, weight in zip(params, weights_of(saved), strict=True):
+            param.data.copy_(weight)
+    grad = noise((48, 48), 0) / 16
+    for step in steps:
+        for index in range(16):
+            used = params if index in used_in(step) else params[:1]
+            give(used, [grad.clone() for _ in used])
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizer
+
+
+@pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "Frugal", "SGDSM"])
+@pytest.mark.parametrize("used_in", [lambda _: [0], lambda _: [15], lambda step: [7 * step % 16]])
+def test_a_parameter_that_one_pass_uses_moves_as_far_as_under_accumulation(name, used_in):
+    ours, exact = (with_a_rare_parameter(name, used_in, range(12), mode) for mode in (True, False))
+    assert weights_of(ours)[1].norm().item() == pytest.approx(weights_of(exact)[1].norm().item(), rel=0.15)
+    assert [state["step"] for state in ours.state.values()] == [12, 12]
+
+
+def test_the_passes_that_a_parameter_has_sat_out_survive_a_checkpoint():
+    def run(steps, saved=None):
+        return with_a_rare_parameter("LeanAdamW", lambda _: [3], steps, saved=saved)
+
+    assert_same(snapshot(run([1], saved=run([0]))), snapshot(run([0, 1])))
 
 
 def test_a_weight_that_reentrant_segments_share_steps_in_every_pass():

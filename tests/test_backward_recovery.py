@@ -11,6 +11,7 @@ import frugal_opt
 CLEARS = {
     "optimizer": lambda model, optimizer: optimizer.zero_grad(),
     "model": lambda model, optimizer: model.zero_grad(),
+    "by hand": lambda model, optimizer: [setattr(param, "grad", None) for param in model.parameters()],
     "to zeros": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
 }
 
@@ -109,14 +110,10 @@ def test_clearing_after_a_whole_pass_does_not_allow_a_second(run, clear):
     assert_same(snapshot(optimizer), before)
 
 
-def test_clearing_another_model_is_no_recovery(run):
-    model, _, _ = run
-    with pytest.raises(MemoryError):
+def test_a_pass_may_be_retried_with_no_clearing(run):
+    model, optimizer, handle = run
+    with pytest.raises(MemoryError) as kept:
         loss_of(model, error=MemoryError).backward()
-    other = new_model()
-    other.zero_grad()
-    build("AdamSN", other).zero_grad()
-    with pytest.raises(RuntimeError, match=r"cut short, call optimizer\.zero_grad"):
-        loss_of(model).backward()
-    model.zero_grad()
     loss_of(model).backward()
+    optimizer.step()
+    assert kept.traceback and handle.grad_norm > 0

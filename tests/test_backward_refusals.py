@@ -1,16 +1,11 @@
 """What cannot be exact with step_in_backward is refused, and before a weight moves wherever that can be known."""
 
-import gc
-import sys
-import types
-
 import pytest
 import torch
 from core.support import assert_same, build, new_model, snapshot
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 import frugal_opt
 
@@ -64,29 +59,12 @@ def test_accumulating_after_the_update(model, handle):
         model.loss().backward()
 
 
-def test_retrying_a_pass_that_was_cut_short(model, optimizer, handle):
-    def run_out_of_memory(grad):
-        raise MemoryError
-
-    hook = model.embed.weight.register_hook(run_out_of_memory)
-    with pytest.raises(MemoryError):
-        model.loss().backward()
-    hook.remove()
-    before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match=r"head\.weight.*cut short"):
-        model.loss().backward()
-    assert_same(snapshot(optimizer), before)
-    optimizer.step()
-    model.loss().backward()
-
-
 @pytest.mark.parametrize(
     "clip",
     [
         lambda params: clip_grad_norm_(params, 1.0),
         lambda params: nn.utils.clip_grad_norm_(parameters=next(params), max_norm=float("inf")),
         lambda params: clip_grad_norm_([param for param in params if param.grad is not None], 1.0),
-        lambda params: nn.utils.get_total_norm(param.grad for param in params if param.grad is not None),
         lambda params: clip_grad_value_(parameters=params, clip_value=1.0),
         lambda params: clip_grads_with_norm_(params, 1.0, torch.tensor(2.0)),
     ],
@@ -103,20 +81,6 @@ def test_another_model_is_left_alone(model, handle):
     scaler.scale(other.loss()).backward()
     assert clip_grad_norm_(other.parameters(), 1.0) > 1
     torch.testing.assert_close(nn.utils.get_total_norm([param.grad for param in other.parameters()]).item(), 1.0)
-
-
-@pytest.mark.parametrize(
-    "outputs",
-    [
-        lambda model: model.loss(),
-        lambda model: [model.loss()],
-        lambda model: iter([model.loss()]),
-        lambda model: wholly_checkpointed(model.head),
-    ],
-)
-def test_a_grad_scaler_before_backward(model, handle, outputs):
-    with pytest.raises(RuntimeError, match=r"GradScaler.*bfloat16"):
-        torch.amp.GradScaler("cpu").scale(outputs(model))
 
 
 def test_a_disabled_grad_scaler_works(model, optimizer, handle):
@@ -147,29 +111,12 @@ def test_a_gradient_that_is_put_back_after_the_update(model, optimizer, handle):
     optimizer.step()
 
 
-@pytest.mark.parametrize("order", ["import, engine, handle", "import, handle, engine", "handle, import, engine"])
-def test_deepspeed_before_a_weight_moves(model, optimizer, monkeypatch, order):
-    class DeepSpeedEngine(nn.Module):
-        """All that the guard knows of the real one, which leaves the parameters as they are at stage 0."""
+def test_deepspeed(model, optimizer):
+    class DeepSpeedEngine(nn.Sequential):
+        """All that the check knows of the real one."""
 
-        def __init__(self, args, model):
-            super().__init__()
-            self.module = model
-
-    library, kept = types.SimpleNamespace(DeepSpeedEngine=DeepSpeedEngine), {}
-    actions = {
-        "import": lambda: monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", library),
-        "engine": lambda: (DeepSpeedEngine(None, new_model()), DeepSpeedEngine(args=None, model=model)),
-        "handle": lambda: frugal_opt.step_in_backward(optimizer),
-    }
-    before = snapshot(optimizer)
     with pytest.raises(RuntimeError, match=r"DeepSpeed.*FSDP2"):
-        for action in order.split(", "):
-            kept[action] = actions[action]()
-        model.loss().backward()
-    assert_same(snapshot(optimizer), before)
-    if "handle" in kept:
-        kept["handle"].remove()
+        frugal_opt.step_in_backward(optimizer, model=DeepSpeedEngine(model))
 
 
 def test_a_second_handle(model, optimizer, handle):
@@ -201,22 +148,3 @@ def test_bad_arguments(optimizer, arguments):
 def test_a_foreign_optimizer(model):
     with pytest.raises(TypeError, match="AdamW"):
         frugal_opt.step_in_backward(torch.optim.AdamW(model.parameters()))
-
-
-def test_torch_is_as_it_was_once_the_last_handle_is_removed():
-    def functions():
-        bodies = [function.__closure__[0].cell_contents for function in (clip_grads_with_norm_, clip_grad_value_)]
-        bodies += [nn.Module.zero_grad, torch.optim.Optimizer.zero_grad]
-        return [torch.amp.GradScaler.scale, DistributedDataParallel.__init__, CheckpointFunction.forward, *bodies]
-
-    def wrapped():
-        return ["frugal_opt" in function.__code__.co_filename.split("/")[-3:] for function in functions()]
-
-    gc.collect()
-    originals = functions()
-    optimizers = [build("LeanAdamW", new_model()) for _ in range(2)]
-    first, second = map(frugal_opt.step_in_backward, optimizers)
-    first.remove()
-    assert all(wrapped())
-    second.remove()
-    assert functions() == originals

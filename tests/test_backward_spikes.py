@@ -10,12 +10,11 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import frugal_opt
-from frugal_opt.backward.clipping import Clipper
-from frugal_opt.backward.handle import NORM_KEY
 from frugal_opt.stepping import column_guard
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
+NORM_KEY = "last_grad_norm"
 SIZES = (1.0, 0.5, 0.1, 0.01)  # of each tensor's gradient
 
 
@@ -126,23 +125,19 @@ def test_each_of_badams_blocks_is_guarded_and_trains():
     assert not any(map(torch.equal, params, new_model().parameters()))
 
 
-def test_a_list_of_tensors_is_clipped_as_each_would_be_alone():
+def test_a_bucket_of_several_dtypes_is_clipped_as_each_would_be_alone(bucket_bytes):
     results = []
-    for together in (False, True):
+    for bound in (0, 2**20):
+        bucket_bytes(bound)
         model = new_model()
         model.head.double(), model.embed.bfloat16()
-        params, clipper = list(model.parameters()), Clipper(1.0, "global")
         optimizer = build("AdamSN", model)
-        records = optimizer._roster.records
+        handle = frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
         for step, factors in enumerate([[1] * 8, [1000, 1, math.inf, 0, 1, 1000, 1, 1000]]):
-            model.zero_grad()
-            backward(params, step, factors)
-            clipper.open(params)
-            for bucket in [records] if together else [[record] for record in reversed(records)]:
-                clipper.take(bucket)
-            clipper.finish()
-        assert [bool(record.skip) for record in records] == [place == 2 for place in range(8)]
-        results.append([[param.grad.nan_to_num() for param in params], clipper.history.saved(), clipper.skipped])
+            backward(list(model.parameters()), step, factors)
+            optimizer.step()
+        assert handle.skipped == 1
+        results.append(snapshot(optimizer))
     assert_same(*results)
 
 
@@ -167,7 +162,7 @@ def assert_skips(name, options, dtype=torch.float32, bad=math.nan, in_step=False
         assert name == "BAdam" or not any(map(torch.equal, params[::2], before[1][::2]))
         for hook in hooks:
             hook.remove()
-    assert handle.skipped == 8
+    assert handle.skipped == 2
     assert all(tensor.isfinite().all() for param in params for tensor in tensors_of(optimizer, param))
 
 
@@ -231,7 +226,7 @@ def test_a_gradient_that_is_not_finite_leaves_the_remembered_norms_alone(bad):
 def test_a_first_gradient_that_is_not_finite():
     model, optimizer, handle = started()
     weights = train(model, optimizer, [math.nan, 1, 1])["weights"]
-    assert handle.skipped == 7
+    assert handle.skipped == 1
     assert all(weight.isfinite().all() for weight in weights)
     assert not any(map(torch.equal, weights, new_model().parameters()))
 

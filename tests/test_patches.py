@@ -1,10 +1,13 @@
-"""The table of patches fits the installed libraries, and each patch can be undone."""
+"""The table of patches fits the installed libraries, and none outlives its use."""
 
+import gc
 import importlib
 
 import pytest
 import torch
+from core.support import build, new_model
 
+import frugal_opt
 from frugal_opt.foreign import patches
 
 
@@ -13,18 +16,62 @@ def test_every_target_exists(name):
     target = patches.TARGETS[name]
     pytest.importorskip(target.module.partition(".")[0])
     importlib.import_module(target.module)
-    assert hasattr(patches.owner_of(name), target.path.rpartition(".")[2])
+    assert patches.exists(name)
 
 
-def test_a_patch_of_one_instance_leaves_no_trace():
-    patched, other = torch.nn.Identity(), torch.nn.Identity()
-    undo = patches.wrap("module_zero_grad", lambda original: original.__self__, patched)
-    assert (patched.zero_grad(), other.zero_grad()) == (patched, None)
-    assert undo() and "zero_grad" not in vars(patched)
+def patched():
+    """The names of the targets that hold a function of ours."""
+
+    def is_ours(name):
+        found = getattr(patches.owner_of(name), patches.TARGETS[name].path.rpartition(".")[2], None)
+        found = found.__closure__[0].cell_contents if name.startswith("clip_") else found
+        return getattr(found, "__globals__", None) is vars(patches)
+
+    return set(filter(is_ours, patches.TARGETS))
 
 
-def test_a_patch_under_a_later_one_waits_for_it():
-    original = torch.amp.GradScaler.scale
-    first, second = (patches.wrap("scale", lambda scale, *args: scale(*args)) for _ in range(2))
-    assert [first(), second(), first()] == [False, True, True]
-    assert torch.amp.GradScaler.scale is original
+@pytest.fixture(autouse=True)
+def no_earlier_optimizer():
+    gc.unfreeze()
+    gc.collect()
+
+
+def test_torch_is_as_it_was_once_the_last_handle_is_removed():
+    before, optimizers = patched(), [build("LeanAdamW", new_model()) for _ in range(2)]
+    first, second = map(frugal_opt.step_in_backward, optimizers)
+    first.remove()
+    assert {"scale", "clip_norm", "non_reentrant"} <= patched()
+    second.remove()
+    assert patched() == before
+
+
+def test_a_patch_under_another_librarys_serves_the_next_handle(monkeypatch):
+    optimizer, scale = build("LeanAdamW", model := new_model()), torch.amp.GradScaler.scale
+    handle = frugal_opt.step_in_backward(optimizer)
+    with monkeypatch.context() as later:
+        later.setattr(torch.amp.GradScaler, "scale", lambda *args, ours=torch.amp.GradScaler.scale: ours(*args))
+        handle.remove()
+        handle = frugal_opt.step_in_backward(optimizer)
+        torch.amp.GradScaler("cpu").scale(model.loss()).backward()
+        optimizer.step()
+    handle.remove()
+    assert handle.grad_norm < 100 and torch.amp.GradScaler.scale is scale
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"clip": "norm"}, {"micro_batches": 2}, {"model": "a name"}, {"max_grad_norm": 1.0}], ids=str
+)
+def test_a_call_that_raises_leaves_nothing_installed(arguments):
+    before, optimizer = patched(), build("LeanMuon", model := new_model())
+    optimizer.param_groups[0]["last_grad_norm"] = "damaged" if "max_grad_norm" in arguments else None
+    with pytest.raises((ValueError, TypeError)):
+        frugal_opt.step_in_backward(optimizer, **arguments)
+    model.loss().backward()
+    assert all(param.grad is not None for param in model.parameters())
+    assert optimizer.backward_handle is None and patched() == before
+
+
+def test_a_constructor_that_raises_leaves_nothing_frozen():
+    with pytest.raises(ValueError, match="clip"):
+        frugal_opt.BAdam(model := new_model(), freeze_inactive=True, step_in_backward={"clip": "norm"})
+    assert all(param.requires_grad for param in model.parameters())

@@ -5,14 +5,16 @@ from typing import Any
 
 from frugal_opt import sharding
 from frugal_opt.backward.gradients import gradient_bytes
-from frugal_opt.stepping.record import ParameterRecord
 
 # A bucket holds this share of the trained bytes, within these limits.
 SHARE, LEAST_BYTES, MOST_BYTES = 1 / 64, 2**20, 2**25
 
 
 class Bucket:
-    """It counts the bytes of whole gradients, not of shards, so that every rank empties it at the same moments."""
+    """The reducer for gradients that need no averaging, or have had it from FSDP2.
+
+    It counts the bytes of whole gradients, not of shards, so that every rank empties it at the same moments.
+    """
 
     def __init__(self, sizes: list[int]) -> None:
         """Takes the bytes of each gradient that a pass may bring."""
@@ -41,14 +43,16 @@ class Bucket:
         members, self._waiting, self._room = self._waiting, [], self._bound
         return members
 
+    def drain(self) -> list[list[Any]]:
+        return [self.empty()]
+
 
 def bound_for(trained_bytes: int) -> float:
     return min(max(SHARE * trained_bytes, LEAST_BYTES), MOST_BYTES)
 
 
-def buckets_for(records: list[ParameterRecord]) -> list[Bucket]:
-    """Each record's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals."""
-    params: list[Any] = [record.param for record in records]
+def buckets_for(params: list[Any]) -> list[Bucket]:
+    """Each one's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals."""
     places = [(param.device, param.device_mesh if sharding.is_sharded(param) else None) for param in params]
     sizes: dict[Any, list[int]] = defaultdict(list)
     for place, param in zip(places, params, strict=True):

@@ -1,4 +1,4 @@
-"""Measures and clips gradients as they arrive, with no full-size temporary and no wait for the device."""
+"""Measures, unscales and clips gradients as they arrive, with no wait for the device."""
 
 import functools
 import math
@@ -12,7 +12,8 @@ from torch import Tensor
 from frugal_opt import sharding
 from frugal_opt.backward.agreement import Agreement
 from frugal_opt.backward.clip_history import EPS, ClipHistory
-from frugal_opt.backward.gradients import own_gradient
+from frugal_opt.backward.gradients import own_gradient, widen_gradient
+from frugal_opt.backward.overflow import LossScale, Skips, is_not_finite
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.rule import arithmetic_dtype
@@ -40,30 +41,34 @@ class Clipper:
         self.history = ClipHistory(self._max_norm) if self._max_norm is not None and clip == "global" else None
         self.arguments = {"max_grad_norm": self._max_norm, "clip": clip}
         self.last_norm: Tensor | None = None
-        self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.skips = Skips()
+        self.loss_scale: LossScale | None = None
         self._norms: list[Tensor] = []
-        self._places: list[
-            tuple[int, int]
-        ] = []  # of each value in `_norms`: its micro-step, and where in the optimizer
+        self._places: list[int] = []  # of each value in `_norms`, in a table of parameters by micro-steps
         self._agreement, self._parts = Agreement(), 1
-        self._count = 0
+        self._records: list[ParameterRecord] = []
         self._opened_for: Any = None
         self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
         self._limits: tuple[Tensor, Tensor] | None = None
 
-    @torch.no_grad()
-    def open(self, params: list[Tensor]) -> None:
-        """Takes all of the optimizer's parameters. Calling it again does nothing unless they have changed."""
-        like = next((param for param in params if param.requires_grad), params[0])
-        opened_for = [param.requires_grad for param in params], like.dtype, sharding.local(like).device
-        if opened_for == self._opened_for:
-            return
-        self._opened_for, self._count, self._zero = opened_for, len(params), _zero_for(like)
-        self._limits = self.history.limits(params, self._zero) if self.history else None
+    def open(self, records: list[ParameterRecord]) -> None:
+        """Takes all of the optimizer's parameters."""
+        self._records = records
+        self.find_limits([record.param for record in records])
 
     @torch.no_grad()
-    def take(self, records: list[ParameterRecord]) -> None:
-        """Notes these gradients' norms, clips them in place, and sets `skip` where one is not finite."""
+    def find_limits(self, params: list[Tensor]) -> None:
+        """Calling it again within a step does nothing unless they have changed."""
+        like = next((param for param in params if param.requires_grad), params[0])
+        opened_for = [param.requires_grad for param in params], like.dtype, sharding.local(like).device
+        if opened_for != self._opened_for:
+            self._opened_for, self._zero = opened_for, _zero_for(like)
+            self._limits = self.history.limits(params, self._zero) if self.history else None
+
+    @torch.no_grad()
+    def take(self, records: list[ParameterRecord], micro_batches: int) -> None:
+        """Notes these gradients' norms, unscales and clips them in place, and sets `skip` where one is not finite."""
+        self._parts = micro_batches
         kinds: dict[Any, dict[ParameterRecord, Tensor]] = defaultdict(dict)
         for record in records:
             grad = sharding.local_grad(record.param)
@@ -77,47 +82,55 @@ class Clipper:
         norms, shard = _norms_of(grads), records[0].shard
         if any(shard.groups):  # every rank must clip and skip alike
             norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
+        if self.loss_scale:
+            for record in [record for record, grad in zip(records, grads, strict=True) if grad.dtype == torch.float16]:
+                widen_gradient(record.param)
+        inverse = self.loss_scale.inverse.to(norms) if self.loss_scale and not self.loss_scale.is_undone else None
+        norms = norms if inverse is None else norms * inverse
         places = tuple([record.index_in_optimizer for record in records])
         self._norms.append(norms)
-        self._places += zip([record.part.earlier for record in records], places, strict=True)
-        self._parts = records[0].part.parts
+        self._places += [record.index_in_optimizer * self._parts + record.part.earlier for record in records]
         if self._parts > 1:
             self._agreement.add(records, grads)
             norms = norms * math.sqrt(self._parts)
 
         # On a CPU, flags and factors can be read with no wait. That spares the work where they change nothing.
-        skips = _is_not_finite(norms)
+        skips = is_not_finite(norms)
         for record, skip in zip(records, skips.tolist() if norms.is_cpu else skips.unbind(), strict=True):
             record.skip = None if skip is False else torch.as_tensor(skip, device=norms.device)
-        if self._max_norm is None:
+        factors = self._factors(norms, places)
+        if inverse is not None:
+            factors = inverse.expand_as(norms) if factors is None else factors * inverse
+        if factors is None:
             return
-        if self._limits is None:
-            factors = (self._max_norm / (norms + EPS)).clamp_(max=1.0)
-        else:
-            scale, caps = (limit.to(norms) for limit in self._limits)
-            factors = torch.minimum(caps[_index(places, norms.device)] / norms, scale)
         distinct = {*factors.tolist()} if norms.is_cpu else ()
         if distinct != {1}:
             grads = [own_gradient(record.param) for record in records]
             torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
 
+    def _factors(self, norms: Tensor, places: tuple[int, ...]) -> Tensor | None:
+        if self._limits is None:
+            return None if self._max_norm is None else (self._max_norm / (norms + EPS)).clamp_(max=1.0)
+        scale, caps = (limit.to(norms) for limit in self._limits)
+        return torch.minimum(caps[_index(places, norms.device)] / norms, scale)
+
     @torch.no_grad()
     def finish(self, is_whole: bool = True) -> None:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
+        records, self._records, self.skips.in_last_step = self._records, [], None
         if not self._norms:
             return
         found = torch.cat([norms.to(self._zero) for norms in self._norms])
-        places = tuple([earlier * self._count + place for earlier, place in self._places])
+        places = _index(tuple(self._places), found.device)
         agreement, self._agreement, self._norms, self._places = self._agreement, Agreement(), [], []
-        norms = found.new_zeros(self._parts * self._count).index_copy_(0, _index(places, found.device), found)
-        self.skipped = self.skipped + _is_not_finite(norms).sum()
+        by_part = found.new_zeros(len(records) * self._parts).index_copy_(0, places, found).view(-1, self._parts)
+        self.skips.note(by_part.T, lambda place: records[place].label)
         if not is_whole:
             return
-        largest = norms
+        norms = largest = by_part[:, 0]
         if self._parts > 1:
-            by_pass = norms.view(self._parts, self._count)
-            largest = by_pass.amax(0) * math.sqrt(self._parts)
-            norms = torch.linalg.vector_norm(by_pass, dim=0) * agreement.factors(self._count, found)
+            largest = by_part.amax(1) * math.sqrt(self._parts)
+            norms = torch.linalg.vector_norm(by_part, dim=1) * agreement.factors(len(records), found)
         self.last_norm = torch.linalg.vector_norm(norms)
         if self.history:
             self.history.learn(largest, self.last_norm)
@@ -133,10 +146,6 @@ class Clipper:
 
 def _zero_for(param: Tensor) -> Tensor:
     return torch.zeros((), dtype=arithmetic_dtype(param.dtype), device=sharding.local(param).device)
-
-
-def _is_not_finite(norms: Tensor) -> Tensor:
-    return (norms < math.inf).logical_not_()  # half the kernels of `~isfinite`
 
 
 @functools.lru_cache(maxsize=1024)

@@ -29,3 +29,12 @@ def own_gradient(param: Any) -> Tensor:
     if type(grad) is Tensor and torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 2:  # itself, and this look
         grad = param.grad = grad.clone()
     return sharding.local(grad)
+
+
+def widen_gradient(param: Any) -> None:
+    """float16 would lose again what a loss scale has saved. torch lets no `.grad` of another dtype be assigned."""
+    if sharding.is_sharded(param.grad):
+        param.grad._local_tensor = param.grad._local_tensor.float()
+    else:
+        param.grad = param.grad.detach()  # a hook may hold the earlier one
+        param.grad.data = param.grad.float()

@@ -1,70 +1,113 @@
-"""Finds the parameters whose gradient arrives in parts, under reentrant activation checkpointing.
+"""Knows which weights must stand still because a segment of activation checkpointing has yet to read them again.
 
-Each reentrant segment runs a backward pass of its own, and records no graph beforehand. A weight that two segments
-share must not move until the last has been recomputed, so the forward pass notes which parameters each one reads.
+No graph shows what a segment reads: a reentrant one records none, and the other kind none for a weight that is detached
+or read under `no_grad`. So the forward pass notes the memory of every tensor that it reads.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# The autograd node of each segment that has not yet been recomputed, with the parameters that it read.
-_pending: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictionary()
-# The ids of the parameters that both a segment and the graph around it use.
-_also_outside: set[int] = set()
+from frugal_opt import sharding
+
+_OUTDATED = (
+    "step_in_backward has moved weights that this checkpointed segment read in its forward pass, so recomputing it "
+    "would give wrong gradients. Run each backward pass before the next forward pass, or run all but the last under "
+    "`with handle.accumulate():`."
+)
 
 
-class _NoteReads(TorchFunctionMode):
-    def __init__(self, reads: set[Tensor]) -> None:
+class _Segment(TorchFunctionMode):
+    def __init__(self) -> None:
         super().__init__()
-        self.reads = reads
+        self.params: dict[int, Tensor] = {}
+        self.read: set[int] = set()
+        self.needed = self.read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
             for argument in (*args, *kwargs.values()):
                 for value in argument if isinstance(argument, list | tuple) else (argument,):
-                    if isinstance(value, nn.Parameter):
-                        self.reads.add(value)
+                    if isinstance(value, Tensor):
+                        self.read.add(_memory_of(value))
+                        if isinstance(value, nn.Parameter):
+                            self.params[id(value)] = value
         return func(*args, **kwargs)
 
 
-def record(node: Any, forward: Callable[[], Any], on_recompute: Callable[[], None]) -> Any:
-    """Runs a segment's forward pass. `on_recompute` is later called from the backward pass around the segment."""
-    reads: set[Tensor] = set()
-    with _NoteReads(reads):
-        outputs = forward()
-    _pending[node] = reads
-    reference = weakref.ref(node)
+# Under a reentrant segment's autograd node, or the other kind's frame. Either dies with its graph.
+_segments: weakref.WeakKeyDictionary[Any, _Segment] = weakref.WeakKeyDictionary()
+
+
+def _memory_of(tensor: Tensor) -> int:
+    """The same for a weight and all its views."""
+    tensor = sharding.local(tensor)
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else id(tensor)
+
+
+@contextlib.contextmanager
+def record_frame(saving_hooks: Callable[[Any], Any], frame: Any) -> Iterator[None]:
+    with saving_hooks(frame), _segments.setdefault(frame, _Segment()):
+        yield
+
+
+def record_node(node: Any, on_recompute: Callable[[], None]) -> _Segment:
+    """`on_recompute` is called from the backward pass around the segment."""
+    segment = _segments[node] = _Segment()
 
     def before_recompute(grad_outputs: Any) -> None:
-        _pending.pop(reference(), None)
-        _also_outside.update(id(param) for param in reads if param.requires_grad and _is_in_this_pass(param))
+        # Its own pass brings only a part of the gradient of a weight that the graph around it uses too.
+        segment.needed = {_memory_of(param) for param in segment.params.values() if _is_in_this_pass(param)}
+        later = segment.read if torch._C._autograd._get_current_graph_task_keep_graph() else set()
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: setattr(segment, "needed", later))
         on_recompute()
 
     node.register_prehook(before_recompute)
-    return outputs
+    return segment
 
 
 def _is_in_this_pass(param: Tensor) -> bool:
-    return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node)
+    return param.requires_grad and torch._C._will_engine_execute_node(
+        torch.autograd.graph.get_gradient_edge(param).node
+    )
 
 
-def reads_of(node: Any) -> Iterable[Tensor]:
-    return _pending.get(node, ()) if isinstance(node, torch.autograd.function.BackwardCFunction) else ()
+def _is_node(owner: Any) -> bool:
+    return isinstance(owner, torch.autograd.function.BackwardCFunction)
+
+
+def params_of(node: Any) -> Iterable[Tensor]:
+    return _segments[node].params.values() if _is_node(node) and node in _segments else ()
 
 
 def are_open() -> bool:
-    return bool(_pending or _also_outside)
+    return bool(_segments)
 
 
-def expects_more(param: Tensor) -> bool:
-    return id(param) in _also_outside or any(param in reads for reads in list(_pending.values()))
+def still_need(param: Tensor) -> bool:
+    memory, task = _memory_of(param), torch._C._current_graph_task_id()
+    for owner in [owner for owner, segment in list(_segments.items()) if memory in segment.needed]:
+        if _is_node(owner) or not owner.is_recomputed.get(task):
+            return True
+        # autograd checks no version of what a recomputation has saved and it has yet to use.
+        if memory in map(_memory_of, owner.recomputed[task].values()):
+            return True
+    return False
 
 
-def forget(ids: Iterable[int]) -> None:
-    _also_outside.difference_update(ids)
+def outdate(moved: Iterable[Tensor]) -> None:
+    """Follows a pass. A segment of another forward pass that has read these can no longer be recomputed."""
+    memories = {*map(_memory_of, moved)} if _segments else set()
+    for owner in [owner for owner, segment in list(_segments.items()) if not memories.isdisjoint(segment.read)]:
+        setattr(owner, "run_function" if _is_node(owner) else "recompute_fn", _refuse)
+        del _segments[owner]
+
+
+def _refuse(*inputs: Any) -> None:
+    raise RuntimeError(_OUTDATED)

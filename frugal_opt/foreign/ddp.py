@@ -20,7 +20,8 @@ _TAKEN = (
     "Another handle of step_in_backward already averages the gradients of this DistributedDataParallel. Give one "
     "optimizer all the parameters that are to step in backward, in as many groups as you need."
 )
-_FEATURES = {"_set_comm_hook_name": "a communication hook", "_set_uneven_input_join": "join()"}
+_FEATURES = {"_set_comm_hook_name": "a communication hook"}
+_FEATURES |= dict.fromkeys(("_set_uneven_input_join", "_set_forward_pass_work_handle"), "join()")
 # What DDP asks of its reducer and its logger in any run.
 _ROUTINE = {
     *("prepare_for_forward", "prepare_for_backward", "_rebuild_buckets", "_set_static_graph", "_delay_all_reduce"),

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 # It returns False, and changes nothing, if someone else has since patched the same place.
@@ -17,29 +17,22 @@ class Target(NamedTuple):
 
 _CLIP_GRAD = "torch.nn.utils.clip_grad"
 _DCP = "torch.distributed.checkpoint"
+_DDP = "torch.nn.parallel"
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-_TRITON = "triton.runtime.interpreter"
 
 TARGETS = {
     # While a handle of `step_in_backward` lives.
     "scale": Target("torch.amp", "GradScaler.scale", "weights would move by scaled gradients"),
-    "ddp": Target("torch.nn.parallel", "DistributedDataParallel.__init__", "its averaging has to be taken over"),
-    "ddp_buckets": Target(
-        "torch.nn.parallel", "DistributedDataParallel._ddp_init_helper", "it allocates all gradients"
-    ),
-    "deepspeed": Target("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", "it averages after the weights moved"),
-    "segment": Target("torch.utils.checkpoint", "CheckpointFunction.forward", "no graph shows what a segment reads"),
-    "optimizer_zero_grad": Target("torch.optim", "Optimizer.zero_grad", "only this shows that a pass was given up"),
-    "module_zero_grad": Target("torch.nn", "Module.zero_grad", "only this shows that a pass was given up"),
+    "ddp_buckets": Target(_DDP, "DistributedDataParallel._ddp_init_helper", "it allocates all gradients"),
+    "ddp_forward": Target(_DDP, "DistributedDataParallel._pre_forward", "its averaging has to be taken over"),
+    "fsdp_layer": Target(_FSDP, "FSDPParamGroup.post_backward", "no hook shows that a layer's gradients are all there"),
+    "reentrant": Target("torch.utils.checkpoint", "CheckpointFunction.forward", "no graph shows what a segment reads"),
+    "non_reentrant": Target("torch.utils.checkpoint", "_checkpoint_hook", "no graph shows what it reads detached"),
     "clip_norm": Target(_CLIP_GRAD, "_clip_grads_with_norm_", "it would silently clip nothing"),
     "clip_value": Target(_CLIP_GRAD, "clip_grad_value_", "it would silently clip nothing"),
-    "total_norm": Target(_CLIP_GRAD, "_get_total_norm", "it would report a norm of 0"),
     "accelerate_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "with no gradients it never calls torch's"),
     "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
-    "fsdp_reduce": Target(_FSDP, "foreach_reduce", "no hook shows which gradient is a layer's last"),
-    "fsdp_layer": Target(_FSDP, "FSDPParamGroup.post_backward", "HSDP keeps every layer's gradients to the end"),
     # On the one object that `configure_trainer` was given.
-    "trainer_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "Trainer logs the norm that this returns"),
     "trainer_train": Target("transformers", "Trainer.train", "callbacks are not told of an exception"),
     "trainer_save": Target("transformers", "Trainer.save_model", "it would store the name of another optimizer"),
     "trainer_card": Target("transformers", "Trainer.create_model_card", "it would name another optimizer"),
@@ -52,8 +45,6 @@ TARGETS = {
     "dcp_broadcast": Target("torch.distributed._state_dict_utils", "_distribute_tensors", "it needs today's shapes"),
     # For good, once the plugin for ms-swift is loaded.
     "swift_optimizers": Target("swift.trainers.mixin", "optimizers_map", "a name that it lacks is a bare KeyError"),
-    # During a launch under Triton's interpreter.
-    "triton_options": Target(_TRITON, "interpreter_builder.options", "no setting turns its overflow checks off"),
 }
 
 
@@ -96,6 +87,27 @@ def wrap(name: str, around: Callable[..., Any], instance: Any = None) -> Undo:
     """Turns each call of the target into `around(original, *args, **kwargs)`."""
 
     def make(original: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+        return functools.wraps(original, updated=())(lambda *args, **kwargs: around(original, *args, **kwargs))
 
     return replace(name, make, instance)
+
+
+class Shared:
+    """Wrappers that are in place for as long as anyone holds them."""
+
+    def __init__(self, **arounds: Callable[..., Any]) -> None:
+        self._arounds = arounds
+        self._holders: set[Hashable] = set()
+        self._undo: dict[str, Undo] = {}
+
+    def hold(self, holder: Hashable) -> None:
+        """A library that has not been imported is left for the next call."""
+        self._holders.add(holder)
+        for name in self._arounds.keys() - self._undo.keys():
+            if exists(name):
+                self._undo[name] = wrap(name, self._arounds[name])
+
+    def release(self, holder: Hashable) -> None:
+        self._holders.discard(holder)
+        if self._undo and not self._holders:  # one that someone else has wrapped stays, which is harmless
+            self._undo = {name: undo for name, undo in self._undo.items() if not undo()}

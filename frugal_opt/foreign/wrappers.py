@@ -39,9 +39,9 @@ def is_trainer(candidate: Any) -> bool:
     return isinstance(candidate, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
-def is_kind_of(trainer: Any, name: str) -> bool:
-    """By name, since TRL's trainers move between its modules."""
-    return any(base.__name__ == name for base in type(trainer).__mro__)
+def is_kind_of(value: Any, name: str) -> bool:
+    """By name, which needs no import, and follows a class that moves between modules."""
+    return any(base.__name__ == name for base in type(value).__mro__)
 
 
 def refuse_flattened(group: Group) -> None:
@@ -74,17 +74,11 @@ def lightning_setup_call() -> object | None:
     return calls[-1].f_locals.setdefault("_frugal_opt_call", object()) if calls else None
 
 
-def ddp_around(params: Iterable[Tensor]) -> list[Any]:
-    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return around(torch.nn.parallel.DistributedDataParallel if has_ranks else None, params)
-
-
-def around(wrapper: Any, params: Iterable[Tensor]) -> list[Any]:
-    """The live modules of this class that hold any of these, in their order. Only a search can find them."""
-    if wrapper is None:
-        return []
-    places = {id(param): place for place, param in enumerate(params)}
+def ddp_around(params: Iterable[Tensor]) -> bool:
+    """Whether a live DDP wrapper holds any of these. Only a search of the heap can tell."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
     gc.collect()
+    ids, wrapper = {*map(id, params)}, torch.nn.parallel.DistributedDataParallel
     built = (found for found in gc.get_objects() if issubclass(type(found), wrapper) and "_modules" in vars(found))
-    held = {found: [places[id(param)] for param in found.parameters() if id(param) in places] for found in built}
-    return sorted(filter(held.get, held), key=held.__getitem__)
+    return any(id(param) in ids for found in built for param in found.parameters())

@@ -44,6 +44,17 @@ def read_optim_args(optim_args: str | None, cls: type) -> dict[str, Any]:
     return written
 
 
+def joined(written: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `optim_args` and of a call, which must not disagree."""
+    for name in sorted(written.keys() & keywords.keys()):
+        if option_checks.plain(written[name]) != option_checks.plain(keywords[name]):
+            raise ValueError(
+                f"optim_args has {name}={written[name]!r}, but configure_trainer was given {name}={keywords[name]!r}. "
+                "Remove one of the two."
+            )
+    return {**written, **keywords}
+
+
 def preset_keywords(cls: type) -> list[str]:
     """Those of the class, or of ours that it derives from."""
     return _keywords_of(next(base for base in cls.__mro__ if base.__module__.startswith("frugal_opt.")))

@@ -34,22 +34,23 @@ def configure_trainer(
     trainer: Any,
     optimizer_class: type[PartitionedOptimizer] | str = LeanAdamW,
     *,
-    step_in_backward: bool = False,
-    clip: str = "global",
+    step_in_backward: bool | None = None,
+    clip: str | None = None,
     **options: Any,
 ) -> None:
     """Makes a `transformers.Trainer` train with one of frugal_opt's optimizers. Call it before `train()`.
 
     `learning_rate`, `weight_decay` and `adam_*` come from the `TrainingArguments`. Their `optim_args`, such as
-    "rank=8,step_in_backward=true", win over those, and the keywords given here win over both. Resuming from a
-    checkpoint that AdamW wrote converts it, with a warning. See docs/frameworks.md#trainer.
+    "rank=8,step_in_backward=true", and the keywords given here win over those. An option that has two values, one in
+    each, raises an error. Resuming from a checkpoint that AdamW wrote converts it, with a warning. See
+    docs/frameworks.md#trainer.
 
     Args:
         trainer: A Trainer, or a subclass such as TRL's, that was built without `optimizers`.
         optimizer_class: The class, or its name.
         step_in_backward: `True` steps during the backward pass, and logs the true gradient norm.
-            `gradient_accumulation_steps` then becomes `micro_batches`. It takes no dict.
-        clip: How `max_grad_norm` is applied with `step_in_backward`: `"global"` or `"tensor"`, as in that function.
+            `gradient_accumulation_steps` then becomes `micro_batches`. It takes no dict. It is off by default.
+        clip: How `max_grad_norm` is applied with `step_in_backward`: `"global"`, the default, or `"tensor"`.
         **options: Keywords for the optimizer.
     """
     from transformers import Trainer
@@ -72,15 +73,15 @@ def configure_trainer(
             "TrainingArguments, and pass clip to configure_trainer."
         )
     written = by_name.read_optim_args(trainer.args.optim_args, cls)
-    step_in_backward = written.pop("step_in_backward", False) or step_in_backward
-    written_clip = written.pop("clip", clip)
-    clip = written_clip if clip == "global" else clip
+    given = {"step_in_backward": step_in_backward, "clip": clip}
+    options = by_name.joined(written, options | {name: value for name, value in given.items() if value is not None})
+    step_in_backward, clip = options.pop("step_in_backward", False), options.pop("clip", "global")
     if clip != "global" and not step_in_backward:
         raise ValueError(f"clip={clip!r} needs step_in_backward=True. Without it, Trainer clips by the global norm.")
     callback = StepInBackward(trainer, clip) if step_in_backward else None
 
     def build(model: nn.Module) -> PartitionedOptimizer:
-        chosen = _options_from(trainer.args, cls) | written | options
+        chosen = _options_from(trainer.args, cls) | options
         optimizer = cls(_groups(model, set(trainer.get_decay_parameter_names(model))), **chosen)
         optimizer.register_load_state_dict_pre_hook(_convert_foreign)
         if callback:

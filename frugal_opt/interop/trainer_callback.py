@@ -10,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
 from frugal_opt import sharding
-from frugal_opt.backward import guards
+from frugal_opt.backward.backward_pass import refuse_micro_steps
 from frugal_opt.backward.clipping import Clipper
-from frugal_opt.backward.handle import NORM_KEY, BackwardHandle, step_in_backward
-from frugal_opt.backward.stepper import refuse_micro_steps
+from frugal_opt.backward.handle import NORM_KEY, BackwardHandle
 from frugal_opt.foreign import ddp, patches, wrappers
 from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer.in_backward import step_in_backward
 
 _MICRO_STEPS = (
     "frugal_opt: with step_in_backward=True, each of a step's %d micro-batches takes a part of the step at once and "
@@ -59,7 +59,6 @@ class StepInBackward(TrainerCallback):
         return max_grad_norm if max_grad_norm and max_grad_norm > 0 else None
 
     def _check(self) -> Clipper:
-        guards.refuse_scaler(self._trainer.accelerator.scaler)
         count = self._trainer.args.gradient_accumulation_steps
         if count > 1 and self._is_grpo:
             raise ValueError(_OFF_POLICY.format(count=count))
@@ -76,12 +75,14 @@ class StepInBackward(TrainerCallback):
         self.stop()  # auto_find_batch_size begins again within one train()
         self._check()
         trainer, count = self._trainer, self._trainer.args.gradient_accumulation_steps
-        self._handle = step_in_backward(trainer.optimizer, self._max_grad_norm(), self._clip, micro_batches=count)
+        self._handle = step_in_backward(
+            trainer.optimizer, self._max_grad_norm(), self._clip, micro_batches=count, model=trainer.model_wrapped
+        )
         if count > 1 and trainer.is_world_process_zero() and not self._has_said:
             logging.getLogger("frugal_opt").warning(_MICRO_STEPS, count)
             self._has_said = True
         # Trainer asks for the norm before the step and reads it after, by when this tensor has been filled.
-        self._unpatch = patches.wrap("trainer_clip", lambda *_, **__: self._norm_to_log, self._trainer.accelerator)
+        self._unpatch = patches.wrap("accelerate_clip", lambda *_, **__: self._norm_to_log, self._trainer.accelerator)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         """An epoch's last group may be short, and Trainer then divides the loss by fewer."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
+from frugal_opt.backward.handle import BackwardHandle, live_handles
 from frugal_opt.foreign import wrappers
 from frugal_opt.optimizer import checkpoint, intake, option_checks, option_help, savings, templates, versions
 from frugal_opt.optimizer.roster import Choices, Roster
@@ -171,18 +172,29 @@ class PartitionedOptimizer(Optimizer):
         turns.take_over(self.param_groups)
         self._roster.lay_out()
         savings.warn_of_none(type(self).__name__, self._roster.records, self._options_for)
-        if in_backward is not False:
-            self._step_in_backward(in_backward)
+        try:
+            if in_backward is not False:
+                self._step_in_backward(in_backward)
+        except Exception:
+            turns.thaw(self.param_groups)
+            raise
 
-    def _step_in_backward(self, arguments: Any) -> None:
+    def _step_in_backward(self, asked: Any) -> None:
         """A handle that the constructor has made is part of the optimizer, so a copy or a pickle gets one too."""
-        Roster.attach_handle(self, arguments)
-        self._own_handle = self.backward_handle
+        if asked is not True and not isinstance(asked, Mapping):
+            raise ValueError(
+                f"step_in_backward={asked!r} is not allowed. It must be True, False, or a dict of the arguments of "
+                "frugal_opt.step_in_backward, such as {'max_grad_norm': 1.0}."
+            )
+        arguments = {} if asked is True else dict(asked)
+        _, _, *known = inspect.signature(BackwardHandle).parameters
+        option_checks.reject_unknown_keywords("step_in_backward", arguments, known)
+        self._own_handle = BackwardHandle(self, self._roster, **arguments)
 
     @property
     def backward_handle(self) -> Any:
         """What `step_in_backward` has returned for this optimizer, or None while it takes ordinary steps."""
-        return self._roster.backward_handle
+        return live_handles.get(wrappers.unwrap(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, in time proportional to their number.
@@ -211,8 +223,8 @@ class PartitionedOptimizer(Optimizer):
                 self._roster.lay_out()
             elif not intake.awaits_layout(self.param_groups[-2]):
                 turns.thaw(self.param_groups)  # whose turn it is stays open until then
-            if self._roster.on_new_parameters:
-                self._roster.on_new_parameters()
+            if handle := self.backward_handle:
+                handle._pass.watch(param_group["params"])
         except Exception:
             self.param_groups.pop()
             raise

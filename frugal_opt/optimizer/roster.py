@@ -5,7 +5,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,9 +48,6 @@ class Roster:
     It is never pickled. It refers to its optimizer weakly, so that deleting that frees its state at once.
     """
 
-    # Takes an optimizer and its `step_in_backward` keyword. `backward/` lies above this layer, and fills it in.
-    attach_handle: ClassVar[Callable[[Any, Any], None]]
-
     def __init__(self, optimizer: Optimizer, choices: Choices) -> None:
         self._optimizer, self._choices = weakref.proxy(optimizer), choices
         self._lineup = Lineup([], [])
@@ -65,8 +62,6 @@ class Roster:
         self._squads: dict[tuple[Any, ...], Squad] = {}
         self._last_squads: dict[tuple[Any, ...], Squad] = {}
         self._is_thawed = self._memory_is_checked = False
-        self.on_new_parameters: Callable[[], None] | None = None
-        self.backward_handle: Any = None
 
     def belongs_to(self, optimizer: Optimizer) -> bool:
         return self._optimizer is weakref.proxy(optimizer)  # an object has only one proxy

@@ -14,15 +14,43 @@ from frugal_opt.specs.scalars import StepScalars
 
 class MicroStep(NamedTuple):
     earlier: int  # how many of this step's parts the parameter has taken
-    parts: int
-
-    @property
-    def still_to_come(self) -> float:
-        """The share of the step that follows this part."""
-        return 1 - (self.earlier + 1) / self.parts
+    parts: float  # 1 over this part's share of a step
+    still_to_come: float  # the share of the step that follows this part
 
 
-WHOLE_STEP = MicroStep(0, 1)
+WHOLE_STEP = MicroStep(0, 1, 0.0)
+
+
+class Schedule:
+    """Gives a gradient the share of a step that has passed since its parameter's last one.
+
+    So a parameter that one pass in k uses takes a whole step, as under accumulation. The passes that it sits out at the
+    end of a step go to its next gradient. Dicts go by a parameter's place in the optimizer.
+    """
+
+    def __init__(self) -> None:
+        self.count = 1
+        self.unused: dict[int, float] = {}  # the share of its latest step that came after its last gradient
+        self.open_step()
+
+    def open_step(self) -> None:
+        self._passes = 0
+        self._taken: dict[int, tuple[int, int]] = {}  # parts, and the passes that they cover
+
+    def take(self, place: int) -> MicroStep:
+        (earlier, covered), now = self._taken.get(place, (0, 0)), self._passes + 1
+        self._taken[place] = earlier + 1, now
+        passes = now - covered + self.unused.pop(place, 0) * self.count
+        return MicroStep(earlier, self.count / passes, max(0.0, 1 - now / self.count))
+
+    def end_pass(self) -> bool:
+        """Returns whether the step has another."""
+        self._passes += 1
+        return self._passes < self.count
+
+    def end_step(self) -> None:
+        idle = {place: self._passes - covered for place, (_, covered) in self._taken.items()}
+        self.unused |= {place: passes / self.count for place, passes in idle.items() if passes > 0}
 
 
 def scalars_of_part(whole: StepScalars, part: MicroStep, is_summed: bool, has_sign: bool) -> StepScalars:

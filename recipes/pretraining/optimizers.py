@@ -7,7 +7,7 @@ import torch
 
 from common.errors import explained
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
-from frugal_opt.backward.stepper import refuse_micro_steps
+from frugal_opt.backward.backward_pass import refuse_micro_steps
 from frugal_opt.optimizer import roster_of
 
 from .savings import CLASS_SAVINGS, TRAINER_SAVINGS, settings_of

@@ -13,11 +13,12 @@ from distributed import toy
 from distributed.scenarios import FLOAT64
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import frugal_opt
-from frugal_opt.backward import averaging, buckets
+from frugal_opt.backward import buckets
 
 
 def small_buckets(size=20_000):
@@ -80,9 +81,12 @@ def replicas_end_where_one_process_ends(name, micro_batches=1, handle_first=Fals
 
 
 def rounds_have_a_group_of_their_own_beside_one_for_gpus():
-    with mock.patch.object(averaging, "_serves_the_host", return_value=False):
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group,
+    ):
         replicas_end_where_one_process_ends("AdamSN")
-    assert dist.get_backend(averaging._host_groups.pop(dist.group.WORLD)) == "gloo"
+    assert [call.kwargs["backend"] for call in new_group.call_args_list] == ["gloo"]
 
 
 class Branches(nn.Module):
@@ -157,11 +161,51 @@ def one_ranks_nan_is_skipped_by_all():
     assert_replicas_are_equal(model)
 
 
+class Detached(nn.Module):
+    """A checkpointed segment reads a layer, without its gradient, that is trained after it."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(*(nn.Linear(40, 40) for _ in range(2))).double()
+
+    def forward(self, tokens, reentrant):
+        def segment(hidden):
+            with torch.no_grad():
+                gate = self.layers[1](hidden)
+            return self.layers[0](hidden) * gate
+
+        hidden = (tokens[:, :1] * torch.linspace(0, 1, 40)).double().sin().requires_grad_()
+        return self.layers[1](checkpoint(segment, hidden, use_reentrant=reentrant)).square().mean()
+
+
+@small_buckets(0)
+def a_scaled_loss_and_a_recomputed_read_end_as_in_one_process(wrap, reentrant):
+    model, single, scaler = Detached(), Detached(), torch.amp.GradScaler("cpu")
+    wrapped = DistributedDataParallel(model) if wrap == "ddp" else fully_shard(model)
+    optimizer, ordinary = (toy.build("AdamSN", each) for each in (model, single))
+    handle = frugal_opt.step_in_backward(optimizer)
+    for step in range(2):
+        scaler.scale(wrapped(tokens_of(step, *share()), reentrant)).backward()
+        assert all(param.grad is None for param in model.parameters())
+        scaler.step(optimizer)
+        scaler.update()
+        single(tokens_of(step), reentrant).backward()
+        ordinary.step()
+        ordinary.zero_grad()
+    torch.testing.assert_close(toy.weights(model), toy.weights(single), **FLOAT64)
+    scaler.scale(wrapped(tokens_of(2, *share()), reentrant) * (torch.inf if dist.get_rank() else 1)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (scaler.get_scale(), handle.skipped) == (2**15, 1)
+    handle.remove()
+
+
 @small_buckets()
 def a_rank_that_leaves_out_a_pass_is_noticed():
     wrapped = DistributedDataParallel(model := toy.Model())
     optimizer = toy.build("LeanAdamW", model)
-    handle = frugal_opt.step_in_backward(optimizer)
+    handle = frugal_opt.step_in_backward(optimizer, model=wrapped)
     if dist.get_rank() == 1:
         optimizer.step()
     with pytest.raises(RuntimeError, match="ranks at different points"):
@@ -174,17 +218,17 @@ def what_cannot_be_served_is_refused():
     wrapped = DistributedDataParallel(toy.Model())
     wrapped.register_comm_hook(None, allreduce_hook)
     with pytest.raises(RuntimeError, match="with a communication hook"):
-        frugal_opt.step_in_backward(frugal_opt.LeanAdamW(wrapped))
+        frugal_opt.step_in_backward(frugal_opt.LeanAdamW(wrapped), model=wrapped)
 
     wrapped = DistributedDataParallel(model := toy.Model())
     optimizer = frugal_opt.LeanAdamW(model.layers)
-    handle = frugal_opt.step_in_backward(optimizer)
+    handle = frugal_opt.step_in_backward(optimizer, model=wrapped)
     with pytest.raises(RuntimeError, match="with a communication hook"):
         wrapped.register_comm_hook(None, allreduce_hook)
     with pytest.raises(RuntimeError, match=r"with join\(\)"), wrapped.join():
         pass
     with pytest.raises(RuntimeError, match="Another handle"):
-        frugal_opt.step_in_backward(frugal_opt.LeanAdamW(model.head))
+        frugal_opt.step_in_backward(frugal_opt.LeanAdamW(model.head), model=wrapped)
     other = DistributedDataParallel(nn.Linear(2, 2), process_group=dist.new_group())
     with pytest.raises(RuntimeError, match="two process groups"):
         optimizer.add_param_group({"params": other.parameters()})
@@ -195,7 +239,7 @@ def what_cannot_be_served_is_refused():
     optimizer = frugal_opt.LeanAdamW(table)
     frugal_opt.step_in_backward(optimizer)
     with pytest.raises(RuntimeError, match="with sparse gradients"):
-        DistributedDataParallel(table)
+        DistributedDataParallel(table)(torch.arange(2))
 
 
 class MallocInfo(ctypes.Structure):
@@ -228,17 +272,17 @@ def averaging_overlaps_the_pass_and_holds_few_gradients(handle_first):
             handle.remove()
         return (max(held) - before) / sum(param.nbytes for param in model.parameters())
 
-    in_flight, add = [], averaging.Averager.add
+    overlapped, all_reduce = [], dist.all_reduce
 
-    def noting(averager, *args):
-        in_flight.append(bool(averager._in_flight))
-        add(averager, *args)
+    def noting(tensor, *args, **kwargs):
+        overlapped.extend([kwargs.get("async_op")] * tensor.is_floating_point())
+        return all_reduce(tensor, *args, **kwargs)
 
     with (
         mock.patch.object(dist, "Reducer", wraps=dist.Reducer) as reducer,
-        mock.patch.object(averaging.Averager, "add", noting),
+        mock.patch.object(dist, "all_reduce", noting),
     ):
         ours = peak_over_weights(in_backward=True)
     assert reducer.called != handle_first
     assert ours < 0.25 and peak_over_weights(in_backward=False) >= 1, ours
-    assert sum(in_flight) > 0.8 * len(in_flight)
+    assert len(overlapped) > 20 and all(overlapped)

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from distributed import toy
 from distributed.scenarios import FLOAT64, alone, shard
+from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import frugal_opt
 from frugal_opt.backward import buckets
-from frugal_opt.backward.handle import NORM_KEY
 from frugal_opt.sharding import local
 
 
@@ -32,9 +32,9 @@ def one_shards_spike_or_nan_is_every_ranks(name, layout="fsdp", **clipping):
         values = {1: torch.nan, 2: torch.inf} | ({3: 1000.0} if clipping else {})
         for step in range(5):
             toy.train(model, optimizer, [step], *share)
-        remembered = optimizer.state_dict()["param_groups"][0].get(NORM_KEY)
+        remembered = optimizer.state_dict()["param_groups"][0].get("last_grad_norm")
         handle.remove()
-        assert handle.skipped == 4
+        assert handle.skipped == 2
         return toy.weights(model), remembered
 
     sharded = run(*shard(toy.Model(), layout))
@@ -111,6 +111,31 @@ def micro_batches_on_shards_end_where_one_process_ends(layout):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.testing.assert_close(sharded, run(toy.Model(), (0, 1)), **FLOAT64)
+
+
+def a_micro_step_is_ordered_before_the_next_all_gather(layout):
+    """FSDP2 itself waits for its streams only after the last pass, and gathers when the current stream is done."""
+    model, _ = shard(toy.Model(), layout)
+    optimizer, stepped_on, awaited = toy.build("AdamSN", model), set(), set()
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(lambda _: stepped_on.add(torch.cpu.current_stream()))
+    handle = frugal_opt.step_in_backward(optimizer, micro_batches=2)
+    model.set_is_last_backward(False)
+    with mock.patch.object(torch.cpu.current_stream(), "wait_stream", awaited.add):
+        model(torch.ones(2, 17, dtype=torch.long)).backward()
+    handle.remove()
+    assert stepped_on and torch.cpu.current_stream() not in stepped_on and stepped_on <= awaited
+
+
+def float16_shards_keep_what_the_scale_has_saved():
+    model = torch.nn.Linear(64, 64, bias=False, dtype=torch.float16)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = frugal_opt.AdamSN(fully_shard(model), lr=0.01, eps=1e-16)
+    handle, scaler = frugal_opt.step_in_backward(optimizer), torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    scaler.scale(2.0**-30 * model(torch.ones(64, dtype=torch.float16)).float().sum()).backward()
+    scaler.step(optimizer)
+    handle.remove()
+    torch.testing.assert_close(local(model.weight), torch.full_like(local(model.weight), -0.01), rtol=0.01, atol=0)
 
 
 def replicas_are_warned_unless_they_average_in_hooks():

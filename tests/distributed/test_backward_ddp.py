@@ -31,6 +31,12 @@ def test_accumulation_stays_exact_and_ddp_gets_its_averaging_back(ranks, static_
     ranks(2).run(scenarios.exact_accumulation_another_optimizer_and_the_way_back, static_graph)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+def test_a_loss_scale_and_a_weight_that_a_segment_reads_again(ranks, wrap, reentrant):
+    ranks(2).run(scenarios.a_scaled_loss_and_a_recomputed_read_end_as_in_one_process, wrap, reentrant)
+
+
 def test_one_ranks_nan_is_skipped_by_all(ranks):
     ranks(2).run(scenarios.one_ranks_nan_is_skipped_by_all)
 

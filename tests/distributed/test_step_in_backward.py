@@ -31,3 +31,12 @@ def test_buckets_end_alike_on_uneven_shards(ranks, size, layout):
 @pytest.mark.parametrize(("size", "layout"), [(3, "fsdp"), pytest.param(4, "hsdp", marks=pytest.mark.slow)])
 def test_micro_batches_on_shards_end_where_one_process_ends(ranks, size, layout):
     ranks(size).run(scenarios.micro_batches_on_shards_end_where_one_process_ends, layout)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp"])
+def test_a_micro_step_is_ordered_before_the_next_all_gather(ranks, layout):
+    ranks(4).run(scenarios.a_micro_step_is_ordered_before_the_next_all_gather, layout)
+
+
+def test_float16_shards_under_a_loss_scale(ranks):
+    ranks(3).run(scenarios.float16_shards_keep_what_the_scale_has_saved)

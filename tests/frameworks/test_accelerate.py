@@ -56,6 +56,18 @@ def test_step_in_backward_follows_accumulate(name):
     handle.remove()
 
 
+def test_step_in_backward_follows_the_scaler():
+    def run(scaler):
+        accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=MICRO_BATCHES)
+        accelerator.scaler = scaler  # what mixed_precision="fp16" gives on a GPU
+        optimizer = new_optimizer("LeanAdamW", model := llama(), step_in_backward={"micro_batches": MICRO_BATCHES})
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+        return train((accelerator, *accelerator.prepare(model, optimizer, scheduler)), range(2), clip=False)
+
+    assert_same(run(scaler := torch.amp.GradScaler("cpu", growth_interval=1)), run(None))
+    assert scaler.get_scale() == 2**18
+
+
 def test_micro_batches_are_those_of_a_plain_loop():
     run = prepared("LeanAdamW")
     with pytest.raises(ValueError, match="must equal accelerate's gradient_accumulation_steps=2"):
@@ -73,8 +85,9 @@ def test_micro_batches_are_those_of_a_plain_loop():
     assert_same(train(run, range(SAVED_AT), clip=False), weights(model))
 
 
-def test_the_keyword_follows_an_optimizer_that_is_prepared_later_with_other_parameters(monkeypatch):
+def test_the_keyword_follows_an_optimizer_that_is_prepared_later_with_other_parameters(monkeypatch, bucket_bytes):
     """Under FSDP2, `prepare` puts the sharded parameters into the groups."""
+    bucket_bytes(0)
     accelerate = pytest.importorskip("accelerate")
     ordinary = train(prepared("LeanAdamW"), range(2), clip=False)
     model, wrap = llama(), accelerate.Accelerator.prepare_optimizer
@@ -92,6 +105,6 @@ def test_the_keyword_follows_an_optimizer_that_is_prepared_later_with_other_para
         *accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)),
     )
     held = []
-    optimizer.register_step_pre_hook(lambda *_: held.append(optimizer.backward_handle._stepper.has_taken_gradients))
+    model.model.embed_tokens.weight.register_hook(lambda _: held.append(model.lm_head.weight.grad is not None))
     assert_same(train(run, range(2), clip=False), ordinary)
-    assert held == [True, True]
+    assert held == [True, False] * 2

@@ -44,7 +44,7 @@ def assert_resumes(make, folder):
     assert moved(unbroken.model, since=start)
     assert_same(weights(resumed.model), weights(unbroken.model))
     assert_same(resumed.optimizer.state_dict(), unbroken.optimizer.state_dict())
-    assert logged(resumed, "grad_norm") == logged(unbroken, "grad_norm")
+    assert logged(resumed, "grad_norm") == pytest.approx(logged(unbroken, "grad_norm"), rel=0, abs=0, nan_ok=True)
 
 
 @classes("LeanAdamW", "BAdam", "AdaGradSN")
@@ -221,9 +221,6 @@ def test_what_cannot_work_is_refused_before_training(tmp_path):
         frugal_opt.configure_trainer(trainer, torch.optim.AdamW)
     with pytest.raises(TypeError, match=r"transformers\.Trainer"):
         frugal_opt.configure_trainer(trainer.args)
-    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # what fp16=True gives on a GPU
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        frugal_opt.configure_trainer(trainer, step_in_backward=True)
     trainer.create_optimizer()
     with pytest.raises(ValueError, match="already has an optimizer"):
         frugal_opt.configure_trainer(trainer)
@@ -241,16 +238,39 @@ def test_step_in_backward_without_the_helper_points_to_it(tmp_path):
         trainer.train()
 
 
-def test_a_name_and_optim_args_configure_it_and_keywords_win(tmp_path):
-    written = "rank=3, betas=0.8,0.9, projection=power,lr=0.5,step_in_backward=true,clip=tensor"
+def test_a_name_and_optim_args_configure_it_beside_keywords(tmp_path):
+    written = "rank=3, betas=0.8,0.9, projection=power,step_in_backward=true,clip=tensor"
     named = new_trainer(tmp_path, optim_args=written, max_steps=2)
-    frugal_opt.configure_trainer(named, "lean_adamw", lr=1e-3)
+    frugal_opt.configure_trainer(named, "lean_adamw", lr=1e-3, betas=[0.8, 0.9])
     spelt = new_trainer(tmp_path, max_steps=2)
     options = {"rank": 3, "betas": (0.8, 0.9), "projection": "power", "lr": 1e-3}
     frugal_opt.configure_trainer(spelt, frugal_opt.LeanAdamW, step_in_backward=True, clip="tensor", **options)
     for trainer in (named, spelt):
         trainer.train()
     assert_same(weights(named.model), weights(spelt.model))
+
+
+@pytest.mark.parametrize("keyword", [{"step_in_backward": False}, {"clip": "global"}, {"rank": 4}], ids=str)
+def test_optim_args_that_contradict_a_keyword_are_refused(tmp_path, keyword):
+    trainer = new_trainer(tmp_path, optim_args="rank=3,step_in_backward=true,clip=tensor")
+    with pytest.raises(ValueError, match=f"optim_args has {next(iter(keyword))}=.*Remove one"):
+        frugal_opt.configure_trainer(trainer, **keyword)
+
+
+def test_float16_weights_train_in_backward_under_a_loss_scale_and_resume(tmp_path):
+    def start(folder):
+        options = {"step_in_backward": True}
+        trainer = configured(folder, options=options, model=llama().half(), gradient_accumulation_steps=2)
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)  # as fp16=True does on a GPU
+        started.append(trainer)
+        return trainer
+
+    started = []
+    assert_resumes(start, tmp_path)
+    norms = torch.tensor(logged(started[0], "grad_norm"))
+    assert not norms[0].isfinite() and 0.1 < norms[1] < 10
+    assert started[0].accelerator.scaler.get_scale() == 2.0 ** (19 - norms.isfinite().logical_not().sum())
+    assert all(weight.isfinite().all() for weight in weights(started[0].model))
 
 
 @pytest.mark.parametrize(

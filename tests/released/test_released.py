@@ -18,6 +18,8 @@ WEIGHTS = torch.load(RELEASE / "weights.pt", weights_only=True)
 PICKLES = pickle.loads((RELEASE / "optimizers.pickle").read_bytes())
 # LeanAdamW has new defaults, on purpose. This is the only one that the release offered as an option.
 NEW_DEFAULTS = {"LeanAdamW": {"embedding_lr_scale": "'auto'"}}
+# These mean what they did. None tells them from a value that was given, which `optim_args` must not contradict.
+NEW_DEFAULTS["configure_trainer"] = {"step_in_backward": "None", "clip": "None"}
 
 
 @pytest.fixture(scope="module")

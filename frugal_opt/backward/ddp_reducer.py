@@ -8,12 +8,12 @@ ranks step the same gradients in the same batches, and an absent gradient holds 
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt.backward.buckets import bound_for
@@ -21,8 +21,8 @@ from frugal_opt.backward.gradients import gradient_bytes, hook_gradient, own_gra
 from frugal_opt.foreign import ddp
 from frugal_opt.foreign.older_torch import gradient_dtype
 
-# More than this share of the trained bytes, as in a head's gradient, does not stay in flight beside the next bucket.
-_SHARE_IN_FLIGHT = 1 / 32
+# More than this share of the trained bytes, as in a head's gradient, is not left pending beside the next bucket.
+_SHARE_PENDING = 1 / 32
 
 _OUT_OF_STEP = (
     "step_in_backward found the ranks at different points of training: one has left out a backward pass or a call of "
@@ -34,19 +34,31 @@ _TWO_GROUPS = (
     "DistributedDataParallel an optimizer and a handle of their own."
 )
 
-# Takes the parameters whose gradients have just become averages.
-Receiver = Callable[[list[Tensor]], None]
-
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class _Flight(NamedTuple):
-    params: list[Any]
-    buffer: Tensor
-    work: Any
+class _PendingReduce:
+    def __init__(self, params: list[Any], group: Any) -> None:
+        for param in params:
+            if param.grad is None:
+                param.grad = torch.zeros_like(param, dtype=gradient_dtype(param))
+        grads = [own_gradient(param).detach() for param in params]
+        self._lies_in_place = len(grads) == 1 and grads[0].is_contiguous()
+        self.params = params
+        self.buffer = grads[0] if self._lies_in_place else torch.cat([grad.reshape(-1) for grad in grads])
+        self.work = dist.all_reduce(self.buffer.div_(group.size()), group=group, async_op=True)
+
+    @torch.no_grad()
+    def wait(self) -> list[Any]:
+        self.work.wait()  # on a GPU only the stream waits
+        if not self._lies_in_place:
+            grads = [param.grad for param in self.params]
+            parts = self.buffer.split([grad.numel() for grad in grads])
+            torch._foreach_copy_(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])
+        return self.params
 
 
-class Averager:
+class DDPReducer:
     """It serves all the parameters of its wrappers, also those of another optimizer. Sets and dicts go by their ids."""
 
     def __init__(self, on_gradient: Callable[[Tensor], None]) -> None:
@@ -54,7 +66,7 @@ class Averager:
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._params: dict[int, Any] = {}  # in the same order on every rank
         self._hooks: list[RemovableHandle] = []
-        self._in_flight: list[_Flight] = []
+        self._pending: list[_PendingReduce] = []
         self._steps = 0
         self.open_step()
 
@@ -62,30 +74,31 @@ class Averager:
         return key in self._params and bool(self._wrappers)
 
     @property
+    def served(self) -> int:
+        return len(self._params) if self._wrappers else 0
+
+    @property
     def is_deferred(self) -> bool:
         """Under `no_sync`."""
         return bool(self._params) and not all(wrapper.require_backward_grad_sync for wrapper in self._wrappers)
 
-    def adopt(self, wrappers: list[Any]) -> None:
-        """If one of them cannot be served, this raises and changes nothing."""
-        new = [wrapper for wrapper in wrappers if wrapper not in self._wrappers]
-        for wrapper in new:
-            ddp.check(wrapper)
-        if len({wrapper.process_group for wrapper in (*self._wrappers, *new)}) > 1:
+    def adopt(self, wrapper: Any) -> None:
+        """If it cannot be served, this raises and changes nothing."""
+        if wrapper in self._wrappers:
+            return
+        ddp.check(wrapper)
+        if any(other.process_group is not wrapper.process_group for other in self._wrappers):
             raise RuntimeError(_TWO_GROUPS)
-        for wrapper in new:
-            self._group, self._host_group = wrapper.process_group, _host_group_for(wrapper.process_group)
-            ddp.take(wrapper)
-            self._wrappers.add(wrapper)
-            self._serve(ddp.params_of(wrapper))
-
-    def _serve(self, params: list[nn.Parameter]) -> None:
-        params = [param for param in params if id(param) not in self._params and param.is_floating_point()]
+        self._group, self._host_group = wrapper.process_group, _host_group_for(wrapper.process_group)
+        ddp.take(wrapper)
+        self._wrappers.add(wrapper)
+        params = [param for param in ddp.params_of(wrapper) if id(param) not in self._params]
+        params = [param for param in params if param.is_floating_point()]
         self._params.update(zip(map(id, params), params, strict=True))
         self._hooks += [hook_gradient(param, self._on_gradient) for param in params]
         trained = sum(gradient_bytes(param) for param in self._params.values() if param.requires_grad)
         self._bound = bound_for(trained)
-        self._most_in_flight = max(2 * self._bound, _SHARE_IN_FLIGHT * trained)
+        self._most_pending = max(2 * self._bound, _SHARE_PENDING * trained)
 
     def release(self) -> None:
         for wrapper in self._wrappers:
@@ -95,9 +108,9 @@ class Averager:
         self._wrappers, self._params, self._hooks = weakref.WeakSet(), {}, []
 
     def open_step(self) -> None:
-        for flight in self._in_flight:  # of a pass that was cut short
-            flight.work.wait()
-        self._in_flight, self._steps, self._rounds = [], self._steps + 1, 0
+        for pending in self._pending:  # of a pass that was cut short
+            pending.work.wait()
+        self._pending, self._steps, self._rounds = [], self._steps + 1, 0
         self._open_pass()
 
     def _open_pass(self) -> None:
@@ -106,26 +119,23 @@ class Averager:
         self._fresh_bytes = 0
         self.is_due = False  # whether a gradient has come since the last average
 
-    def add(self, param: Tensor, receiver: Receiver) -> None:
-        """Takes a gradient that is final."""
+    def add(self, param: Tensor, size: int, stream: Any) -> Iterator[list[Any]]:
         self._arrived.add(id(param))
-        self._fresh_bytes, self.is_due = self._fresh_bytes + gradient_bytes(param), True
+        self._fresh_bytes, self.is_due = self._fresh_bytes + size, True
         if self._fresh_bytes > self._bound:
-            self._hold_round(receiver, is_over=False)
+            yield from self._hold_round(is_over=False)
 
-    def finish_pass(self, receiver: Receiver) -> None:
-        """Averages all that is left."""
+    def drain(self) -> Iterator[list[Any]]:
         if self.is_due and self._wrappers:
             self._arrived = {key for key, param in self._params.items() if param.grad is not None} - self._sent
-            while not self._hold_round(receiver, is_over=True):
+            while not (yield from self._hold_round(is_over=True)):
                 pass
-            self._land(receiver)
+            yield self._wait()
         self._open_pass()
 
-    @torch.no_grad()
-    def _hold_round(self, receiver: Receiver, is_over: bool) -> bool:
-        """Returns whether the pass is over on every rank."""
-        self._land(receiver)
+    def _hold_round(self, is_over: bool) -> Generator[list[Any], None, bool]:
+        """Yields what has become an average, and returns whether the pass is over on every rank."""
+        yield self._wait()
         has = [key in self._arrived for key in self._params]
         awaits = [not (is_over or here) for here in has]
         moment = [self._steps, self._rounds]
@@ -140,9 +150,9 @@ class Averager:
         self._arrived.difference_update(ready)
         self._sent.update(ready)
         for params in self._batches([self._params[key] for key in ready]):
-            self._launch(params)
-            if sum(flight.buffer.nbytes for flight in self._in_flight) > self._most_in_flight:
-                self._land(receiver)
+            self._pending.append(_PendingReduce(params, self._group))
+            if sum(pending.buffer.nbytes for pending in self._pending) > self._most_pending:
+                yield self._wait()
         return not goes_on
 
     def _batches(self, params: list[Any]) -> Iterator[list[Any]]:
@@ -161,42 +171,15 @@ class Averager:
                 size += gradient_bytes(param)
             yield batch
 
-    def _launch(self, params: list[Any]) -> None:
-        for param in params:
-            if param.grad is None:
-                param.grad = torch.zeros_like(param, dtype=gradient_dtype(param))
-        grads = [own_gradient(param) for param in params]
-        lies_ready = len(grads) == 1 and grads[0].is_contiguous()
-        buffer = grads[0] if lies_ready else torch.cat([grad.reshape(-1) for grad in grads])
-        work = dist.all_reduce(buffer.div_(self._group.size()), group=self._group, async_op=True)
-        self._in_flight.append(_Flight(params, buffer, work))
-
-    def _land(self, receiver: Receiver) -> None:
-        params = [param for flight in self._in_flight for param in flight.params]
-        while self._in_flight:
-            _unpack(self._in_flight.pop(0))
-        if params:
-            receiver(params)
-
-
-@torch.no_grad()
-def _unpack(flight: _Flight) -> None:
-    flight.work.wait()  # on a GPU only the stream waits
-    grads = [param.grad for param in flight.params]
-    if grads[0] is not flight.buffer:
-        parts = flight.buffer.split([grad.numel() for grad in grads])
-        torch._foreach_copy_(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])
+    def _wait(self) -> list[Any]:
+        return [param for _ in range(len(self._pending)) for param in self._pending.pop(0).wait()]
 
 
 def _host_group_for(group: Any) -> Any:
     """The same ranks, for tensors on the CPU. Reading a round's result from a GPU would make the host wait for it."""
-    if _serves_the_host(group):
+    if "cpu:" in dist.get_backend_config(group):
         return group
     if group not in _host_groups:
         members, is_part = dist.get_process_group_ranks(group), group is not dist.group.WORLD
         _host_groups[group] = dist.new_group(members, backend="gloo", use_local_synchronization=is_part)
     return _host_groups[group]
-
-
-def _serves_the_host(group: Any) -> bool:
-    return "cpu:" in dist.get_backend_config(group)

@@ -1,0 +1,308 @@
+"""Follows the backward passes of one step, and steps each gradient that is final."""
+
+import ctypes
+import enum
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from frugal_opt import sharding
+from frugal_opt.backward import segments
+from frugal_opt.backward.buckets import Bucket, buckets_for
+from frugal_opt.backward.clipping import Clipper
+from frugal_opt.backward.ddp_reducer import DDPReducer
+from frugal_opt.backward.gradients import gradient_bytes, hook_gradient
+from frugal_opt.foreign.older_torch import hidden_from_dynamo
+from frugal_opt.specs import Group
+from frugal_opt.stepping import micro_steps, preparation, turns
+from frugal_opt.stepping.record import ParameterRecord
+
+_SECOND_PASS = (
+    "step_in_backward has already updated the weights in an earlier backward pass, and optimizer.step() has not been "
+    "called since. To accumulate gradients, run every backward pass but the last under `with handle.accumulate():`, "
+    "which keeps all gradients in memory, or pass micro_batches to step_in_backward, which takes a small step in each "
+    "pass. Otherwise call optimizer.step() first. This pass has changed no weight."
+)
+_TOO_MANY_PASSES = (
+    "step_in_backward has micro_batches={count}, and this is one backward pass more. Call optimizer.step() after at "
+    "most {count} passes, also to give a group up, or raise micro_batches. This pass has changed no weight."
+)
+_NO_MICRO_STEPS = (
+    "step_in_backward cannot take a step in micro-batches: {label} {obstacle}, or accumulate the gradients, with "
+    "handle.accumulate() or without step_in_backward."
+)
+_SECOND_GRADIENT = (
+    "step_in_backward has already taken the gradient of {label}, and now it has another. If the parameter is shared "
+    "between reentrant checkpoint segments, use torch.utils.checkpoint with use_reentrant=False."
+)
+_LATE_GRADIENT = (
+    "{label} was given a gradient between backward() and step(), as by code that averages .grad over ranks. With "
+    "step_in_backward it had already moved by this rank's own gradient, and the new one was dropped. Change or average "
+    "gradients in Tensor.register_hook, use DDP or FSDP2, or do without step_in_backward, which DeepSpeed must."
+)
+
+
+class Core(Protocol):
+    """All that the backward pass needs of the optimizer's core."""
+
+    @property
+    def groups(self) -> list[Group]: ...
+    @property
+    def records(self) -> list[ParameterRecord]: ...
+    def begin_step(self) -> list[ParameterRecord]: ...
+    def step(self, records: list[ParameterRecord]) -> None: ...
+
+
+class Reducer(Protocol):
+    """Takes gradients one by one, and returns their parameters in batches that are averaged and ready to step."""
+
+    def add(self, param: Any, size: int, stream: Any, /) -> Iterable[list[Any]]: ...
+    def drain(self) -> Iterable[list[Any]]: ...
+
+
+class State(enum.Enum):
+    IDLE = "the next pass may step"
+    RUNNING = "a pass has brought a gradient, and has not ended"
+    DONE = "the step's last pass has ended, and only optimizer.step() may follow"
+
+
+class _Slot(NamedTuple):
+    record: ParameterRecord
+    reducer: Reducer
+    size: int
+    current_stream: Callable[[], Any] | None
+
+
+class BackwardPass:
+    """Sets and dicts go by a parameter's id, since a tensor's hash runs Python code."""
+
+    def __init__(self, core: Core, clipper: Clipper, may_step: Callable[[], bool], on_begin: Callable[[], None]):
+        self._core, self.clipper, self._may_step, self._on_begin = core, clipper, may_step, on_begin
+        self.ddp, self.micro = DDPReducer(self._on_replicas_gradient), micro_steps.Schedule()
+        self._lock = threading.RLock()  # autograd runs one thread a device
+        self._hooks: dict[int, RemovableHandle] = {}
+        self.params: list[Tensor] = []
+        self._slots: dict[int, _Slot] = {}
+        self._buckets: list[Bucket] = []
+        self._slots_for: object = None
+        self.open_step()
+
+    def watches(self, params: Iterable[Tensor]) -> bool:
+        return any(id(param) in self._hooks for param in params)
+
+    def watch(self, params: list[Tensor]) -> None:
+        """One that is missed for a pass is left to `step_the_rest`, which is as exact."""
+        new = [param for param in params if id(param) not in self._hooks and param.is_floating_point()]
+        self._hooks.update({id(param): hook_gradient(param, self._on_gradient) for param in new})
+        self.params += new
+
+    def watch_only(self, params: list[Tensor]) -> None:
+        if [*map(id, params)] != [*self._hooks]:
+            for key in self._hooks.keys() - map(id, params):
+                self._hooks.pop(key).remove()
+                self._slots, self._slots_for = {}, None  # they would keep the optimizer's state alive
+            self.params = [param for param in self.params if id(param) in self._hooks]
+            self.watch(params)
+
+    def split_steps(self, micro_batches: int) -> None:
+        if type(micro_batches) is not int or micro_batches < 1:
+            raise ValueError(f"micro_batches={micro_batches!r} is not allowed. It must be a whole number, 1 or more.")
+        if micro_batches == self.micro.count:
+            return
+        self._recover()
+        if self.stepped:
+            raise RuntimeError("micro_batches cannot change within a step. Set it after optimizer.step().")
+        if micro_batches > 1:
+            refuse_micro_steps(self._core.records)
+        self.micro.count = micro_batches
+
+    def close(self) -> None:
+        self.open_step()
+        self.watch_only([])
+        self.ddp.release()
+
+    def open_step(self) -> None:
+        self.stepped: set[int] = set()  # and given no gradient by autograd since
+        self.micro.open_step()
+        self.ddp.open_step()
+        self._open_pass()
+
+    def _open_pass(self) -> None:
+        self.state = State.IDLE
+        self._arrived: set[int] = set()  # stepped, or waiting in a reducer
+        self._streams: dict[Any, Callable[[], Any]] = {}
+        # autograd's graph tasks that have not ended, each with the callback that it holds for that moment.
+        self._tasks: dict[int, weakref.ref[Any]] = {}
+        for bucket in self._buckets:
+            bucket.restart()
+
+    @hidden_from_dynamo
+    def _on_gradient(self, param: Tensor) -> None:
+        key = id(param)
+        with self._lock:
+            if torch._C._current_graph_task_id() not in self._tasks:
+                self.follow_task()
+            if self.state is State.DONE or key in self._arrived:
+                param.grad = None
+                raise RuntimeError(self._why_no_more(key))
+            if param.grad is None or not self._is_stepping:
+                self.stepped.discard(key)
+                return
+            if self.state is State.IDLE:
+                self._begin()
+            if slot := self._slots.get(key):
+                _, reducer, size, current_stream = slot
+                if stream := current_stream and current_stream():
+                    self._streams[stream], self._latest_stream = current_stream, stream
+                if not (self._has_segments and segments.still_need(param)):  # or it waits for the end of the pass
+                    self._arrived.add(key)
+                    for params in reducer.add(param, size, stream):
+                        self._step_early(params)
+
+    @hidden_from_dynamo
+    def _on_replicas_gradient(self, param: Tensor) -> None:
+        """Also for one that is not stepped here, and has only to be averaged by the end of the pass."""
+        with self._lock:
+            self.follow_task()
+            self.ddp.is_due = True
+
+    def _why_no_more(self, key: int) -> str:
+        if self.state is State.RUNNING:
+            return _SECOND_GRADIENT.format(label=self._slots[key].record.label)
+        return _TOO_MANY_PASSES.format(count=self.micro.count) if self.micro.count > 1 else _SECOND_PASS
+
+    def follow_task(self) -> None:
+        """Has the running graph task call `_end`. Reentrant checkpointing runs inner tasks, which end inside a node."""
+        if (task := torch._C._current_graph_task_id()) not in self._tasks:
+            self._recover()
+            self._is_stepping, self._has_segments = self._may_step(), segments.are_open()
+            if task >= 0:
+                self._tasks[task] = weakref.ref(callback := functools.partial(self._end, task))
+                torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _recover(self) -> None:
+        """A task that an exception cut short drops its callback. The steps that it took stand, and a new step opens."""
+        if not all(callback() for callback in self._tasks.values()):
+            self._tasks = {}
+            if self.state is State.RUNNING:
+                self.clipper.finish(is_whole=False)
+                self.open_step()
+
+    def _begin(self) -> None:
+        self._on_begin()
+        records = self._core.begin_step()
+        params = [record.param for record in records]
+        marks = records, self.ddp.served, [param.requires_grad for param in params], [param.device for param in params]
+        if marks != self._slots_for:
+            if self.micro.count > 1:
+                refuse_micro_steps(records)
+            buckets = buckets_for(params)
+            self._slots = {
+                id(param): _Slot(
+                    record, self.ddp if id(param) in self.ddp else bucket, gradient_bytes(param), _streams_of(param)
+                )
+                for param, record, bucket in zip(params, records, buckets, strict=True)
+            }
+            self._slots_for, self._buckets = marks, [*dict.fromkeys(buckets)]
+        self.clipper.open(records)
+        self.state = State.RUNNING
+
+    def end_layer(self, params: list[Tensor], streams: Any) -> Any:
+        """FSDP2's gradients are views of a layer's buffer, so none waits beyond it. Returns the stream that steps."""
+        with self._lock:
+            if self._arrived.isdisjoint(map(id, params)):
+                return None
+            with streams.stream(self._latest_stream):
+                for bucket in [bucket for bucket in self._buckets if bucket.stream == self._latest_stream]:
+                    self._step_early(bucket.empty())
+            return self._latest_stream
+
+    @hidden_from_dynamo
+    def _end(self, task: int) -> None:
+        if self._is_stepping and torch._C._current_autograd_node() is None:
+            # FSDP2 calls hooks on streams of its own. Its next all-gather waits only for the current one.
+            for stream, current_stream in self._streams.items():
+                current_stream().wait_stream(stream)
+            for reducer in (self.ddp, *self._buckets):
+                for params in reducer.drain():
+                    self._step_early(params)
+            if self.state is State.RUNNING:
+                self._step_early([param for param in self.params if param.grad is not None])
+                segments.outdate(param for param in self.params if id(param) in self.stepped)
+                self._open_pass()
+                self.state = State.IDLE if self.micro.end_pass() else State.DONE
+        self._tasks.pop(task, None)
+
+    def _step_early(self, params: list[Tensor]) -> None:
+        """Under DDP some may be another optimizer's, or have had no gradient on this rank."""
+        if self.state is State.IDLE and self.watches(params):
+            self._begin()
+        slots = [
+            self._slots.get(id(param)) for param in params if param.grad is not None
+        ]  # a hook may have dropped one
+        if records := [slot.record for slot in slots if slot]:
+            sharding.await_offload(params[-1])
+            self._step(records)
+            self.stepped.update([id(record.param) for record in records])
+            if params[0].is_cpu and max([slot.size for slot in slots if slot]) >= 2**20 and (trim := _malloc_trim()):
+                trim(0)
+
+    def _step(self, records: list[ParameterRecord]) -> None:
+        parted = records if self.micro.count > 1 else []
+        try:
+            for record in parted:
+                record.part = self.micro.take(record.index_in_optimizer)
+            self.clipper.take(records, self.micro.count)
+            self._core.step(records)
+        finally:
+            for record in parted:
+                record.part = micro_steps.WHOLE_STEP
+        for record in records:
+            record.param.grad = None
+
+    def step_the_rest(self) -> str | None:
+        """Steps the gradients that are still there, since the ordinary step would neither clip nor skip them.
+
+        Returns a complaint if one of them should not be there.
+        """
+        for _ in self.ddp.drain():  # after passes that only accumulated
+            pass
+        if all(param.grad is None for group in self._core.groups for param in group["params"]):
+            return None
+        records = self._core.begin_step()
+        late = [record for record in records if id(record.param) in self.stepped and record.param.grad is not None]
+        for record in late:
+            record.param.grad = None
+        rest = [record for record in records if record.param.grad is not None]
+        preparation.check(rest)
+        if rest and (self.stepped or not preparation.is_dry_run(rest)):
+            self.clipper.open(records)
+            self._step(rest)
+            self.micro.end_pass()
+        return _LATE_GRADIENT.format(label=late[0].label) if late else None
+
+
+def refuse_micro_steps(records: list[ParameterRecord]) -> None:
+    for record in records:
+        if obstacle := micro_steps.obstacle(turns.in_turn(record, True).plan):
+            raise ValueError(_NO_MICRO_STEPS.format(label=record.label, obstacle=obstacle))
+
+
+def _streams_of(param: Any) -> Callable[[], Any] | None:
+    """What tells the current stream of its device, if that has streams."""
+    if sharding.is_sharded(param):
+        return torch.get_device_module(param.device_mesh.device_type).current_stream
+    return None if param.is_cpu else functools.partial(torch.accelerator.current_stream, param.device)
+
+
+@functools.cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    """glibc keeps freed gradients resident unless it is told not to, which would undo part of the saving."""
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

@@ -1,0 +1,80 @@
+"""Keeps count of the gradients that were skipped as not finite, and tells the loss scaler and the user."""
+
+import ctypes
+import math
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The steps between two looks at which tensors have trained. The host reads each look at the next, and so does not wait.
+WINDOW = 32
+
+_NEVER_TRAINS = (
+    "step_in_backward has skipped every gradient of {labels} for {steps} steps, since each held a NaN or an infinity. "
+    "Such a tensor does not train. torch.autograd.set_detect_anomaly(True) shows the operation that is to blame."
+)
+
+
+def is_not_finite(norms: Tensor) -> Tensor:
+    return (norms < math.inf).logical_not_()  # half the kernels of `~isfinite`
+
+
+class Skips:
+    def __init__(self) -> None:
+        self.steps = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.in_last_step: Tensor | None = None
+        self._norms: list[Tensor] = []
+        self._stuck: Callable[[], bytes] = bytes
+
+    def note(self, norms: Tensor, label: Callable[[int], str]) -> None:
+        """Takes a step's norms, as (micro-steps, parameters), with 0 where there was no gradient."""
+        self.in_last_step = is_not_finite(norms.amax())
+        self.steps = self.steps + self.in_last_step
+        self._norms.append(norms)
+        if len(self._norms) < WINDOW:
+            return
+        # Groups may have been added, and the model moved.
+        seen = torch.cat([each.to(norms) for each in self._norms if each.shape[1] == norms.shape[1]])
+        skipped = is_not_finite(seen)
+        stuck = (skipped.sum(0) > 1) & (skipped | (seen == 0)).all(0)
+        earlier, self._stuck, self._norms = self._stuck, _send_to_host(stuck), []
+        if labels := [label(place) for place, flag in enumerate(earlier()) if flag]:
+            named = ", ".join(labels[:5]) + f" and {len(labels) - 5} more" * (len(labels) > 5)
+            warnings.warn(_NEVER_TRAINS.format(labels=named, steps=WINDOW), RuntimeWarning, stacklevel=2)
+
+
+def _send_to_host(flags: Tensor) -> Callable[[], bytes]:
+    copy = flags.to("cpu", non_blocking=True)
+    arrival = None if flags.is_cpu else torch.accelerator.current_stream(flags.device).record_event()
+
+    def read() -> bytes:
+        if arrival:
+            arrival.synchronize()
+        return ctypes.string_at(copy.data_ptr(), copy.nbytes)
+
+    return read
+
+
+class LossScale:
+    """Stands for a `GradScaler` during one step. It finds no gradient to unscale or to check, so that is done here."""
+
+    def __init__(self, scaler: Any, optimizer: Any) -> None:
+        self._scaler, self._optimizer, self._key = scaler, weakref.proxy(optimizer), id(optimizer)
+        self.inverse: Tensor = scaler._get_scale_async().reciprocal()
+        # The scaler then always calls step(), which must end the step that the other tensors have taken.
+        optimizer._step_supports_amp_scaling = True
+
+    @property
+    def is_undone(self) -> bool:
+        """Whether the loop has called `unscale_`."""
+        return self._scaler._per_optimizer_states[self._key]["stage"].name == "UNSCALED"
+
+    def finish(self, has_overflowed: Tensor | None) -> None:
+        """The scaler's `update()` lowers the scale by what it is told here."""
+        self._optimizer._step_supports_amp_scaling = False
+        flag = torch.zeros_like(self.inverse) if has_overflowed is None else has_overflowed.to(self.inverse)
+        self._scaler._per_optimizer_states[self._key]["found_inf_per_device"] = {flag.device: flag}
