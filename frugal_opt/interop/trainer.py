@@ -1,33 +1,18 @@
 """Puts one of our optimizers into a `transformers.Trainer`."""
 
-import functools
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, cast
 
 from torch import nn
 
-from frugal_opt.foreign import patches
+from frugal_opt.backward.backward_pass import refuse_micro_steps
 from frugal_opt.interop import by_name
 from frugal_opt.interop.conversion import convert
-from frugal_opt.interop.sharded_checkpoint import prepare_load
-from frugal_opt.optimizer import PartitionedOptimizer, intake
+from frugal_opt.optimizer import PartitionedOptimizer, intake, roster_of
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.specs import Group
 from frugal_opt.stepping import turns
-
-
-@dataclass
-class _Factory:
-    """Trainer takes anything but an optimizer class for a factory, and calls `factory()(model)`."""
-
-    name: str
-    build: Callable[[nn.Module], PartitionedOptimizer]
-
-    def __call__(self) -> Callable[..., PartitionedOptimizer]:
-        return lambda model, arguments=None: self.build(model)  # Axolotl passes the Trainer's arguments too
 
 
 def configure_trainer(
@@ -55,7 +40,7 @@ def configure_trainer(
     """
     from transformers import Trainer
 
-    from frugal_opt.interop.trainer_callback import RanksTrainTogether, StepInBackward
+    from frugal_opt.interop.trainer_callback import Configured, Factory, StepInBackward
 
     if not isinstance(trainer, Trainer):
         raise TypeError(f"configure_trainer needs a transformers.Trainer, but got {type(trainer).__name__}.")
@@ -84,20 +69,15 @@ def configure_trainer(
         chosen = _options_from(trainer.args, cls) | options
         optimizer = cls(_groups(model, set(trainer.get_decay_parameter_names(model))), **chosen)
         optimizer.register_load_state_dict_pre_hook(_convert_foreign)
-        if callback:
-            callback.prepare(optimizer)
+        if callback and trainer.args.gradient_accumulation_steps > 1:
+            refuse_micro_steps(roster_of(optimizer, "configure_trainer").records)
         return optimizer
 
-    cast(Any, trainer).optimizer_cls_and_kwargs = (_Factory(cls.__name__, build), {})
-    for target in ("trainer_train", "trainer_save", "trainer_card"):
-        patches.wrap(target, functools.partial(_under_our_name, trainer), trainer)
-    patches.wrap("trainer_load", functools.partial(_prepare_and_load, trainer), trainer)
-    trainer.pop_callback(RanksTrainTogether)
-    trainer.add_callback(RanksTrainTogether(trainer))
+    cast(Any, trainer).optimizer_cls_and_kwargs = (Factory(cls.__name__, build, callback), {})
+    Configured.mix_into(trainer)
     trainer.pop_callback(StepInBackward)
     if callback:
         trainer.add_callback(callback)
-        patches.wrap("trainer_train", callback.train_and_stop, trainer)
 
 
 def optimizer_of(trainer: Any) -> Any:
@@ -113,24 +93,6 @@ def optimizer_of(trainer: Any) -> Any:
         if optimizer.backward_handle:
             optimizer.backward_handle.remove()
     return optimizer
-
-
-def _under_our_name(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Loggers and the model card read `optim`. It is put back, since the arguments may serve another Trainer."""
-    arguments, earlier = trainer.args, trainer.args.optim
-    if isinstance(factory := (trainer.optimizer_cls_and_kwargs or [None])[0], _Factory):
-        arguments.optim = factory.name
-    try:
-        return method(*args, **kwargs)
-    finally:
-        arguments.optim = earlier
-
-
-def _prepare_and_load(trainer: Any, load: Callable[[str | None], None], checkpoint: str | None) -> None:
-    """Under FSDP2 Trainer loads a sharded checkpoint itself, which leaves its user no place for `prepare_load`."""
-    if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
-        prepare_load(trainer.optimizer, folder)
-    load(checkpoint)
 
 
 def _options_from(args: Any, optimizer_class: type) -> dict[str, Any]:

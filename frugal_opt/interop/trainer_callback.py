@@ -1,20 +1,22 @@
 """What `configure_trainer` does while a Trainer trains. This imports transformers."""
 
+import contextlib
+import functools
 import logging
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
 from frugal_opt import sharding
-from frugal_opt.backward.backward_pass import refuse_micro_steps
 from frugal_opt.backward.clipping import Clipper
-from frugal_opt.backward.handle import NORM_KEY, BackwardHandle
 from frugal_opt.foreign import ddp, patches, wrappers
-from frugal_opt.optimizer import roster_of
+from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.optimizer.in_backward import step_in_backward
 
 _MICRO_STEPS = (
@@ -34,7 +36,74 @@ _ALONE = (
 )
 
 
-class RanksTrainTogether(TrainerCallback):
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object  # so that it comes before every base of the user's class
+
+
+@dataclass
+class Factory:
+    """Trainer takes anything but an optimizer class for a factory, and calls `factory()(model)`."""
+
+    name: str
+    build: Callable[[torch.nn.Module], torch.optim.Optimizer]
+    in_backward: "StepInBackward | None"
+
+    def __call__(self) -> Callable[..., torch.optim.Optimizer]:
+        return lambda model, arguments=None: self.build(model)  # Axolotl passes the Trainer's arguments too
+
+
+class Configured(_Base):
+    """What no callback can do: none precedes a load or a save, or is told of an exception."""
+
+    @classmethod
+    def mix_into(cls, trainer: Any) -> None:
+        if not isinstance(trainer, cls):
+            trainer.__class__ = _configured(type(trainer))
+            trainer.add_callback(_RanksTrainTogether(trainer))
+
+    @property
+    def _our_factory(self) -> Factory | None:
+        factory = (self.optimizer_cls_and_kwargs or [None])[0]
+        return factory if isinstance(factory, Factory) else None
+
+    @contextlib.contextmanager
+    def _under_our_name(self) -> Iterator[None]:
+        """Loggers and the model card read `optim`. It is put back, since the arguments may serve another Trainer."""
+        arguments, earlier = self.args, self.args.optim
+        arguments.optim = self._our_factory.name if self._our_factory else earlier
+        try:
+            yield
+        finally:
+            arguments.optim = earlier
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        callback = self._our_factory and self._our_factory.in_backward
+        with self._under_our_name(), callback.training() if callback else contextlib.nullcontext():
+            return super().train(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._under_our_name():
+            super().save_model(*args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        with self._under_our_name():
+            super().create_model_card(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Under FSDP2 Trainer loads a sharded checkpoint itself, which leaves its user no place for `prepare_load`."""
+        if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
+            prepare_load(self.optimizer, folder)
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+
+@functools.cache
+def _configured(base: type) -> type:
+    return type(base.__name__, (Configured, base), {})
+
+
+class _RanksTrainTogether(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
@@ -50,63 +119,45 @@ class StepInBackward(TrainerCallback):
     def __init__(self, trainer: Any, clip: str) -> None:
         self._trainer, self._clip = weakref.proxy(trainer), clip
         self._is_grpo = wrappers.is_kind_of(trainer, "GRPOTrainer")
-        self._handle: BackwardHandle | None = None
-        self._norm_to_log, self._has_said = torch.zeros(()), False
-        self._check()
+        self._undo, self._norm_to_log, self._has_said = contextlib.ExitStack(), torch.zeros(()), False
+        Clipper(self._checked_arguments()[0], clip)  # refuses a bad value before any training
 
-    def _max_grad_norm(self) -> float | None:
-        max_grad_norm = self._trainer.args.max_grad_norm
-        return max_grad_norm if max_grad_norm and max_grad_norm > 0 else None
-
-    def _check(self) -> Clipper:
-        count = self._trainer.args.gradient_accumulation_steps
+    def _checked_arguments(self) -> tuple[float | None, int]:
+        max_grad_norm, count = self._trainer.args.max_grad_norm, self._trainer.args.gradient_accumulation_steps
         if count > 1 and self._is_grpo:
             raise ValueError(_OFF_POLICY.format(count=count))
-        return Clipper(self._max_grad_norm(), self._clip)
+        return max_grad_norm if max_grad_norm and max_grad_norm > 0 else None, count
 
-    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
-        """A distributed checkpoint restores only the keys that the new optimizer has, and loads before we attach."""
-        if self._check().history:
-            optimizer.param_groups[0][NORM_KEY] = None
-        if self._trainer.args.gradient_accumulation_steps > 1:
-            refuse_micro_steps(roster_of(optimizer, "configure_trainer").records)
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.stop()  # auto_find_batch_size begins again within one train()
-        self._check()
-        trainer, count = self._trainer, self._trainer.args.gradient_accumulation_steps
-        self._handle = step_in_backward(
-            trainer.optimizer, self._max_grad_norm(), self._clip, micro_batches=count, model=trainer.model_wrapped
-        )
-        if count > 1 and trainer.is_world_process_zero() and not self._has_said:
-            logging.getLogger("frugal_opt").warning(_MICRO_STEPS, count)
-            self._has_said = True
-        # Trainer asks for the norm before the step and reads it after, by when this tensor has been filled.
-        self._unpatch = patches.wrap("accelerate_clip", lambda *_, **__: self._norm_to_log, self._trainer.accelerator)
-
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        """An epoch's last group may be short, and Trainer then divides the loss by fewer."""
-        if self._handle:
-            self._handle.micro_batches = self._trainer.current_gradient_accumulation_steps
-
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        if self._handle and self._handle.grad_norm is not None:
-            self._norm_to_log.data = self._handle.grad_norm
-
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self.stop()
-
-    def train_and_stop(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
         # Trainer wraps the model before training begins, and DDP's buckets might not fit even for that moment.
         unpatch = patches.wrap("ddp_buckets", lambda _, wrapper, *args, **kwargs: ddp.drop_buckets(wrapper))
         try:
-            return train(*args, **kwargs)
+            yield
         finally:
-            self.stop()
+            self._undo.close()
             unpatch()
 
-    def stop(self) -> None:
-        if self._handle:
-            self._handle.remove()
-            self._unpatch()
-        self._handle = None
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._undo.close()  # auto_find_batch_size begins again within one train()
+        trainer, (max_grad_norm, count) = self._trainer, self._checked_arguments()
+        self._handle = step_in_backward(
+            trainer.optimizer, max_grad_norm, self._clip, micro_batches=count, model=trainer.model_wrapped
+        )
+        self._undo.callback(self._handle.remove)
+        # Trainer asks for the norm before the step and reads it after, by when this tensor has been filled.
+        self._undo.callback(patches.wrap("accelerate_clip", lambda *_, **__: self._norm_to_log, trainer.accelerator))
+        if count > 1 and trainer.is_world_process_zero() and not self._has_said:
+            logging.getLogger("frugal_opt").warning(_MICRO_STEPS, count)
+            self._has_said = True
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        """An epoch's last group may be short, and Trainer then divides the loss by fewer."""
+        self._handle.micro_batches = self._trainer.current_gradient_accumulation_steps
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        if self._handle.grad_norm is not None:
+            self._norm_to_log.data = self._handle.grad_norm
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._undo.close()
