@@ -231,8 +231,10 @@ def test_a_first_gradient_that_is_not_finite():
     assert not any(map(torch.equal, weights, new_model().parameters()))
 
 
-def resumed_from(model, optimizer, route, folder, edit=lambda saved: None, **clipping):
-    twin, twin_optimizer, handle = started(**clipping)
+def resumed_from(model, optimizer, route, folder, edit=lambda saved: None, has_handle=True):
+    twin, twin_optimizer, handle = started()
+    if not has_handle:
+        handle.remove()
     if route == "torch.save":
         saved = through_disk(optimizer.state_dict())
         edit(saved)
@@ -252,6 +254,21 @@ def resumed_from(model, optimizer, route, folder, edit=lambda saved: None, **cli
 
 
 every_route = pytest.mark.parametrize("route", ["torch.save", "distributed", "flattened"])
+
+
+@every_route
+def test_what_a_handle_remembers_loads_before_there_is_a_handle(route, tmp_path):
+    def run(model, optimizer):
+        backward(list(model.parameters()), 0, [1] * 8)
+        backward(list(model.parameters()), 1, [1] * 7 + [None])
+        optimizer.step()
+        return snapshot(optimizer)
+
+    model, optimizer, _ = started(micro_batches=2)
+    run(model, optimizer)
+    twin, twin_optimizer, _ = resumed_from(model, optimizer, route, tmp_path, has_handle=False)
+    frugal_opt.step_in_backward(twin_optimizer, max_grad_norm=1.0, micro_batches=2)
+    assert_same(run(twin, twin_optimizer), run(model, optimizer))
 
 
 @every_route

@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 import torch
-from core.support import build, new_model
+from core.support import build, new_model, train
 
 import frugal_opt
 from frugal_opt.foreign import patches
@@ -75,3 +75,17 @@ def test_a_constructor_that_raises_leaves_nothing_frozen():
     with pytest.raises(ValueError, match="clip"):
         frugal_opt.BAdam(model := new_model(), freeze_inactive=True, step_in_backward={"clip": "norm"})
     assert all(param.requires_grad for param in model.parameters())
+
+
+def test_torchs_loading_is_patched_only_from_a_state_dict_to_the_next_step():
+    importlib.import_module("torch.distributed.checkpoint.state_dict")
+    before, optimizer = patched(), train(build("LeanAdamW", new_model()), 1)
+    assert patched() == before
+    optimizer.state_dict()
+    assert "dcp_plan" in patched()
+    train(optimizer, 2, 1)
+    assert patched() == before
+    optimizer.state_dict()
+    del optimizer
+    gc.collect()
+    assert patched() == before

@@ -32,18 +32,12 @@ TARGETS = {
     "clip_value": Target(_CLIP_GRAD, "clip_grad_value_", "it would silently clip nothing"),
     "accelerate_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "with no gradients it never calls torch's"),
     "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
-    # On the one object that `configure_trainer` was given.
-    "trainer_train": Target("transformers", "Trainer.train", "callbacks are not told of an exception"),
-    "trainer_save": Target("transformers", "Trainer.save_model", "it would store the name of another optimizer"),
-    "trainer_card": Target("transformers", "Trainer.create_model_card", "it would name another optimizer"),
-    "trainer_load": Target("transformers", "Trainer._load_optimizer_and_scheduler", "no callback precedes a load"),
-    # For good, once an optimizer's state dict may be a template. They pass other optimizers' state through.
+    # From when an optimizer's state dict may be a template, until its next step. Other optimizers' state passes.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),
-    "dcp_flatten": Target(f"{_DCP}.state_dict", "_flatten_state_dict", "a list must have the template's length"),
-    "dcp_full": Target(f"{_DCP}.state_dict", "_distribute_state_dict", "a key that only an older file has is an error"),
+    "dcp_flatten": Target(f"{_DCP}.state_dict", "_flatten_state_dict", "each small value must be in the template too"),
     "dcp_broadcast": Target("torch.distributed._state_dict_utils", "_distribute_tensors", "it needs today's shapes"),
-    # For good, once the plugin for ms-swift is loaded.
+    # Once the user has loaded the plugin for ms-swift.
     "swift_optimizers": Target("swift.trainers.mixin", "optimizers_map", "a name that it lacks is a bare KeyError"),
 }
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from frugal_opt.foreign.older_torch import load_alone
-from frugal_opt.foreign.wrappers import unwrapped
+from frugal_opt.foreign.wrappers import unwrap, unwrapped
 from frugal_opt.layout import LAYOUT_KEYS
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import roster_of, templates
 from frugal_opt.optimizer.checkpoint import is_of_another_split
 from frugal_opt.optimizer.roster import Roster
 from frugal_opt.specs import Group
@@ -43,6 +43,7 @@ def prepare_load(optimizer: Any, checkpoint_id: str | os.PathLike[str], key: str
         key: The optimizer's place in the saved dict, such as `"optimizers.0"`, where the folder holds several.
     """
     roster = roster_of(optimizer, "prepare_load")
+    templates.expect_load(unwrap(optimizer))
     roster.notice_replaced_parameters()
     try:
         folder = _Folder(checkpoint_id, key)

@@ -258,8 +258,10 @@ class PartitionedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not self.state:  # this may be the step with which torch begins a load
-            templates.patch_loaders()
+        if self.state or any(group["lr"] for group in self.param_groups):
+            templates.expect_no_load(self)
+        else:  # this may be the step with which torch begins a load
+            templates.expect_load(self)
         self._roster.finish_step()
         return loss
 
@@ -278,7 +280,7 @@ class PartitionedOptimizer(Optimizer):
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        templates.patch_loaders()
+        templates.expect_load(self)
         self._roster.confirm_refreshes()
         with contextlib.suppress(ValueError):  # a bad option stops the next step, but never a save
             self._roster.prepare_to_save()

@@ -2,10 +2,12 @@
 
 torch takes the loading optimizer's state dict for a template, and needs each of its keys and shapes in the checkpoint.
 It makes that template before it sees the checkpoint, and shows the optimizer none of it until all has been read. So
-five of its functions are patched. They only get the stored values as far as `load_state_dict`, which checks them.
+four of its functions are patched, from when a template may have been made until the optimizer's next step. They only
+get the stored values as far as `load_state_dict`, which checks them.
 """
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,32 +15,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frugal_opt.backward import handle
 from frugal_opt.foreign import patches
 from frugal_opt.optimizer.versions import ADDED_OPTIONS
 
 Flat = dict[str, Any]
 
 _VERSION_KEY = re.compile(r"(?P<group>(?P<root>.*?)param_groups\..+\.)format_version")
-_NOTE = "has_head"  # LeanAdamW's. It decides an embedding's state, and either side may lack it
-_OPTIONAL = (*ADDED_OPTIONS, _NOTE)
-_TORCHS_LISTS = ("params", "param_names", "betas")  # AdamW's checkpoints have these too
+# Keys of a group that either side may lack. `has_head` is LeanAdamW's, and decides an embedding's state.
+_NOTES = ("has_head", *handle.NOTES)
+_OPTIONAL = (*ADDED_OPTIONS, *_NOTES)
 _ABSENT = object()
-_patched: set[str] = set()
+
+_releases: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
-def patch_loaders() -> None:
-    """Once, and only in a program that has imported them."""
-    arounds: dict[str, Callable[..., Any]] = {
-        "dcp_plan": _plan,
-        "dcp_unflatten": _unflatten,
-        "dcp_flatten": _flatten,
-        "dcp_full": _take_full,
-        "dcp_broadcast": _take_broadcast,
-    }
-    for name, around in arounds.items():
-        if name not in _patched and patches.exists(name):
-            _patched.add(name)
-            patches.wrap(name, around)
+def expect_load(optimizer: Any) -> None:
+    """It patches only a program that has imported torch's loading functions."""
+    _PATCHES.hold(id(optimizer))
+    if optimizer not in _releases:
+        _releases[optimizer] = weakref.finalize(optimizer, _PATCHES.release, id(optimizer))
+
+
+def expect_no_load(optimizer: Any) -> None:
+    if release := _releases.pop(optimizer, None):
+        release()
 
 
 def _our_groups(flat: Flat) -> dict[str, str]:
@@ -63,14 +64,15 @@ def _plan(original: Callable[[Any], Any], planner: Any) -> Any:
     if not groups or planner.metadata is None:
         return original(planner)
     stored, refitted = planner.metadata.state_dict_metadata, []
-    unread = [_path_of(planner, key) for key in {group + _NOTE for group in groups} & (template.keys() - stored.keys())]
+    notes = {group + name for group in groups for name in _NOTES}
+    unread = [_path_of(planner, key) for key in notes & (template.keys() - stored.keys())]
     for group in groups:
         for key in {group + name for name in _OPTIONAL} - stored.keys():
             template.pop(key, None)
-        if group + _NOTE in stored:
-            *path, key = _path_of(planner, f"{group}format_version")
-            template[group + _NOTE] = None
-            planner.mappings[group + _NOTE] = (*path, key.removesuffix("format_version") + _NOTE)
+        *path, key = _path_of(planner, f"{group}format_version")
+        for name in [name for name in _NOTES if group + name in stored]:
+            template[group + name] = None
+            planner.mappings[group + name] = (*path, key.removesuffix("format_version") + name)
     for root in {root for group, root in groups.items() if f"{group}format_version" in stored}:
         saved = _by_owner(stored, f"{root}state.")
         for owner, own in _by_owner(template, f"{root}state.").items():
@@ -127,40 +129,45 @@ class _Lenient(Flat):
         raise KeyError(key)
 
 
+def _are_ours(groups: Any) -> bool:
+    return bool(groups) and all("format_version" in group and "optimizer" in group for group in groups)
+
+
 def _unflatten(original: Callable[..., Any], optimizer: Any, flat: Flat, *rest: Any) -> Any:
-    if not all("format_version" in group and "optimizer" in group for group in optimizer.param_groups):
+    if not _are_ours(optimizer.param_groups):
         return original(optimizer, flat, *rest)
     nested, saved = original(optimizer, _Lenient(flat), *rest), _by_owner(flat, "state.")
     groups = [{key: value for key, value in group.items() if value is not _ABSENT} for group in nested["param_groups"]]
     for group in groups:
-        if (key := f"param_groups.{group['params'][0]}.{_NOTE}") in flat:
-            group[_NOTE] = flat[key]
+        start = f"param_groups.{group['params'][0]}."
+        group.update({name: flat[start + name] for name in _NOTES if start + name in flat})
     states = {name: saved.get(f"state.{name}.", state) for name, state in nested["state"].items()}
     return {"state": states, "param_groups": groups}
 
 
 def _flatten(original: Callable[[Any], tuple[Flat, Flat]], nested: dict[str, Any]) -> tuple[Flat, Flat]:
-    """Keeps each list in our groups whole, since the template may have None there, as it has for clipping's norms."""
-    groups = nested.get("param_groups", ())
-    if not groups or not all("format_version" in group and "optimizer" in group for group in groups):
+    """Keeps the groups whole, and each parameter's counts together, since the two sides' keys there may differ."""
+    if not _are_ours(nested.get("param_groups")):
         return original(nested)
-    hollow = [{key: value if key in _TORCHS_LISTS else None for key, value in group.items()} for group in groups]
-    flat, paths = original(nested | {"param_groups": hollow})
-    for number, group in enumerate(groups):
-        flat |= {f"param_groups.{number}.{key}": value for key, value in group.items() if key not in _TORCHS_LISTS}
-    return flat, paths
-
-
-def _take_full(original: Callable[..., None], full: Flat, local: Flat, *rest: Any, **named: Any) -> None:
-    """Holds back what the template lacks, such as version 1's `has_head`. torch then adds it in the right place."""
-    known = {key: value for key, value in full.items() if key in local} if _our_groups(local) else full
-    original(known, local, *rest, **named)
+    values: dict[tuple[Any, ...], Any] = {("param_groups",): nested["param_groups"]}
+    for owner, state in nested["state"].items():
+        counts = values["state", owner] = {}
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.ndim:
+                values["state", owner, name] = value
+            else:
+                counts[name] = value.cpu() if isinstance(value, Tensor) else value
+    paths = {".".join(map(str, path)): path for path in values}
+    return {key: values[path] for key, path in paths.items()}, paths
 
 
 def _take_broadcast(original: Callable[..., None], local: Flat, keys: list[str], *rest: Any, **named: Any) -> None:
     """`local` pairs each shard with the whole tensor that has just been broadcast. A lone tensor is left as it is."""
     for key in keys:
         pair = local.get(key)
-        if isinstance(pair, tuple) and pair[0].shape != pair[1].shape and _our_groups(local):
+        if isinstance(pair, tuple) and pair[0].shape != pair[1].shape and _are_ours(local.get("param_groups")):
             local[key] = pair[1]
     original(local, keys, *rest, **named)
+
+
+_PATCHES = patches.Shared(dcp_plan=_plan, dcp_unflatten=_unflatten, dcp_flatten=_flatten, dcp_broadcast=_take_broadcast)
