@@ -36,7 +36,6 @@ from common.errors import InputError
 from common.flags import resumed_settings, with_preset
 from common.memory import PeakMemory
 from common.nodes import check_nodes
-from common.optimizer_spec import earlier_defaults
 from common.paths import with_absolute_paths
 from common.perplexity import perplexity
 from common.precision import slow_products_note
@@ -147,9 +146,6 @@ def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[S
         if (settings.task, given.get("task")) == (CHAT, LANGUAGE_MODELLING):  # the data was found to be chats
             del given["task"]
         settings = resumed_settings(settings, given, FREE_ON_RESUME)
-        if earlier := earlier_defaults(settings.optimizer, stored["format_version"]):
-            name, _, own = settings.optimizer.partition(":")
-            settings = replace(settings, optimizer=f"{name}:{','.join(filter(None, [*earlier, own]))}")
         return settings, stored
     settings = Settings(**with_detected_task(given))
     return replace(settings, device=check_device(settings.device), model=settings.model_name), {}

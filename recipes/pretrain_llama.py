@@ -76,7 +76,6 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
     """Train one optimizer, from the run's newest checkpoint to its end. Every rank runs this, and rank 0 writes."""
     if (summary := ranks.on_first(run.read_summary)) is not None:
         return summary
-    plan = plan.under_its_rule()
     (spec,) = plan.settings.optimizer
     settings = settings_of(spec, plan.settings)
     device, strategy = set_up_device(settings), parallel.strategy(settings)

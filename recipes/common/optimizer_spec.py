@@ -6,7 +6,6 @@ import torch
 
 import frugal_opt
 from frugal_opt.interop import by_name
-from frugal_opt.optimizer.versions import CHANGED_CLASS, FIRST_RULE
 
 from .errors import InputError
 
@@ -29,13 +28,6 @@ def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:
     if name.lower() not in known:
         raise InputError(f"--optimizer {name} is unknown. Choose from {', '.join(known.values())}.")
     return known[name.lower()], parse_options(options) if options else {}
-
-
-def earlier_defaults(spec: str, settings_version: int) -> list[str]:
-    """As KEY=VALUE, the defaults that a run of this version began with, where today's differ and `spec` is silent."""
-    name, own = parse_spec(spec)
-    earlier = FIRST_RULE if (name, settings_version) == (CHANGED_CLASS, 1) else {}
-    return [f"{key}={value}" for key, value in earlier.items() if key not in own]
 
 
 def parse_options(text: str) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """All that defines a run. It is the content of settings.json."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from common.optimizer_spec import earlier_defaults
 from common.run_folder import SETTINGS_VERSION, RunFolder
 
 from .settings import Settings
@@ -23,9 +22,3 @@ class RunPlan:
         with run.stored_settings() as stored:
             rest = (stored[name] for name in ("model_config", "versions", "tokens", "format_version"))
             return cls(Settings(**stored["settings"]), *rest)
-
-    def under_its_rule(self) -> "RunPlan":
-        """For one optimizer's training: with the defaults that the run began with, below the options that it gives."""
-        (spec,) = self.settings.optimizer
-        options = (*earlier_defaults(spec, self.format_version), *self.settings.option)
-        return replace(self, settings=replace(self.settings, option=options))

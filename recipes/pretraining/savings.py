@@ -49,11 +49,6 @@ def check_savings(settings: Settings) -> None:
                 f"{spec}: {own.weights_dtype} weights cannot go with --mixed-precision {own.mixed_precision}. "
                 "Leave one of them out."
             )
-        if own.step_in_backward and own.scales_loss:
-            raise InputError(
-                f"{spec}: --step-in-backward cannot go with float16, whose loss scaling has to skip whole steps. "
-                "Use bfloat16."
-            )
     wants_clip = settings.backward_clip != _DEFAULTS.backward_clip
     if wants_clip and not (settings.clip and any(own.step_in_backward for own in runs.values())):
         raise InputError("--backward-clip needs --step-in-backward, and a --clip above 0.")
@@ -72,7 +67,7 @@ def savings_notes(spec: str, settings: Settings) -> list[str]:
         notes.append("has float32 weights, so Kahan compensation changes nothing")
     if own.step_in_backward and own.grad_accumulation > 1 and not own.micro_steps:
         notes.append(
-            "holds all gradients between micro-batches, so stepping in backward saves little: see --micro-steps"
+            "holds all gradients between a step's passes, so stepping in backward saves little: see --micro-steps"
         )
     return notes
 

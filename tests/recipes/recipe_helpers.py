@@ -17,9 +17,6 @@ MICRO_LLAMA = {
 }
 # Its subspace changes between checkpoints.
 LEAN = "LeanAdamW:update_gap=2"
-FIRST_LEAN = (
-    f"{LEAN},side=short,nesterov=false,column_guard=false,subset_guard=false,max_step=none,embedding_lr_scale=8"
-)
 
 
 def sentences(count, seed=0):
@@ -63,11 +60,6 @@ def assert_same_run(folder, expected):
     for key in ("initial_perplexity", "validation_perplexity", "optimizer_state_bytes", "tokens"):
         assert ours[key] == theirs[key], key
     assert not list(folder.rglob("*.partial"))
-
-
-def as_format_1(folder, **settings):
-    stored = json.loads((path := folder / "settings.json").read_text())
-    path.write_text(json.dumps(stored | {"format_version": 1, "settings": stored["settings"] | settings}))
 
 
 def signal_after(target, call, number, patch=setattr):

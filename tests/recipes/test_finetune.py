@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 from rank_helpers import on_ranks
-from recipe_helpers import FIRST_LEAN, LEAN, MICRO_LLAMA, as_format_1, contents, flags, sentences, signal_after
+from recipe_helpers import MICRO_LLAMA, contents, flags, sentences, signal_after
 
 from common.flags import presets
 from corpus.sources import open_source
@@ -401,17 +401,6 @@ def test_a_run_does_not_resume_on_other_data(classifying, tmp_path, capsys):
 def test_a_run_folder_of_format_1_still_opens(tmp_path):
     summary = finetune(shutil.copytree(STORED_RUN, tmp_path / "run"), resume=True)
     assert summary == json.loads((STORED_RUN / "summary.json").read_text())
-
-
-def test_a_run_of_format_1_starts_again_as_it_began(modelling, tmp_path):
-    finetune(tmp_path, **modelling, optimizer=FIRST_LEAN)
-    expected = weights(tmp_path)
-    as_format_1(tmp_path, optimizer=LEAN)
-    (tmp_path / "summary.json").unlink()
-    for name in ("model", "checkpoints"):
-        shutil.rmtree(tmp_path / name, ignore_errors=True)
-    finetune(tmp_path, resume=True)
-    assert weights(tmp_path) == expected
 
 
 def test_a_run_that_diverges_writes_no_model(modelling, tmp_path):

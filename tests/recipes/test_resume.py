@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from recipe_helpers import FIRST_LEAN, LEAN, as_format_1, assert_same_run, flags, metrics, run_until_killed
+from recipe_helpers import LEAN, assert_same_run, flags, metrics, run_until_killed
 
 import frugal_opt
 from common.precision import LossScaler
@@ -150,18 +150,6 @@ def test_a_run_of_format_1_resumes(stored, tmp_path):
     assert stored() == 0
     expected = json.loads((STORED / "unbroken_losses.json").read_text())
     assert [row["loss"] for row in metrics(tmp_path / "run")[1:]] == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.mark.parametrize("keeps_checkpoint", [True, False])
-def test_a_run_of_format_1_keeps_lean_adamws_first_rule(micro, unbroken, stop, tmp_path, keeps_checkpoint):
-    stop(micro | {"optimizer": FIRST_LEAN, "out": tmp_path}, 4)
-    as_format_1(tmp_path, optimizer=[LEAN])
-    if not keeps_checkpoint:
-        shutil.rmtree(tmp_path / "checkpoints")
-    stop({"out": tmp_path, "resume": True}, 1)
-    assert json.loads((tmp_path / "settings.json").read_text())["format_version"] == 1
-    assert resume(tmp_path) == 0
-    assert_same_run(tmp_path, unbroken(FIRST_LEAN))
 
 
 def test_a_newer_format_is_refused(stored, tmp_path, capsys):

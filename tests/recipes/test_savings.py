@@ -66,7 +66,6 @@ def test_each_flag_goes_where_it_applies_and_the_rest_is_said():
         ({"optimizer": "AdamW:embedding_lr_scale=-1"}, "embedding_lr_scale must be"),
         ({"optimizer": "LeanAdamW:weights_dtype=int4"}, "must be one of float32"),
         ({"optimizer": "LeanAdamW:step_in_backward=no"}, "true or false"),
-        ({"optimizer": LEAN, "step_in_backward": True, "mixed_precision": "float16"}, "loss scaling"),
         ({"optimizer": LEAN, "weights_dtype": "float16", "rounding": "stochastic"}, "kahan"),
         ({"weights_dtype": "bfloat16", "mixed_precision": "float16"}, "Leave one of them out"),
         ({"optimizer": LEAN, "backward_clip": "tensor"}, "needs --step-in-backward"),
@@ -131,6 +130,7 @@ def test_the_kind_of_clipping_reaches_the_optimizer(micro, tmp_path):
     [
         {"weights_dtype": "bfloat16", "step_in_backward": True},
         {"weights_dtype": "float16", "rounding": "kahan"},
+        {"weights_dtype": "float16", "rounding": "kahan", "step_in_backward": True},
         {
             "weights_dtype": "bfloat16",
             "optimizer": "BAdam:update_gap=2",
