@@ -23,7 +23,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its compiled kernels come first
 
-from benchmarks.common import defaults, machine, pages  # noqa: E402
+from benchmarks.common import machine, pages  # noqa: E402
 from benchmarks.peak_memory import examples, tables  # noqa: E402
 from benchmarks.peak_memory.estimates import estimate  # noqa: E402
 from benchmarks.peak_memory.settings import DEFAULT_MODELS, MODELS, SETTINGS, settings_for  # noqa: E402
@@ -91,7 +91,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         "format_version": tables.FORMAT_VERSION,
         "device": args.device,
         "machine": machine.describe(torch.device(args.device)),
-        "defaults": defaults.own_defaults(),
         "allocator": ALLOCATOR,
         "models": {model: MODELS[model] for model in args.models},
         "rows": rows,

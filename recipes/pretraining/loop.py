@@ -27,7 +27,7 @@ def mean_loss(model: Any, windows: torch.Tensor, settings: Settings) -> torch.Te
     with torch.autocast(windows.device.type, dtype=dtype, enabled=is_mixed):
         inputs, targets = windows[:, :-1], windows[:, 1:]
         if settings.chunked_loss:
-            return model(input_ids=inputs, labels=inputs, shift_labels=targets, use_cache=False).loss
+            return model(input_ids=inputs, labels=inputs, shift_labels=targets, use_cache=False, skip_logits=True).loss
         logits = model(input_ids=inputs, use_cache=False).logits  # (sequences, length, vocabulary)
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 

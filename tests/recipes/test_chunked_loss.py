@@ -1,6 +1,9 @@
 """The chunked loss against each model's own."""
 
+import contextlib
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import transformers
 from recipe_helpers import LEAN, metrics
 
 import frugal_opt
-from frugal_opt.interop import chunked_loss
+from frugal_opt.interop import loss_pieces
 from frugal_opt.interop.chunked_loss import IGNORED, chunk_loss
 from pretrain_llama import pretrain
 
@@ -22,14 +25,17 @@ MODELS = {
     "multiplied": ("cohere", {"logit_scale": 0.3}),
     "divided": ("granite", {"logits_scaling": 6.0}),
     "biased": ("phi", {}),
+    "capped under another name": ("recurrent_gemma", {"lru_width": 32, "block_types": ["attention"]}),
+    "with its own loss": ("bart", {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32}),
     "routed": ("mixtral", {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}),
 }
 
 
 @pytest.fixture(autouse=True)
 def _several_uneven_pieces(monkeypatch):
-    monkeypatch.setattr(chunked_loss, "TOKENS_IN_A_PIECE", 7)
-    monkeypatch.setattr(chunked_loss, "ENTRIES_IN_A_PIECE", 64)
+    monkeypatch.setattr(loss_pieces, "TOKENS_IN_A_PIECE", 7)
+    monkeypatch.setattr(loss_pieces, "ENTRIES_IN_A_PIECE", 64)
+    warnings.filterwarnings("error", "chunk_loss takes the ordinary loss")
 
 
 def build(kind, changes, dtype=torch.float32):
@@ -55,7 +61,8 @@ def chunked(model):
 def loss_and_gradients(model, autocast=None, factor=0.7, **inputs):
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         loss = model(**batch() | inputs).loss
-    return loss, torch.autograd.grad(loss * factor, [param for param in model.parameters() if param.requires_grad])
+    trained = [param for param in model.parameters() if param.requires_grad]
+    return loss, torch.autograd.grad(loss * factor, trained, allow_unused=True)
 
 
 @pytest.mark.parametrize("count", [None, torch.tensor(100)])
@@ -122,44 +129,152 @@ def test_stepping_in_backward_moves_the_weights_as_with_the_ordinary_loss(name):
     torch.testing.assert_close(*(each.state_dict() for each in pair), atol=1e-4, rtol=0)
 
 
-def test_a_cap_under_another_name_is_refused_though_the_logits_are_too_small_to_show_it():
-    model = build("recurrent_gemma", {"initializer_range": 0.001, "lru_width": 32, "block_types": ["attention"]})
-    with pytest.raises(ValueError, match=r"RecurrentGemmaForCausalLM.*changes its logits"):
-        chunk_loss(model)
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"ignore_index": 3, "labels": batch()["input_ids"] % 5},
+        {"shift_labels": batch()["labels"].flip(1)},
+        {"logits_to_keep": 5, "labels": batch()["labels"][:, -5:]},
+        {"num_items_in_batch": 7},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_each_keyword_of_the_loss(keywords):
+    model = build(*MODELS["plain"])
+    torch.testing.assert_close(loss_and_gradients(chunked(model), **keywords), loss_and_gradients(model, **keywords))
 
 
-def test_a_model_that_computes_its_loss_itself_is_refused():
-    model = build("bart", {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32})
-    with pytest.raises(ValueError, match=r"BartForCausalLM cannot be computed in pieces"):
-        chunk_loss(model)
+def next_token_loss(logits, labels, **options):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), **options)
 
 
-def test_a_loss_function_of_the_users_is_refused_and_kept():
-    def smoothed(logits, labels, **_):
-        return torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.001)
+def written_through_a_view(logits, labels):
+    doubled = logits * 2
+    logits.view(-1, 301)[:, :100] = 0
+    return next_token_loss(logits, labels) + next_token_loss(doubled, labels)
 
-    before, after = build(*MODELS["plain"]), chunked(build(*MODELS["plain"]))
-    before.loss_function = after.loss_function = smoothed
-    for refused in (lambda: chunk_loss(before), lambda: after(**batch())):
-        with pytest.raises(ValueError, match="loss_function of its own"):
-            refused()
-    assert before.loss_function is after.loss_function is smoothed
+
+def watched_without_gradient(logits, labels):
+    with torch.no_grad():
+        logits.float().max()
+    return next_token_loss(logits, labels)
+
+
+def with_loss(function):
+    return lambda model: setattr(model, "loss_function", lambda logits, labels, **_: function(logits, labels))
+
+
+def with_head_forward(model):
+    forward = model.lm_head.forward
+    model.lm_head.forward = lambda hidden: forward(hidden).sin()
+
+
+IN_PIECES = {
+    "a temperature": with_loss(lambda logits, labels: next_token_loss(5 * logits / 0.7, labels, reduction="sum") / 40),
+    "a hook before the head": lambda model: model.lm_head.register_forward_pre_hook(lambda _, args: args[0] * 2),
+    "another head": lambda model: model.set_output_embeddings(copy.deepcopy(model.lm_head)),
+}
+WHOLE = {
+    "smoothing": with_loss(lambda logits, labels: next_token_loss(logits, labels, label_smoothing=0.1)),
+    "weights": with_loss(lambda logits, labels: next_token_loss(logits, labels, weight=torch.arange(301.0))),
+    "a z-loss": with_loss(lambda logits, labels: next_token_loss(logits, labels) + logits.logsumexp(2).mean()),
+    "two caps": with_loss(lambda logits, labels: next_token_loss(logits.tanh().tanh(), labels)),
+    "fewer entries": with_loss(lambda logits, labels: next_token_loss(logits[..., :200], labels % 200)),
+    "a write": with_loss(written_through_a_view),
+    "a metric": with_loss(watched_without_gradient),
+    "a hook": lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: logits * 5),
+    "a backward hook": lambda model: model.lm_head.register_full_backward_hook(lambda _, slopes, __: (slopes[0] * 2,)),
+    "a wrapper": with_head_forward,
+}
+
+
+@pytest.mark.parametrize("is_earlier", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("name", IN_PIECES | WHOLE)
+def test_a_changed_model_keeps_its_own_loss(name, is_earlier):
+    change, model, ours = (IN_PIECES | WHOLE)[name], build(*MODELS["plain"]), build(*MODELS["plain"])
+    change(model)
+    for action in (change, chunk_loss) if is_earlier else (chunk_loss, change):
+        action(ours)
+    with pytest.warns(UserWarning, match="takes the ordinary loss") if name in WHOLE else contextlib.nullcontext():
+        torch.testing.assert_close(loss_and_gradients(ours), loss_and_gradients(model))
+
+
+def test_a_gradient_that_would_be_lost_is_refused():
+    class Summed(torch.autograd.Function):
+        forward = staticmethod(lambda _, logits: logits.sum())
+        backward = staticmethod(lambda _, slope: slope.expand(3, 20, 301))
+
+    model = chunked(build(*MODELS["plain"]))
+    with_loss(lambda logits, labels: next_token_loss(logits, labels) + Summed.apply(logits))(model)
+    with pytest.raises(ValueError, match="custom autograd Function"), pytest.warns(UserWarning, match="through sum"):
+        model(**batch()).loss.backward()
 
 
 @pytest.mark.parametrize("on_head", [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}])
-def test_a_head_that_peft_wraps_later_is_refused_and_not_left_untrained(on_head):
+def test_a_head_that_peft_wraps_later_is_trained(on_head):
     peft = pytest.importorskip("peft")
-    adapted = peft.get_peft_model(chunked(build(*MODELS["plain"])), peft.LoraConfig(r=2, **on_head))
-    with pytest.raises(ValueError, match=r"not a plain linear layer.*Do without chunk_loss"):
-        adapted(**batch())
+    warnings.filterwarnings("ignore", "chunk_loss takes")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **on_head))
+
+    ours, theirs = adapted(chunked(build(*MODELS["plain"]))), adapted(build(*MODELS["plain"]))
+    torch.testing.assert_close(loss_and_gradients(ours), loss_and_gradients(theirs))
+    with pytest.raises(ValueError, match="not a plain linear layer"):
+        chunk_loss(theirs)
 
 
-def test_the_head_keeps_the_hook_of_a_device_map():
-    hooks, model = pytest.importorskip("accelerate.hooks"), build(*MODELS["plain"])
-    hooked = hooks.add_hook_to_module(model.lm_head, hooks.AlignDevicesHook("cpu")).forward
-    chunk_loss(model)
-    model(**batch())
-    assert model.lm_head.forward is hooked
+def test_the_logits_are_there_in_evaluation_or_on_request():
+    model = build(*MODELS["capped"])
+    ours, expected = chunked(model), model(**batch())
+    torch.testing.assert_close(ours(**batch(), skip_logits=False), expected)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(**batch(), return_dict=False), expected.to_tuple())
+        assert ours(**batch(), skip_logits=True).logits.numel() == 0
+
+
+def test_a_term_from_the_empty_logits_is_refused():
+    logits = chunked(build(*MODELS["plain"]))(**batch()).logits.float().detach()
+    for term in (lambda: logits.logsumexp(-1).square().sum(), lambda: next_token_loss(logits, batch()["labels"])):
+        with pytest.raises(ValueError, match="skip_logits=False"):
+            term()
+
+
+@pytest.mark.parametrize("is_earlier", [True, False], ids=["before", "after"])
+def test_with_a_device_map_that_offloads_the_head(is_earlier, tmp_path):
+    accelerate, model, ours = pytest.importorskip("accelerate"), build(*MODELS["plain"]), build(*MODELS["plain"])
+
+    def dispatch(model):
+        accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path)
+
+    for action in (dispatch, chunk_loss) if is_earlier else (chunk_loss, dispatch):
+        action(ours)
+    hooked, output = ours.lm_head.forward, ours(**batch())
+    assert output.logits.numel() == 0 and ours.lm_head.forward is hooked
+    torch.testing.assert_close(output.loss, model(**batch()).loss)
+
+
+def test_a_replica_of_data_parallel_runs_on_its_own_weights(monkeypatch):
+    def broadcast(tensors, *_, **__):
+        return [[tensor * 2 for tensor in tensors]]
+
+    monkeypatch.setitem(torch.nn.parallel.replicate.__globals__, "_broadcast_coalesced_reshape", broadcast)
+    model = build(*MODELS["plain"])
+    found = []
+    for each in (chunked(model), model):
+        (replica,) = torch.nn.parallel.replicate(each, [0])
+        output = replica(**batch())
+        found.append((output.loss, torch.autograd.grad(output.loss, [*each.parameters()])))
+        assert bool(output.logits.numel()) == (each is model)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_compiled_model():
+    model = build(*MODELS["capped"])
+    compiled = torch.compile(chunked(model), backend="aot_eager")
+    torch.testing.assert_close(loss_and_gradients(compiled), loss_and_gradients(model))
 
 
 def test_another_kind_of_model_is_refused():
@@ -167,17 +282,23 @@ def test_another_kind_of_model_is_refused():
         chunk_loss(torch.nn.Linear(4, 4))
 
 
-def test_the_trial_leaves_training_as_it_was_and_a_copy_has_its_own_weights():
-    model = build("llama", {"attention_dropout": 0.5}).train()
-    random_state = torch.get_rng_state()
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_still_chunks_with_its_own_weights(copied):
+    model = chunked(build(*MODELS["plain"]))
     chunk_loss(model)
-    chunk_loss(model)
-    assert torch.equal(torch.get_rng_state(), random_state) and all(part.training for part in model.modules())
-    twin = copy.deepcopy(model)
+    twin = copied(model)
     output = twin(**batch())
     output.loss.backward()
     assert output.logits.numel() == 0
     assert twin.lm_head.weight.grad is not None and model.lm_head.weight.grad is None
+
+
+def test_it_is_saved_as_the_model_that_it_was(tmp_path):
+    model = build(*MODELS["routed"])
+    for name, each in {"ours": chunked(model), "theirs": model}.items():
+        each.save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "ours" / file).read_bytes() == (tmp_path / "theirs" / file).read_bytes()
 
 
 @pytest.mark.usefixtures("no_plots")

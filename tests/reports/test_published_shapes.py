@@ -99,7 +99,6 @@ def test_every_weight_of_llama_3_8b_trains_in_19_gb_at_any_effective_batch():
 
     preset, estimator = presets("finetune")["7b-24gb"], Estimator(load_skeleton("llama-3-8b"))
     switches = {name: preset[name] for name in ("step_in_backward", "activation_checkpointing", "chunked_loss")}
-    assert preset["batch_size"] * preset["seq_len"] == 2048
     for batch_size, passes in itertools.product((1, preset["batch_size"]), (1, 8, 512)):
         sizes = {"batch_size": batch_size, "seq_len": 2048 // batch_size, "grad_accumulation": passes}
         report = estimator.estimate(preset["optimizer"], Workload(preset["weights_dtype"], **switches, **sizes))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from frugal_opt.interop.chunked_loss import ENTRIES_IN_A_PIECE, TOKENS_IN_A_PIECE
+from frugal_opt.interop.loss_pieces import ENTRIES_IN_A_PIECE, TOKENS_IN_A_PIECE
 from frugal_opt.reports.estimate.skeleton import TokenBytes
 from frugal_opt.reports.estimate.workload import Workload
 
