@@ -39,6 +39,7 @@ class Kernel(NamedTuple):
         rule, _, weight, grad, state = self.signature[:5]
         parts = [rule.subspace, rule.stateful, rule.state_free, rule.subsets, rule.column_guard and "guarded"]
         parts += [rule.packed_bits and f"{rule.packed_bits} bits", self.transposed and "transposed"]
+        parts += [self.takes_odd_sizes and "any width"]
         dtypes = "/".join(dict.fromkeys(map(str, (weight, grad, *dict(state).values())))).replace("torch.", "")
         return f"{self.name} ({self.phase}: {', '.join(part for part in parts if part)}; {dtypes})"
 
@@ -65,7 +66,7 @@ def require(form: Hashable, device: torch.device, kernel: Callable[[], Kernel]) 
 def _failure(kernel: Kernel) -> str | None:
     device, fault = kernel.signature.device, "does not compute what the torch backend does"
     try:
-        if error_of(kernel, _SIZES[device.type]) <= 1:
+        if error_of(kernel, kernel.problem(_SIZES[device.type])) <= 1:
             return None
     except BackendUnavailableError as error:
         return str(error)
@@ -82,9 +83,8 @@ def name_of(device: torch.device) -> str:
     return f"this CPU ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def error_of(kernel: Kernel, size: Triple) -> float:
+def error_of(kernel: Kernel, job: Job) -> float:
     """The kernel's largest error on a made-up job, as a share of what rounding can explain."""
-    job = kernel.problem(size)
     actual = results_of(kernel.run, kernel.phase, job, kernel.signature.device)
     run = (lambda job: reference.step([job])) if kernel.phase == "step" else getattr(reference, kernel.phase)
     before, tolerance = problems.held_by(job), _NARROW_TOLERANCE if kernel.narrows_operands else _TOLERANCE

@@ -1,52 +1,59 @@
-"""The GPU check's bookkeeping, with stand-ins for its parts."""
+"""Each part of the GPU check at a toy size, so that none can fail on a typo."""
 
 import json
-import time
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from benchmarks import gpu_check, step_time
-from benchmarks.step_timing import shapes
+from benchmarks import gpu_check
+
+BARE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["accelerate", "datasets", "bitsandbytes", "peft", "psutil", "joblib", "pytest"]))
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
-@pytest.fixture(autouse=True)
-def a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-
-
-def test_results_are_saved_after_each_part_and_a_failure_is_reported(tmp_path, monkeypatch):
-    seen = []
-
-    def run_tests(part, log, scratch, deadline):
-        seen.append(json.loads((tmp_path / "summary.json").read_text())["outcomes"])
-        return "passed" if part.keywords == gpu_check.REPEATS else "failed"
-
-    monkeypatch.setattr(gpu_check, "run_tests", run_tests)
-    assert gpu_check.main(["--out", str(tmp_path), "--parts", "repeats", "tests"]) == 1
-    assert seen == [{"repeats": "not reached", "tests": "not reached"}, {"repeats": "passed", "tests": "not reached"}]
-    assert "failed" in (tmp_path / "report.md").read_text()
+def rows_in(path):
+    return {name: part["rows"] for name, part in json.loads(path.read_text())["parts"].items()}
 
 
 @pytest.mark.needs_torch("2.9", "torch.optim.Muon")
-def test_the_muon_part_times_the_pair_and_sees_another_backend(tmp_path, monkeypatch):
-    def in_this_process(commands, log, deadline):
-        ((_, _, _, *flags),) = commands
-        return "failed" if step_time.main([*flags, "--seconds", "0"]) else "passed"
-
-    monkeypatch.setattr(gpu_check, "run_together", in_this_process)
-    monkeypatch.setitem(shapes.SHAPES, "small", (32, 40, 1, 50))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    outcome, results = gpu_check.run_timing(gpu_check.PARTS["muon"], "small", tmp_path / "log", tmp_path, 0)
-    assert outcome == "did not use the Triton kernels"
-    assert [name for name, record in results["runs"][0]["optimizers"].items() if "step" in record] == [
-        "Muon",
-        "LeanMuon",
-    ]
+def test_every_part_runs_on_a_cpu_with_only_torch_and_transformers(tmp_path):
+    flags = ["--device", "cpu", "--toy", "--json", "results.json"]
+    subprocess.run([sys.executable, "-c", BARE, gpu_check.__file__, *flags], cwd=tmp_path, check=True)
+    rows = rows_in(tmp_path / "results.json")
+    assert {name: len(part) for name, part in rows.items()} == {"preset": 2, "steps-1b": 6, "steps-8b": 6, "quality": 3}
+    assert 16 < rows["preset"][0]["Estimate, GB"] < 25.7
+    assert len({row["Tokens"] for row in rows["quality"]}) == 1
+    assert all(1 < row["Perplexity"] < 330 for row in rows["quality"])
 
 
-def test_processes_share_one_log_and_the_worst_outcome_counts(tmp_path):
-    log, far = tmp_path / "log", time.monotonic() + 60
-    assert gpu_check.run_together([["-Sc", "print('one')"], ["-Sc", "raise SystemExit('two')"]], log, far) == "failed"
-    assert log.read_text().startswith("one\n") and "two" in log.read_text()
-    assert gpu_check.run_together([["-Sc", "import time; time.sleep(60)"]], log, time.monotonic()) == "out of time"
+def test_on_a_card_peaks_are_measured_and_a_failure_costs_only_its_row(cuda, tmp_path, monkeypatch, capsys):
+    cuda("sm_75")
+    flags = ["--toy", "--json", str(tmp_path / "results.json"), "--parts"]
+    assert gpu_check.main([*flags, "preset"]) == 0
+
+    def too_large(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.optim, "AdamW", too_large)
+    assert gpu_check.main([*flags, "quality"]) == 1
+    rows = rows_in(tmp_path / "results.json")
+    assert all(row["Peak, GB"] > 0 and row["Backends"] == "triton" for row in rows["preset"])
+    assert [row.get("Failure") for row in rows["quality"]] == ["out of memory", None, None]
+    assert "Stand-in sm_75" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flags", "message"), [([], "The manual's results"), (["--json", __file__], "Cannot keep")])
+def test_toy_results_overwrite_nothing(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        gpu_check.main(["--device", "cpu", "--toy", *flags])
+    assert message in capsys.readouterr().err
+
+
+def test_the_page_shows_the_stored_results():
+    assert gpu_check.filled_page() == gpu_check.PAGE.read_text("utf-8")

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.nn.parallel import comm
 
 from frugal_opt import backends
@@ -141,6 +142,10 @@ def _patch_torch(patch, cards):
         return groups
 
     patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", grouped)
+
+    # A hook that runs inside an operation sees the CPU, so activation checkpointing cannot compare devices.
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    patch.setitem(checks, "default", lambda tensor: (tensor.shape, tensor.dtype))
 
     # What DataParallel needs.
     patch.setattr(comm, "broadcast_coalesced", lambda ts, devices: [[t.detach().to(d) for t in ts] for d in devices])

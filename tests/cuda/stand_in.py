@@ -12,6 +12,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default
 from torch.utils._python_dispatch import TorchDispatchMode
 
 CPU, aten = torch.device("cpu"), torch.ops.aten
@@ -144,6 +145,8 @@ class Functions(TorchFunctionMode):
         if func is torch.device:
             return self.cards.machine.device(*args) if args and isinstance(args[0], int) else func(*args, **kwargs)
         kwargs.pop("pin_memory", None)
+        if kwargs.get("device") is None and func in default._device_constructors():
+            kwargs["device"] = default.CURRENT_DEVICE
         return self.call(func, name, args, kwargs)
 
     def call(self, func, name, args, kwargs):
