@@ -44,6 +44,7 @@ setup(
     package_data={
         f"{KERNELS}.cpu": ["*.h", "*.cpp"],
         f"{RECIPES}.presets": ["*.toml"],
+        f"{RECIPES}.finetuning": ["*.jinja"],
         "frugal_opt.reports.render": ["templates/*"],
     },
     ext_modules=[Extension(f"{KERNELS}.{cpu_build['LIBRARY'].stem}", sources=[], optional=True)],

@@ -39,7 +39,7 @@ with warnings.catch_warnings(record=True) as caught:
         losses.append(loss.item())
 print(json.dumps({
     "learned": losses[-1] < losses[0] / 2,
-    "backends": sorted({slot.backend().name for slot in optimizer._roster.records}),
+    "backends": sorted({each.backend.split()[0] for each in frugal_opt.describe(optimizer).parameters}),
     "warnings": [str(each.message) for each in caught if each.category is RuntimeWarning],
     "files": [frugal_opt.__file__, importlib.util.find_spec("frugal_opt.kernels.triton_backend").origin],
 }))
@@ -137,6 +137,9 @@ def test_a_wheel_from_the_sdist_trains_with_its_kernels(sdist, environment, tmp_
         assert all(int(minor) <= 17 for minor in re.findall(rb"GLIBC_2\.(\d+)", binary))
     environment.pip("install", wheel)
     assert environment.train("cpu") == []
+    printed = run(environment.folder / "bin" / "frugal-opt", "check", "--model", "llama-tiny", cwd=tmp_path)
+    assert (tmp_path / "frugal-opt-check.md").read_text() in printed and "Passed, in" in printed
+    assert all(f"| {name} " in printed for name in ("LeanAdamW", "LeanMuon", "GaLore"))
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +152,7 @@ def installed(sdist, tmp_path_factory):
 def test_every_file_of_the_recipes_is_installed_inside_the_package(installed):
     (folder,) = installed.folder.glob("lib/*/site-packages/frugal_opt/_recipes")
     ours, theirs = (
-        {path.relative_to(root) for pattern in ("*.py", "*.toml") for path in root.rglob(pattern)}
+        {path.relative_to(root) for pattern in ("*.py", "*.toml", "*.jinja") for path in root.rglob(pattern)}
         for root in (folder, ROOT / "recipes")
     )
     assert ours == theirs

@@ -15,7 +15,8 @@ import torch.utils.checkpoint
 from torch.nn.parallel import comm
 
 from frugal_opt import backends
-from frugal_opt.backends import proof, replicas
+from frugal_opt.backends import proof, reference, replicas
+from frugal_opt.backends.job import Backend
 from tests.cuda.stand_in import Cards, Functions, Operators
 
 CARDS = {"sm_70": ((7, 0), 16), "sm_75": ((7, 5), 15), "sm_80": ((8, 0), 24), "sm_90": ((9, 0), 24)}
@@ -103,7 +104,9 @@ def _cuda_functions(cards):
 
 def _patch_torch(patch, cards):
     for name, function in _cuda_functions(cards).items():
-        patch.setattr(torch.cuda, name, function)
+        for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
+            if hasattr(module, name):
+                patch.setattr(module, name, function)
     alike = {name: name for name in ("current_stream", "synchronize", "device_count", "set_stream", "empty_cache")}
     alike |= {"device_index": "device", "current_device_index": "current_device", "set_device_index": "set_device"}
     for name, twin in alike.items():
@@ -171,16 +174,28 @@ def forget_verdicts(patch):
     backends.choose.cache_clear()
 
 
-def _patch_kernels(patch, interpreted):
+def _torch_as_kernels(cards):
+    """Out of the stand-in's sight, which makes a step several times as quick."""
+
+    def call(name, first, *rest):
+        subject = first[0] if isinstance(first, list) else first
+        with on_the_host():
+            result = getattr(reference, name)(first, *rest)
+        return result if result is None else cards.place(result, getattr(subject, "weight", subject).device)
+
+    return SimpleNamespace(**{name: functools.partial(call, name) for name in vars(Backend) if name[0] != "_"})
+
+
+def _patch_kernels(patch, cards, interpreted):
     forget_verdicts(patch)
     if not interpreted:
-        patch.setitem(backends._MODULES, "triton", "frugal_opt.backends.reference")
-        patch.setattr(backends, "_refuse_old_triton", lambda: None)
+        kernels, load = _torch_as_kernels(cards), backends.load
+        patch.setattr(backends, "load", lambda name: kernels if name == "triton" else load(name))
         return
     pytest.importorskip("triton", minversion=backends.OLDEST_TRITON)
     from frugal_opt.kernels import triton_runtime, triton_tiles
 
-    def load(runtime, build):
+    def interpret(runtime, build):
         launch = triton_runtime.Interpreter._load(runtime, build)
 
         def checked(programs, table, *rest):
@@ -190,7 +205,7 @@ def _patch_kernels(patch, interpreted):
 
         return checked
 
-    patch.setattr(triton_runtime.Gpu, "_load", load)
+    patch.setattr(triton_runtime.Gpu, "_load", interpret)
     own = triton_tiles.TILINGS[triton_tiles.current_tiling(torch.device("cuda", 0))].has_matrix_instructions
     patch.setattr(triton_tiles, "_chosen", name := f"interpreter {own}")
     patch.setitem(triton_tiles.TILINGS, name, triton_tiles.TILINGS["interpreter"]._replace(has_matrix_instructions=own))
@@ -235,7 +250,7 @@ def installed(card="sm_90", count=1, gibibytes=None, interpreted=False):
     try:
         _patch_torch(patch, cards)
         _forget_devices()
-        _patch_kernels(patch, interpreted)
+        _patch_kernels(patch, cards, interpreted)
         patch.setattr(torch.autograd, "_engine_run_backward", backward)
         patch.setattr(threading.Thread, "run", thread)
         patch.setattr(_loader, "_load_unlocked", import_without_a_card)

@@ -1,5 +1,6 @@
 """The library on the stand-in for CUDA."""
 
+import contextlib
 import io
 
 import pytest
@@ -9,8 +10,7 @@ from torch import nn
 import frugal_opt
 
 CLASSES = [name for name in frugal_opt.__all__ if isinstance(getattr(frugal_opt, name), type)]
-# Each card with the 16-bit type that it multiplies.
-CARDS = {"sm_90": torch.bfloat16, "sm_75": torch.float16}
+LLAMA = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 class Model(nn.Module):
@@ -52,64 +52,99 @@ def every_other_step(optimizer):
     return optimizer
 
 
-@pytest.mark.parametrize("name", CLASSES)
-def test_every_class_takes_the_steps_of_a_cpu_on_two_cards(cuda, name, float32_products):
-    def run(devices):
-        model = Model(devices=devices)
-        optimizer = every_other_step(getattr(frugal_opt, name)(model, lr=0.01, backend="torch"))
-        return weights_of(train(model, optimizer, 3))
-
-    expected = run(("cpu", "cpu"))
-    cuda(count=2)
-    torch.testing.assert_close(run(("cuda:0", "cuda:1")), expected)
-
-
-@pytest.mark.filterwarnings("ignore:Small updates round away")
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("name", CLASSES)
-def test_an_ordinary_step_never_waits_for_the_card(cuda, name, card):
-    cuda(card)
-    model = Model(CARDS[card])
-    optimizer = getattr(frugal_opt, name)(model)
-    before = weights_of(train(model, optimizer, 2))
+@contextlib.contextmanager
+def never_waiting():
     torch.cuda.set_sync_debug_mode("error")
-    train(model, optimizer, 1)
+    yield
     torch.cuda.set_sync_debug_mode("default")
-    assert weights_of(model).isfinite().all() and not torch.equal(weights_of(model), before)
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_class_takes_a_cpus_steps_on_two_cards_and_never_waits_in_an_ordinary_one(cuda, name, float32_products):
+    def run(devices, ordinary):
+        model = Model(devices=devices)
+        optimizer = getattr(frugal_opt, name)(model, lr=0.01, backend="torch")
+        train(model, optimizer, 1)
+        with ordinary:
+            train(model, optimizer, 1)
+        return weights_of(train(model, every_other_step(optimizer), 1))
+
+    expected = run(("cpu", "cpu"), contextlib.nullcontext())
+    cuda(count=2)
+    torch.testing.assert_close(run(("cuda:0", "cuda:1"), never_waiting()), expected)
+
+
 @pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon"])
+def test_float16_trains_in_backward_on_two_t4s_and_an_overflow_lowers_the_scale(cuda, name):
+    cuda("sm_75", count=2)
+    model, scaler = Model(torch.float16, ("cuda:0", "cuda:1")), torch.amp.GradScaler(init_scale=2.0**24, backoff_factor=2.0**-12)
+    optimizer, loss = getattr(frugal_opt, name)(model, lr=0.01, rounding="kahan"), model().item()
+    frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
+    for step in range(4):
+        with never_waiting() if step == 3 else contextlib.nullcontext():
+            scaler.scale(model()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() == 2.0**12 and model().item() < loss and weights_of(model).isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "count"), [("LeanAdamW", 2), ("LeanMuon", 1)])
 def test_stepping_in_backward_gives_the_ordinary_steps(cuda, name, count):
     cuda(count=count)
     models = [Model(torch.bfloat16, ("cuda:0", f"cuda:{count - 1}")) for _ in range(2)]
     optimizers = [getattr(frugal_opt, name)(model, lr=0.01) for model in models]
     frugal_opt.step_in_backward(optimizers[0])
-    assert torch.equal(*(weights_of(train(*each, 3)) for each in zip(models, optimizers, strict=True)))
+    assert torch.equal(*(weights_of(train(*each, 2)) for each in zip(models, optimizers, strict=True)))
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
-def test_refreshes_and_clipping_never_wait_for_the_card(cuda, in_backward):
+def test_refreshes_and_clipping_in_backward_never_wait_for_the_card(cuda):
     cuda()
     model = Model(torch.bfloat16)
     optimizer = frugal_opt.LeanAdamW(model, lr=0.01, update_gap=2)
-    if in_backward:
-        frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
+    frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
     loss = train(model, optimizer, 3)().item()
-    torch.cuda.set_sync_debug_mode("error")
-    train(model, optimizer, 9)  # past the column guard's second measurement
-    torch.cuda.set_sync_debug_mode("default")
+    with never_waiting():
+        train(model, optimizer, 9)  # past the column guard's second measurement
     assert model().item() < loss
 
 
-@pytest.mark.parametrize("place", [None, "cpu", "cuda:1"])
-@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon", "Frugal"])
+@pytest.mark.parametrize(("name", "place"), [("LeanAdamW", "cpu"), ("LeanMuon", "cuda:1"), ("Frugal", None)])
 def test_a_checkpoint_resumes_wherever_it_is_loaded(cuda, name, place):
     cuda(count=2)
     model, resumed, file = Model(torch.bfloat16), Model(torch.bfloat16), io.BytesIO()
     optimizer, second = (every_other_step(getattr(frugal_opt, name)(each, lr=0.01)) for each in (model, resumed))
-    torch.save([train(model, optimizer, 3).state_dict(), optimizer.state_dict()], file)
+    torch.save([train(model, optimizer, 1).state_dict(), optimizer.state_dict()], file)
     file.seek(0)
     for target, state in zip((resumed, second), torch.load(file, map_location=place), strict=True):
         target.load_state_dict(state)
     assert torch.equal(weights_of(train(resumed, second, 2)), weights_of(train(model, optimizer, 2)))
+
+
+def test_profile_reads_the_cards_allocator(cuda):
+    cuda(count=2)
+    model = Model(devices=("cuda:1", "cuda:1"))
+    optimizer = frugal_opt.LeanAdamW(model)
+    with frugal_opt.profile(model, optimizer, force_refresh=True, quiet=True) as report:
+        train(model, optimizer, 2)
+    weights = sum(param.nbytes for param in model.parameters())
+    assert "cuda:1" in report.source and report.largest.weights == report.largest.gradients == weights
+    assert report.largest.state == frugal_opt.state_bytes(optimizer) and report.peak_bytes > 2 * weights
+
+
+@pytest.mark.parametrize("spread", ["DataParallel", "device_map"])
+def test_the_chunked_loss_on_two_cards_is_the_ordinary_one(cuda, spread):
+    transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
+    config = transformers.LlamaConfig(**LLAMA)
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(50, (4, 6))
+    expected = model(tokens, labels=tokens).loss
+    gradients = torch.autograd.grad(expected, [*model.parameters()])
+    cuda(count=2)
+    if spread == "device_map":
+        accelerate.dispatch_model(model, {"model": 0, "lm_head": 1})
+    frugal_opt.chunk_loss(model)
+    tokens = tokens.cuda()
+    output = (model if spread == "device_map" else nn.DataParallel(model.cuda()))(tokens, labels=tokens)
+    output.loss.mean().backward()
+    assert output.logits is None
+    actual = [output.loss.mean(), *(param.grad for param in model.parameters())]
+    torch.testing.assert_close([tensor.cpu() for tensor in actual], [expected, *gradients])

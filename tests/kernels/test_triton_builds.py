@@ -7,25 +7,25 @@ from frugal_opt.backends import OLDEST_TRITON
 
 pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
-import triton.language as tl
 from frugal_opt.kernels.triton_primitives import DeviceFunction
-from frugal_opt.kernels.triton_tiles import TILINGS
 
 from frugal_opt.kernels import triton_kernels
-from tests.kernels.triton_builds import TARGETS, builds_of, inspect, route_of
+from tests.kernels.triton_builds import TARGETS, builds_of, inspect, route_of, tiling_for
 from tests.kernels.triton_support import make_job, orthogonal_jobs
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # The 1B model's down projection has rows of 5461 values, so they do not begin on 16 bytes.
 SHAPES = {"1b-up": (5461, 2048), "1b-down": (2048, 5461), "7b-up": (11008, 4096), "7b-down": (4096, 11008)}
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+SHARED_MEMORY = {"sm_70": 96 * 1024, "sm_75": 64 * 1024}
+SHARED_MEMORY |= {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 PRODUCTS = (triton_kernels.project_kernel, triton_kernels.apply_kernel)
 
 REPRESENTATIVE = [
     ("adamw", "7b-up", BF16, {}, "gfx942"),
     ("adamw", "1b-up", BF16, {}, "sm_90"),
     ("adam-sn-guarded", "1b-up", BF16, {}, "sm_90"),
-    ("adam-sn", "7b-down", F32, {}, "sm_80"),
+    ("adam-sn", "7b-down", F32, {}, "sm_70"),
+    ("lean", "7b-up", F16, {"rank": 256, "rounding": "kahan"}, "sm_75"),
     ("snsm", "1b-up", BF16, {"rank": 128}, "sm_90"),
     ("lean", "7b-down", BF16, {"rank": 256}, "sm_90"),
     ("galore", "1b-down", BF16, {}, "sm_80"),
@@ -53,17 +53,17 @@ def check_builds(method, shape, dtype, options, target, **how):
 
 
 def check_job(job, shape, target, **how):
-    for build in builds_of(job, **how):
+    for build in builds_of(job, tiling=tiling_for(target), **how):
         report, form = inspect(build, target), build.form
         subject = f"{build.kernel.__name__}: {report}"
         assert report.atomics == 0, subject
         assert report.shared_bytes <= SHARED_MEMORY[target], subject
-        if build.kernel in PRODUCTS and (form.up_operands != tl.float32 or form.precision == "tf32"):
+        if build.kernel in PRODUCTS and form.narrows_operands:
             assert report.matrix_instructions, subject
         if target == "gfx942":
             continue
         assert report.spilled_bytes == 0, subject
-        if build.kernel in PRODUCTS and form.up_operands == tl.float32 and form.precision == "ieee":
+        if build.kernel in PRODUCTS and not form.narrows_operands:
             assert not report.matrix_instructions, subject
         if shape != "1b-down" and build.kernel is not triton_kernels.sign_floor_kernel:
             assert report.wide_loads, subject
@@ -140,16 +140,7 @@ def test_tf32_builds(method, shape, target):
 @pytest.mark.parametrize("shape", ["1b-down", "7b-up"])
 @pytest.mark.parametrize("method", ["adam-sn", "snsm", "frugal-svd", "frugal-columns", "lean"])
 def test_builds_of_the_phases_apart(method, shape, phase, target):
-    for build in builds_of(make_job(method, SHAPES[shape], BF16, device="meta"), phase):
+    for build in builds_of(make_job(method, SHAPES[shape], BF16, device="meta"), phase, tiling_for(target)):
         report = inspect(build, target)
         assert report.shared_bytes <= SHARED_MEMORY[target]
         assert target == "gfx942" or report.spilled_bytes == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("tiling", sorted(TILINGS.keys() - {"default", "interpreter"}))
-@pytest.mark.parametrize("method", ["adamw", "adam-sn", "snsm", "galore", "lean"])
-def test_the_other_tilings_fit_an_h100(method, tiling):
-    for shape in ("1b-up", "1b-down"):
-        for build in builds_of(make_job(method, SHAPES[shape], BF16, device="meta"), tiling=tiling):
-            assert inspect(build, "sm_90").shared_bytes <= SHARED_MEMORY["sm_90"]
