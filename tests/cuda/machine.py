@@ -163,6 +163,23 @@ def _patch_torch(patch, cards):
     patch.setattr("torch.nn.parallel._functions.Scatter.forward", _scatter)
 
 
+def _patch_profiler(patch, cards):
+    """Every block that is larger than a number is reported as on the fullest card."""
+    stop = torch.autograd._disable_profiler
+
+    def relabelled(event):
+        fields, children = event.extra_fields, [*map(relabelled, event.children)]
+        if abs(size := getattr(fields, "alloc_size", 0)) > 8 and cards.allocated:
+            fields = SimpleNamespace(ptr=fields.ptr, alloc_size=size, device=cards.allocated.most_common(1)[0][0])
+        return SimpleNamespace(tag=event.tag, start_time_ns=event.start_time_ns, extra_fields=fields, children=children)
+
+    def stop_and_relabel():
+        events = [*map(relabelled, stop().experimental_event_tree())]
+        return SimpleNamespace(experimental_event_tree=lambda: events)
+
+    patch.setattr(torch.autograd, "_disable_profiler", stop_and_relabel)
+
+
 def _scatter(context, devices, sizes, dim, tensor):
     context.dim, context.input_device = dim, tensor.device
     return comm.scatter(tensor, devices, sizes, dim, None)
@@ -249,6 +266,7 @@ def installed(card="sm_90", count=1, gibibytes=None, interpreted=False):
 
     try:
         _patch_torch(patch, cards)
+        _patch_profiler(patch, cards)
         _forget_devices()
         _patch_kernels(patch, cards, interpreted)
         patch.setattr(torch.autograd, "_engine_run_backward", backward)

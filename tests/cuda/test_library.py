@@ -77,7 +77,10 @@ def test_every_class_takes_a_cpus_steps_on_two_cards_and_never_waits_in_an_ordin
 @pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon"])
 def test_float16_trains_in_backward_on_two_t4s_and_an_overflow_lowers_the_scale(cuda, name):
     cuda("sm_75", count=2)
-    model, scaler = Model(torch.float16, ("cuda:0", "cuda:1")), torch.amp.GradScaler(init_scale=2.0**24, backoff_factor=2.0**-12)
+    model, scaler = (
+        Model(torch.float16, ("cuda:0", "cuda:1")),
+        torch.amp.GradScaler(init_scale=2.0**24, backoff_factor=2.0**-12),
+    )
     optimizer, loss = getattr(frugal_opt, name)(model, lr=0.01, rounding="kahan"), model().item()
     frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
     for step in range(4):
