@@ -79,10 +79,12 @@ def test_a_weight_that_an_earlier_segment_reads(read, reentrant, later_reentrant
     assert_modes_agree(reading(read, reentrant, later_reentrant))
 
 
-def test_a_weight_that_its_own_segment_has_saved_detached():
+@both_kinds
+@pytest.mark.parametrize("read", ["detached", "data"])
+def test_a_weight_that_its_own_segment_has_saved_detached(read, reentrant):
     def loss_of(model, x):
         first, later, _ = model
-        return checkpoint(lambda x: later(first(x) @ later.weight.detach()).square(), x, use_reentrant=False).sum()
+        return checkpoint(lambda x: later(READS[read](later)(first(x))).square(), x, use_reentrant=reentrant).sum()
 
     assert_modes_agree(loss_of)
 

@@ -73,6 +73,9 @@ class State(enum.Enum):
     DONE = "the step's last pass has ended, and only optimizer.step() may follow"
 
 
+IDLE, RUNNING, DONE = State  # a member is slow to look up, and each gradient's hook does
+
+
 class _Slot(NamedTuple):
     record: ParameterRecord
     reducer: Reducer
@@ -135,7 +138,7 @@ class BackwardPass:
         self._open_pass()
 
     def _open_pass(self) -> None:
-        self.state = State.IDLE
+        self.state = IDLE
         self._arrived: set[int] = set()  # stepped, or waiting in a reducer
         self._streams: dict[Any, Callable[[], Any]] = {}
         # autograd's graph tasks that have not ended, each with the callback that it holds for that moment.
@@ -149,13 +152,13 @@ class BackwardPass:
         with self._lock:
             if torch._C._current_graph_task_id() not in self._tasks:
                 self.follow_task()
-            if self.state is State.DONE or key in self._arrived:
+            if self.state is DONE or key in self._arrived:
                 param.grad = None
                 raise RuntimeError(self._why_no_more(key))
             if param.grad is None or not self._is_stepping:
                 self.stepped.discard(key)
                 return
-            if self.state is State.IDLE:
+            if self.state is IDLE:
                 self._begin()
             if slot := self._slots.get(key):
                 _, reducer, size, current_stream = slot
@@ -174,7 +177,7 @@ class BackwardPass:
             self.ddp.is_due = True
 
     def _why_no_more(self, key: int) -> str:
-        if self.state is State.RUNNING:
+        if self.state is RUNNING:
             return _SECOND_GRADIENT.format(label=self._slots[key].record.label)
         return _TOO_MANY_PASSES.format(count=self.micro.count) if self.micro.count > 1 else _SECOND_PASS
 
@@ -191,7 +194,7 @@ class BackwardPass:
         """A task that an exception cut short drops its callback. The steps that it took stand, and a new step opens."""
         if not all(callback() for callback in self._tasks.values()):
             self._tasks = {}
-            if self.state is State.RUNNING:
+            if self.state is RUNNING:
                 self.clipper.finish(is_whole=False)
                 self.open_step()
 
@@ -212,7 +215,7 @@ class BackwardPass:
             }
             self._slots_for, self._buckets = marks, [*dict.fromkeys(buckets)]
         self.clipper.open(records)
-        self.state = State.RUNNING
+        self.state = RUNNING
 
     def end_layer(self, params: list[Tensor], streams: Any) -> Any:
         """FSDP2's gradients are views of a layer's buffer, so none waits beyond it. Returns the stream that steps."""
@@ -233,25 +236,24 @@ class BackwardPass:
             for reducer in (self.ddp, *self._buckets):
                 for params in reducer.drain():
                     self._step_early(params)
-            if self.state is State.RUNNING:
+            if self.state is RUNNING:
                 self._step_early([param for param in self.params if param.grad is not None])
                 segments.outdate(param for param in self.params if id(param) in self.stepped)
                 self._open_pass()
-                self.state = State.IDLE if self.micro.end_pass() else State.DONE
+                self.state = IDLE if self.micro.end_pass() else DONE
         self._tasks.pop(task, None)
 
     def _step_early(self, params: list[Tensor]) -> None:
         """Under DDP some may be another optimizer's, or have had no gradient on this rank."""
-        if self.state is State.IDLE and self.watches(params):
+        if self.state is IDLE and self.watches(params):
             self._begin()
-        slots = [
-            self._slots.get(id(param)) for param in params if param.grad is not None
-        ]  # a hook may have dropped one
-        if records := [slot.record for slot in slots if slot]:
+        # A later hook may have dropped a gradient.
+        slots = [slot for param in params if param.grad is not None and (slot := self._slots.get(id(param)))]
+        if slots:
             sharding.await_offload(params[-1])
-            self._step(records)
-            self.stepped.update([id(record.param) for record in records])
-            if params[0].is_cpu and max([slot.size for slot in slots if slot]) >= 2**20 and (trim := _malloc_trim()):
+            self._step([slot.record for slot in slots])
+            self.stepped.update([id(slot.record.param) for slot in slots])
+            if params[0].is_cpu and max([slot.size for slot in slots]) >= 2**20 and (trim := _malloc_trim()):
                 trim(0)
 
     def _step(self, records: list[ParameterRecord]) -> None:

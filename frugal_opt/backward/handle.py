@@ -171,6 +171,7 @@ class BackwardHandle:
 
     def _follow_accelerate(self, prepared: Any) -> None:
         """Its wrapper knows which micro-batch is the last."""
+        _refuse_deepspeed(prepared)
         state, count = getattr(prepared, "gradient_state", None), self.micro_batches
         if count != 1 and (steps := getattr(state, "num_steps", 1)) not in (1, count):
             raise ValueError(f"micro_batches={count!r} must equal accelerate's gradient_accumulation_steps={steps}.")
@@ -242,8 +243,6 @@ class BackwardHandle:
             self._end_scaled_step(self._clipper.skips.in_last_step)
             self._pass.micro.end_step()
             self._open_step()
-        for param in self._pass.params:
-            param.grad = None
         if self._complaint:
             raise RuntimeError(self._complaint)
 
@@ -278,10 +277,14 @@ def _options_of(optimizer: Optimizer) -> list[Any]:
     return [(float(group["lr"]), [*map(group.get, names)]) for group in optimizer.param_groups]
 
 
+def _refuse_deepspeed(wrapper: Any) -> None:
+    if wrappers.is_kind_of(wrapper, "DeepSpeedEngine") or wrappers.is_kind_of(wrapper, "DeepSpeedOptimizerWrapper"):
+        raise RuntimeError(_DEEPSPEED)
+
+
 def _replicas_in(model: nn.Module | None) -> list[nn.Module]:
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be the module that you train, but got {type(model).__name__}.")
-    if wrappers.is_kind_of(model, "DeepSpeedEngine"):
-        raise RuntimeError(_DEEPSPEED)
+    _refuse_deepspeed(model)
     modules = () if model is None else model.modules()
     return [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]

@@ -20,6 +20,7 @@ _OUTDATED = (
     "would give wrong gradients. Run each backward pass before the next forward pass, or run all but the last under "
     "`with handle.accumulate():`."
 )
+_DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
 class _Segment(TorchFunctionMode):
@@ -27,6 +28,7 @@ class _Segment(TorchFunctionMode):
         super().__init__()
         self.params: dict[int, Tensor] = {}
         self.read: set[int] = set()
+        self.detached: set[int] = set()
         self.needed = self.read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,6 +40,8 @@ class _Segment(TorchFunctionMode):
                         self.read.add(_memory_of(value))
                         if isinstance(value, nn.Parameter):
                             self.params[id(value)] = value
+                            if func in _DETACHING:
+                                self.detached.add(_memory_of(value))
         return func(*args, **kwargs)
 
 
@@ -64,6 +68,7 @@ def record_node(node: Any, on_recompute: Callable[[], None]) -> _Segment:
     def before_recompute(grad_outputs: Any) -> None:
         # Its own pass brings only a part of the gradient of a weight that the graph around it uses too.
         segment.needed = {_memory_of(param) for param in segment.params.values() if _is_in_this_pass(param)}
+        segment.needed |= segment.detached  # its own pass may use these after their gradient has come
         later = segment.read if torch._C._autograd._get_current_graph_task_keep_graph() else set()
         torch.autograd.Variable._execution_engine.queue_callback(lambda: setattr(segment, "needed", later))
         on_recompute()

@@ -154,7 +154,7 @@ def _flatten(original: Callable[[Any], tuple[Flat, Flat]], nested: dict[str, Any
         counts = values["state", owner] = {}
         for name, value in state.items():
             if isinstance(value, Tensor) and value.ndim:
-                values["state", owner, name] = value
+                values["state", owner, name] = value.contiguous()  # gloo would misread a strided view
             else:
                 counts[name] = value.cpu() if isinstance(value, Tensor) else value
     paths = {".".join(map(str, path)): path for path in values}

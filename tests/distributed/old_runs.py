@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from core.support import new_model
 from distributed import scenarios, toy
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.utils._pytree import tree_map_only
 
 import frugal_opt
 
@@ -52,9 +53,15 @@ def a_folder_goes_on(folder, form, prepare):
     assert_goes_on(*load_folder(folder / "new", form, prepare))
 
 
+def with_gaps(tensor):
+    """As torch 2.11 gathers a moment that the ranks do not divide."""
+    return torch.cat([tensor, -tensor], -1)[..., : tensor.shape[-1]] if tensor.ndim else tensor
+
+
 def a_full_state_dict_goes_on(form, broadcast):
     model, optimizer = start()
     # torch itself cannot take a flattened one as `full_state_dict`.
     options = StateDictOptions(full_state_dict=form == "nested", broadcast_from_rank0=broadcast)
-    set_optimizer_state_dict(model, optimizer, {} if broadcast and dist.get_rank() else sample(form), options=options)
+    saved = tree_map_only(torch.Tensor, with_gaps, sample(form))
+    set_optimizer_state_dict(model, optimizer, {} if broadcast and dist.get_rank() else saved, options=options)
     assert_goes_on(model, optimizer)
