@@ -1,7 +1,6 @@
 """What torch 2.6 and its next releases spell in another way. No other module asks which torch it has."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,16 +26,6 @@ def hidden_from_dynamo(function: Any) -> Any:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
-
-
-def load_alone(values: dict[str, Any], folder: str | os.PathLike[str]) -> None:
-    """Reads from a torch.distributed.checkpoint folder with no word to the other ranks."""
-    import torch.distributed.checkpoint as dcp
-
-    if torch.__version__ < "2.7":
-        dcp.state_dict_loader._load_state_dict(values, dcp.FileSystemReader(folder), no_dist=True)
-    else:
-        dcp.load(values, checkpoint_id=folder, no_dist=True)
 
 
 def distributed(whole: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> Any:

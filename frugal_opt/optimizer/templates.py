@@ -1,4 +1,4 @@
-"""Lets torch.distributed.checkpoint load a run that has another rule, or other roles, than the loading optimizer.
+"""Lets torch.distributed.checkpoint load a run that has other rules, roles or active blocks than the optimizer.
 
 torch takes the loading optimizer's state dict for a template, and needs each of its keys and shapes in the checkpoint.
 It makes that template before it sees the checkpoint, and shows the optimizer none of it until all has been read. So
@@ -73,10 +73,11 @@ def _plan(original: Callable[[Any], Any], planner: Any) -> Any:
         for name in [name for name in _NOTES if group + name in stored]:
             template[group + name] = None
             planner.mappings[group + name] = (*path, key.removesuffix("format_version") + name)
+    weights = {id(state.get("step")): param for each in _releases for param, state in each.state.items()}
     for root in {root for group, root in groups.items() if f"{group}format_version" in stored}:
         saved = _by_owner(stored, f"{root}state.")
         for owner, own in _by_owner(template, f"{root}state.").items():
-            if "step" in own and (fitted := _like(saved[owner], own)):
+            if "step" in own and (fitted := _like(saved[owner], own, weights.get(id(own["step"])))):
                 _refit(template, owner, own, fitted)
                 refitted.append((_path_of(planner, f"{owner}step"), own, fitted))
     plan = original(planner)  # if this refuses the checkpoint, the caller's state dict is as it was
@@ -92,19 +93,21 @@ def _path_of(planner: Any, key: str) -> tuple[Any, ...]:
     return planner.mappings.get(key, (key,))
 
 
-def _like(saved: Flat, own: Flat) -> Flat | None:
-    """A parameter's template with the stored keys, shapes and dtypes. What has another shape is read whole."""
+def _like(saved: Flat, own: Flat, weight: Tensor | None) -> Flat:
+    """A parameter's template with the stored keys, shapes and dtypes.
+
+    What it lacks is sharded like the weight if it has that shape, as a block's moments do, or else read whole.
+    """
     fitted = {name: value for name, value in own.items() if name in saved}
     for name, entry in saved.items():
         if not hasattr(entry, "size"):
             continue
         ours, dtype = own.get(name), entry.properties.dtype
-        if not isinstance(ours, Tensor) or ours.shape != entry.size:
-            if isinstance(ours, Tensor) and 0 in (*ours.shape, *entry.size):
-                return None  # a block's state is as large as its weights, so it is left to `prepare_load`
+        like = next((each for each in (ours, weight) if isinstance(each, Tensor) and each.shape == entry.size), None)
+        if like is None:
             fitted[name] = torch.empty(entry.size, dtype=dtype, device="cpu")
-        elif ours.dtype != dtype:
-            fitted[name] = torch.empty_like(ours, dtype=dtype)
+        elif like is not ours or like.dtype != dtype:
+            fitted[name] = torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
     return fitted
 
 

@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from distributed import toy
 from distributed.scenarios import FLOAT64, alone, shard
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -136,6 +138,15 @@ def float16_shards_keep_what_the_scale_has_saved():
     scaler.step(optimizer)
     handle.remove()
     torch.testing.assert_close(local(model.weight), torch.full_like(local(model.weight), -0.01), rtol=0.01, atol=0)
+
+
+def a_block_is_read_in_shards(folder):
+    model, _ = shard(toy.Model())
+    frugal_opt.prepare_load(optimizer := toy.build("BAdam", model), folder)
+    loaded = {"optimizer": get_optimizer_state_dict(model, optimizer)}
+    dcp.load(loaded, checkpoint_id=folder)
+    moments = [state["exp_avg"] for state in loaded["optimizer"]["state"].values() if state["exp_avg"].numel()]
+    assert moments and all(local(moment).numel() < moment.numel() for moment in moments)
 
 
 def replicas_are_warned_unless_they_average_in_hooks():

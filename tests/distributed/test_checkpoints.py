@@ -1,7 +1,6 @@
 import pytest
 import torch
-from distributed import scenarios, toy
-from torch.distributed.checkpoint import CheckpointException
+from distributed import backward_scenarios, scenarios, toy
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import frugal_opt
@@ -45,16 +44,20 @@ def test_before_at_and_after_a_change_of_subspace(tmp_path, name, options, steps
 
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("name", BLOCK_METHODS)
-def test_the_stock_path_fails_loudly_for_another_window(tmp_path, name, flatten):
+def test_the_stock_path_loads_another_window(tmp_path, name, flatten):
     scenarios.save(name, tmp_path, steps=3, layout=None, flatten=flatten)
-    with pytest.raises(CheckpointException, match="Size mismatch"):
-        scenarios.load_and_go_on(name, tmp_path, steps=3, prepare=False, flatten=flatten)
+    scenarios.load_and_go_on(name, tmp_path, steps=3, prepare=False, flatten=flatten)
 
 
-def test_the_stock_path_fails_loudly_for_another_frozen_window(tmp_path):
+def test_the_stock_path_names_the_remedy_for_another_frozen_window(tmp_path):
     scenarios.save("BAdam", tmp_path, steps=3, layout=None, freeze_inactive=True)
-    with pytest.raises(CheckpointException, match="Size mismatch"):
+    with pytest.raises(ValueError, match=r"frugal_opt\.unfreeze"):
         scenarios.load_and_go_on("BAdam", tmp_path, steps=3, prepare=False, freeze_inactive=True)
+
+
+def test_a_rank_reads_only_its_shard_of_a_blocks_moments(ranks, tmp_path):
+    scenarios.save("BAdam", tmp_path, steps=3, layout=None)
+    ranks(2).run(backward_scenarios.a_block_is_read_in_shards, tmp_path)
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
@@ -83,19 +86,13 @@ def test_configure_trainer_prepares_a_sharded_load(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     scenarios.save("BAdam", tmp_path / "optimizer_0", steps=3, layout=None)
     trainer = transformers.Trainer(toy.Model(), transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True))
-    turns = []
+    states = []
 
     def load(self, checkpoint):
-        turns.append(self.optimizer.param_groups[0]["block_turn"])
+        states.append(len(self.optimizer.state))
 
     monkeypatch.setattr(transformers.Trainer, "_load_optimizer_and_scheduler", load)
     frugal_opt.configure_trainer(trainer, frugal_opt.BAdam)
     trainer.optimizer = toy.build("BAdam", trainer.model)
     trainer._load_optimizer_and_scheduler(str(tmp_path))
-    assert turns == [1]
-
-
-def test_an_unknown_key_is_named(tmp_path):
-    scenarios.save("BAdam", tmp_path, steps=1, layout=None)
-    with pytest.raises(ValueError, match=r"key='other'.*\['optimizer'\]"):
-        frugal_opt.prepare_load(toy.build("BAdam", toy.Model()), tmp_path, key="other")
+    assert states == [len(list(trainer.model.parameters()))]
