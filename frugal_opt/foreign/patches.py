@@ -32,6 +32,8 @@ TARGETS = {
     "clip_value": Target(_CLIP_GRAD, "clip_grad_value_", "it would silently clip nothing"),
     "accelerate_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "with no gradients it never calls torch's"),
     "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
+    # While `BAdam(freeze_inactive=True)` has frozen blocks.
+    "backward": Target("torch.autograd", "backward", "its error for a loss with no graph names no remedy"),
     # From when an optimizer's state dict may be a template, until its next step. Other optimizers' state passes.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),
