@@ -61,7 +61,10 @@ def test_a_step_inside_a_compiled_function():
     assert_same(*results)
 
 
-def test_step_in_backward_with_compiled_layers_under_reentrant_checkpointing():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_step_in_backward_with_compiled_layers_under_checkpointing(reentrant, bucket_bytes):
+    bucket_bytes(0)
+
     def run(in_backward):
         model = new_model()
         for layer in model.layers:
@@ -73,7 +76,7 @@ def test_step_in_backward_with_compiled_layers_under_reentrant_checkpointing():
         def forward(tokens):
             hidden = model.embed(tokens)
             for layer in (*model.layers, model.layers[0]):
-                hidden = hidden + checkpoint(layer, hidden, use_reentrant=True)
+                hidden = hidden + checkpoint(layer, hidden, use_reentrant=reentrant)
             return model.head(hidden)
 
         train(forward, optimizer, range(1))
