@@ -132,3 +132,22 @@ def test_profile_reads_the_cards_allocator(cuda):
     weights = sum(param.nbytes for param in model.parameters())
     assert "cuda:1" in report.source and report.largest.weights == report.largest.gradients == weights
     assert report.largest.state == frugal_opt.state_bytes(optimizer) and report.peak_bytes > 2 * weights
+
+
+@pytest.mark.parametrize("spread", ["DataParallel", "device_map"])
+def test_the_chunked_loss_on_two_cards_is_the_ordinary_one(cuda, spread):
+    transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
+    config = transformers.LlamaConfig(**LLAMA)
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(50, (4, 6))
+    expected = model(tokens, labels=tokens).loss
+    gradients = torch.autograd.grad(expected, [*model.parameters()])
+    cuda(count=2)
+    if spread == "device_map":
+        accelerate.dispatch_model(model, {"model": 0, "lm_head": 1})
+    frugal_opt.chunk_loss(model)
+    tokens = tokens.cuda()
+    output = (model if spread == "device_map" else nn.DataParallel(model.cuda()))(tokens, labels=tokens)
+    output.loss.mean().backward()
+    assert not output.logits.numel()
+    actual = [output.loss.mean(), *(param.grad for param in model.parameters())]
+    torch.testing.assert_close([tensor.cpu() for tensor in actual], [expected, *gradients])

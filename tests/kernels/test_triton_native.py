@@ -19,10 +19,11 @@ pytest.importorskip("numpy")
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from frugal_opt.backends import reference
+from frugal_opt.backends import proof, reference
 from frugal_opt.backends.job import BackendUnavailableError
 from frugal_opt.kernels import triton_backend, triton_runtime, triton_tiles
 from tests.kernels import triton_ptx
+from tests.kernels.triton_builds import request_of, route_of
 from tests.kernels.triton_support import (
     EXACT,
     METHODS,
@@ -172,6 +173,28 @@ def test_compiled_rounding_has_the_noise_of_the_torch_backend(gpu):
     reference.step([expected])
     gpu.run([job])
     assert_same_bits(job, expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype", "capability", "tiling"),
+    [
+        ("lean", F16, (7, 5), "before sm_80"),
+        *(
+            pytest.param(name, F16, (7, 0), "before sm_80", marks=pytest.mark.slow)
+            for name in ("adam-sn-4-bit", "galore")
+        ),
+        *(pytest.param(name, BF16, (9, 0), "default", marks=pytest.mark.slow) for name in ("lean", "frugal-svd")),
+    ],
+    ids=str,
+)
+def test_the_kernels_of_a_large_matrix_prove_themselves_on_a_small_one(gpu, method, dtype, capability, tiling):
+    gpu.capability, errors = capability, []
+    job = make_job(method, (11008, 4096), dtype, device="meta", rank=256, rounding="kahan")
+    pipeline = route_of(job, tiling=tiling).pipeline
+    kernel = triton_backend._kernel(request_of(job, tiling=tiling), pipeline, torch.device("cpu"))
+    problem = kernel.problem((40, 72, 24))
+    gpu.run([problem], lambda _: errors.append(proof.error_of(kernel, problem)))
+    assert errors[0] <= 1 and len(gpu.launches) == len(pipeline.builds)
 
 
 def test_a_gpu_with_little_shared_memory_gets_fewer_stages(gpu):
