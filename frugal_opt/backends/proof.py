@@ -1,6 +1,7 @@
 """Before a compiled kernel first touches a user's tensors, it takes a made-up step beside the torch backend."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
@@ -66,8 +67,9 @@ def require(form: Hashable, device: torch.device, kernel: Callable[[], Kernel]) 
 def _failure(kernel: Kernel) -> str | None:
     device, fault = kernel.signature.device, "does not compute what the torch backend does"
     try:
-        if error_of(kernel, kernel.problem(_SIZES[device.type])) <= 1:
-            return None
+        with _free_to_wait(device):
+            if error_of(kernel, kernel.problem(_SIZES[device.type])) <= 1:
+                return None
     except BackendUnavailableError as error:
         return str(error)
     except torch.OutOfMemoryError:
@@ -75,6 +77,18 @@ def _failure(kernel: Kernel) -> str | None:
     except Exception as error:  # Triton's launcher and the driver raise many kinds
         fault = f"raised {error!r}"
     return f"On {name_of(device)}, {kernel.name} {fault}. Please report this, with the output of `frugal-opt check`."
+
+
+@contextlib.contextmanager
+def _free_to_wait(device: torch.device) -> Iterator[None]:
+    """Someone who hunts for waits must not lose a kernel over this one."""
+    if mode := device.type == "cuda" and torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode("default")
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def name_of(device: torch.device) -> str:
@@ -87,11 +101,18 @@ def error_of(kernel: Kernel, job: Job) -> float:
     """The kernel's largest error on a made-up job, as a share of what rounding can explain."""
     actual = results_of(kernel.run, kernel.phase, job, kernel.signature.device)
     run = (lambda job: reference.step([job])) if kernel.phase == "step" else getattr(reference, kernel.phase)
-    before, tolerance = problems.held_by(job), _NARROW_TOLERANCE if kernel.narrows_operands else _TOLERANCE
+    is_narrow = kernel.narrows_operands or (job.rule.subspace == "basis" and _host_narrows_operands())
+    before, tolerance = problems.held_by(job), _NARROW_TOLERANCE if is_narrow else _TOLERANCE
     return max(
-        problems.error_of(actual[name].cpu(), expected, before.get(name, 0.0), tolerance, not kernel.narrows_operands)
+        problems.error_of(actual[name].cpu(), expected, before.get(name, 0.0), tolerance, not is_narrow)
         for name, expected in results_of(run, kernel.phase, job, _HOST).items()
     )
+
+
+def _host_narrows_operands() -> bool:
+    """As `torch.set_float32_matmul_precision` can make it do, in the torch backend."""
+    values = torch.full((64, 64), 1 + 2.0**-14, dtype=torch.float32, device=_HOST)
+    return bool((values @ values)[0, 0] == 64)
 
 
 def results_of(run: Callable[..., Any], phase: Phase, job: Job, device: torch.device) -> dict[str, Tensor]:

@@ -95,6 +95,7 @@ def _cuda_functions(cards):
         "device": device,
         "synchronize": lambda device=None: cards.wait("synchronize"),
         "set_sync_debug_mode": functools.partial(setattr, cards, "sync_debug_mode"),
+        "get_sync_debug_mode": lambda: 2 * (cards.sync_debug_mode in ("error", 2)),
         "reset_peak_memory_stats": reset_peak,
         "mem_get_info": lambda device=None: (cards.memory - allocated(device), cards.memory),
         "Event": Event,

@@ -26,9 +26,11 @@ def test_a_right_kernel_passes(cuda, method, dtype, card):
     cuda(card, interpreted=True)
     job = make_job(method, (40, 6, 3, 3), dtype, device="cuda", **({"rounding": "kahan"} if dtype == F16 else {}))
     job.weight = job.weight.contiguous(memory_format=torch.channels_last)
+    torch.cuda.set_sync_debug_mode("error")
     with matmul_precision("tf32"):
         triton_backend.step([job])
         in_phases([job])
+    assert torch.cuda.get_sync_debug_mode() == 2
     assert {verdict.kernel.phase for verdict in proof.verdicts.values()} >= {"step", "apply"}
     assert not any(verdict.failure for verdict in proof.verdicts.values())
     assert not any(verdict.kernel.narrows_operands for verdict in proof.verdicts.values() if card == "sm_75")
