@@ -98,8 +98,9 @@ def fail_to_build_the_triton_kernel_for_bases(patch):
         (fail_to_build_the_triton_kernel_for_bases, "cuda", "cannot build the kernels for cuda:0.*ptxas failed"),
     ],
 )
-def test_only_the_parameters_of_a_bad_kernel_fall_back(spoil, device, message, cuda, monkeypatch):
-    cuda(interpreted=device == "cuda")
+def test_only_the_parameters_of_a_bad_kernel_fall_back(spoil, device, message, cuda, fresh_verdicts, monkeypatch):
+    if device == "cuda":
+        cuda(interpreted=True)
     name = {"cpu": "cpu", "cuda": "triton"}[device]
     with monkeypatch.context() as patch:
         spoil(patch)
