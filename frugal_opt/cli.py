@@ -13,12 +13,11 @@ from typing import Any
 import frugal_opt
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
 from frugal_opt.launcher import COMMANDS, run_command
-from frugal_opt.reports.estimate import findings, headroom
-from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
-from frugal_opt.reports.estimate.workload import DTYPES, Workload
-from frugal_opt.reports.render import page
-from frugal_opt.reports.render.estimate_text import estimate_text
-from frugal_opt.reports.render.text import format_bytes
+from frugal_opt.reports.estimate import verdict
+from frugal_opt.reports.estimate.estimator import Estimator
+from frugal_opt.reports.estimate.workload import DTYPES, Workload, headroom_for
+from frugal_opt.reports.render import page, terminal
+from frugal_opt.reports.render.text import format_budget, format_bytes
 from frugal_opt.reports.report import Budget, Report
 
 _LARGEST_COUNT = 1_000_000_000
@@ -38,6 +37,12 @@ def parse_size(text: str) -> int:
         if size := round(float(found[1]) * base ** " kmgt".index(found[2] or " ")):
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size above zero with a unit, such as 24GB, 24GiB or 500MB.")
+
+
+def _card_size(text: str) -> int:
+    """A card that is sold as 24GB has 24 GiB."""
+    parse_size(text)  # so that an error quotes what was typed
+    return parse_size(re.sub(r"gb?\s*$", "GiB", text, flags=re.IGNORECASE))
 
 
 def _size_or_zero(text: str) -> int:
@@ -60,12 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     memory = commands.add_parser(
         "memory",
         help="estimate what fits, without allocating the model",
-        description="Estimates training memory for frugal_opt's optimizers, AdamW, 8-bit AdamW and LoRA.",
+        description="Estimates training memory for frugal_opt's optimizers, AdamW, 8-bit AdamW, LoRA and QLoRA. "
+        "With a budget and no model, it lists the largest known models that fit.",
         epilog="example: frugal-opt memory llama-3-8b --seq-len 2048 --budget 24GB",
     )
     add, names = memory.add_argument, ", ".join([*PUBLISHED, *PRESETS])
-    add("model", metavar="MODEL", help=f"a config file, a model folder, a hub name, or one of {names}")
-    add("--budget", type=parse_size, metavar="SIZE", help="say what fits in this, such as 24GB or 24GiB")
+    add("model", nargs="?", metavar="MODEL", help=f"a config file, a model folder, a hub name, or one of {names}")
+    add("--budget", type=_card_size, metavar="SIZE", help="say what fits in this. As on a card, 24GB is 24 GiB")
     add("--headroom", type=_size_or_zero, metavar="SIZE", help="of the budget, to keep free (default: 1GB and 5%%)")
     add("--lr", type=_rate, default=1e-5, help="AdamW's rate, for the lines to paste (default: %(default)s)")
     add("--batch-size", type=_count, metavar="N", help="sequences in one pass on each device (default: %(default)s)")
@@ -101,41 +107,60 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _memory(options: argparse.Namespace) -> None:
     workload = Workload(**{name: getattr(options, name) for name in Workload._fields})
+    if workload.batch_size * workload.seq_len > _LARGEST_COUNT:
+        raise ValueError(f"--batch-size times --seq-len is more than the limit of {_LARGEST_COUNT:,} tokens.")
     if workload.state_dtype == "8bit" and workload.shards > 1:
         raise ValueError("8-bit state cannot be sharded. Use --state-dtype bfloat16 with --shards.")
     if workload.state_dtype == "8bit" and workload.takes_micro_steps:
         raise ValueError("8-bit state cannot step in backward over several passes. Use --state-dtype bfloat16.")
     budget = _budget(options)
+    if options.model is None:
+        if budget is None or options.html is not None:
+            raise ValueError("Name a model. Or give --budget, and no --html, to list the largest known ones that fit.")
+        return _list_models(workload, budget, options.json)
     if options.html is not None:
         page.check_destination(options.html)
         model = Path(options.model).expanduser()
         if Path(options.html).resolve() in (model.resolve(), (model / "config.json").resolve()):
             raise ValueError(f"--html {options.html} would overwrite the model's config. Name another file.")
 
-    estimator = Estimator(load_skeleton(options.model))
-    if workload.chunked_loss and not estimator.skeleton.can_chunk_loss:
-        raise ValueError(f"--chunked-loss cannot compute the loss of {estimator.skeleton.model_class}. Leave it out.")
+    estimator = Estimator(options.model)
+    if workload.chunked_loss and not estimator.can_chunk_loss:
+        raise ValueError(f"--chunked-loss cannot compute the loss of {estimator.model_class}. Leave it out.")
     if options.json:
-        print(json.dumps([_row(report, budget) for report in findings.every_class(estimator, workload)], indent=2))
+        reports = verdict.every_class(estimator, workload)
+        print(json.dumps([_row(report, budget, estimator.left_out) for report in reports], indent=2))
         if options.html is None:
             return
-    found = findings.find(estimator, workload, budget, options.lr)
+    found = verdict.find(estimator, workload, budget, options.lr)
     if not options.json:
-        print(estimate_text(options.model, found, everything=options.all))
+        print(terminal.estimate_text(options.model, found, everything=options.all))
     if options.html is not None:
         page.write_estimate(options.html, found, f"Training memory of {options.model}")
         print(f"Wrote {options.html}", file=sys.stderr)
 
 
+def _list_models(workload: Workload, budget: Budget, as_json: bool) -> None:
+    found = verdict.largest_that_fit(workload, budget.usable)
+    job = f"{format_budget(budget.total)}, with a step of {workload.batch()}"
+    if as_json:
+        print(json.dumps([{"model": name} | _row(row.report, budget, ()) for name, row in found.items()], indent=2))
+    elif found:
+        print(f"The largest known model of each family that {verdict.RECOMMENDED} trains in {job}:\n")
+        print(f"{terminal.peaks([*found.values()], budget, [*found])}\n\nName one for the lines to paste.")
+    else:
+        print(f"No known model fits {job}. Try a smaller --seq-len, or name your own model.")
+
+
 def _budget(options: argparse.Namespace) -> Budget | None:
     if options.headroom is None:
-        return options.budget and Budget(options.budget, headroom.for_budget(options.budget, options.device))
+        return options.budget and Budget(options.budget, headroom_for(options.budget, options.device))
     if options.headroom >= (options.budget or 0):
         raise ValueError(f"--headroom {format_bytes(options.headroom)} is a part of --budget. Give a larger budget.")
     return Budget(options.budget, options.headroom)
 
 
-def _row(report: Report, budget: Budget | None) -> dict[str, Any]:
+def _row(report: Report, budget: Budget | None, left_out: tuple[str, ...]) -> dict[str, Any]:
     largest = report.largest
     row = {
         "optimizer": report.name,
@@ -146,7 +171,9 @@ def _row(report: Report, budget: Budget | None) -> dict[str, Any]:
         "activation_bytes": largest.activations,
         "scratch_bytes": largest.scratch,
         "peak_bytes": report.peak_bytes,
+        "left_out": left_out,
     }
     if budget:
-        row |= {"fits": report.peak_bytes <= budget.total, "fits_with_headroom": report.peak_bytes <= budget.usable}
+        for name, limit in (("fits", budget.total), ("fits_with_headroom", budget.usable)):
+            row[name] = report.peak_bytes <= limit and (None if left_out else True)
     return row

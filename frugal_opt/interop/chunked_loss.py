@@ -35,7 +35,7 @@ def chunk_loss(model: Any) -> None:
         return
     name = "_old_forward" if hasattr(model, "_hf_hook") else "forward"  # within the hook of a `device_map`
     if (wrapped := vars(model).get(name)) is not None:  # it hides the class's
-        setattr(model, name, functools.update_wrapper(functools.partial(_call_chunked, model, wrapped), wrapped))
+        setattr(model, name, functools.update_wrapper(functools.partial(call_chunked, model, wrapped), wrapped))
     else:
         model.__class__ = _chunked_class(type(model))
     model._is_chunked = True
@@ -56,7 +56,7 @@ def _chunked_class(unchunked: Any) -> Any:
 
     @functools.wraps(unchunked.forward)  # Trainer reads the signature
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return _call_chunked(self, functools.partial(unchunked.forward, self), *arguments, **keywords)
+        return call_chunked(self, functools.partial(unchunked.forward, self), *arguments, **keywords)
 
     def reduce(self: Any, _protocol: int) -> tuple[Any, ...]:
         return _blank_chunked, (unchunked,), self.__getstate__()
@@ -70,7 +70,7 @@ def _blank_chunked(unchunked: Any) -> Any:
     return object.__new__(_chunked_class(unchunked))
 
 
-def _call_chunked(model: Any, ordinary: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def call_chunked(model: Any, ordinary: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     head, skips_logits = model.get_output_embeddings(), keywords.pop("skip_logits", torch.is_grad_enabled())
     if keywords.get("labels") is None:
         return ordinary(*arguments, **keywords)

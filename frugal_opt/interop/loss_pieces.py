@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import once_differentiable
 
 TOKENS_IN_A_PIECE = 256
@@ -55,6 +56,11 @@ class Squash:
         return slopes if self.scale == 1 else slopes.mul_(self.scale)
 
 
+def _pieces(tensor: Tensor, size: int) -> list[slice]:
+    """With no values to compute, as in an estimate of memory, one piece shows all that there is to see."""
+    return [slice(at, at + size) for at in range(0, 1 if isinstance(tensor, FakeTensor) else len(tensor), size)]
+
+
 def summed_loss(hidden: Tensor, head: Head, targets: Tensor, squash: Squash) -> Tensor:
     """The cross-entropy of `hidden` (tokens, width) for `targets` (tokens,), summed in float32."""
     dtype = head.dtype
@@ -63,8 +69,7 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, squash: Squash) -> 
         weight, bias = head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
         losses, log_sums = (torch.empty_like(targets, dtype=torch.float32) for _ in range(2))
         gradient = torch.empty_like(hidden) if hidden.requires_grad else None
-        for start in range(0, len(hidden), TOKENS_IN_A_PIECE):
-            rows = slice(start, start + TOKENS_IN_A_PIECE)
+        for rows in _pieces(hidden, TOKENS_IN_A_PIECE):
             logits = squash.logits(torch.nn.functional.linear(hidden[rows], weight, bias))
             log_sums[rows] = logits.logsumexp(1, keepdim=True)
             losses[rows] = log_sums[rows] - logits.gather(1, targets[rows])
@@ -110,11 +115,10 @@ class _HeadGradient(torch.autograd.Function):
         weight, bias, hidden, targets, log_sums = ctx.saved_tensors
         of_weight = torch.empty_like(weight) if ctx.needs_input_grad[0] else None
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(weight), ENTRIES_IN_A_PIECE):
-            rows = slice(start, start + ENTRIES_IN_A_PIECE)
+        for rows in _pieces(weight, ENTRIES_IN_A_PIECE):
             piece = (each[rows].to(hidden.dtype) for each in (weight, bias) if each is not None)
             logits = ctx.squash.logits(torch.nn.functional.linear(hidden, *piece))
-            slopes = ctx.squash.slopes(logits, log_sums, targets - start).mul_(upstream).to(hidden.dtype)
+            slopes = ctx.squash.slopes(logits, log_sums, targets - rows.start).mul_(upstream).to(hidden.dtype)
             if of_weight is not None:
                 of_weight[rows] = slopes.T @ hidden
             if of_bias is not None:

@@ -21,18 +21,18 @@ PRESETS: dict[str, dict[str, int]] = {
 }
 
 
-def _published(model_type: str, *sizes: int, tied: bool = False) -> dict[str, Any]:
+def _published(model_type: str, *sizes: int, tied: bool = False, **others: int) -> dict[str, Any]:
     names = (*LLAMA_SIZES, "num_key_value_heads", "head_dim", "vocab_size")
-    return dict(zip(names, sizes, strict=True), model_type=model_type, tie_word_embeddings=tied)
+    return dict(zip(names, sizes, strict=True), model_type=model_type, tie_word_embeddings=tied, **others)
 
 
 # The sizes in each model's config.json: width, MLP, heads, layers, key and value heads, a head's width, vocabulary.
-# They serve estimates. They are no whole configs, so the recipes do not take them.
+# They serve estimates. They are no whole configs, so the recipes do not take them. A family's come by size.
 PUBLISHED = {
-    "llama-3-8b": _published("llama", 4096, 14336, 32, 32, 8, 128, 128_256),
-    "llama-3-70b": _published("llama", 8192, 28672, 64, 80, 8, 128, 128_256),
     "llama-3.2-1b": _published("llama", 2048, 8192, 32, 16, 8, 64, 128_256, tied=True),
     "llama-3.2-3b": _published("llama", 3072, 8192, 24, 28, 8, 128, 128_256, tied=True),
+    "llama-3-8b": _published("llama", 4096, 14336, 32, 32, 8, 128, 128_256),
+    "llama-3-70b": _published("llama", 8192, 28672, 64, 80, 8, 128, 128_256),
     "qwen2.5-0.5b": _published("qwen2", 896, 4864, 14, 24, 2, 64, 151_936, tied=True),
     "qwen2.5-1.5b": _published("qwen2", 1536, 8960, 12, 28, 2, 128, 151_936, tied=True),
     "qwen2.5-3b": _published("qwen2", 2048, 11008, 16, 36, 2, 128, 151_936, tied=True),
@@ -50,9 +50,9 @@ PUBLISHED = {
     "gemma-2-2b": _published("gemma2", 2304, 9216, 8, 26, 4, 256, 256_000, tied=True),
     "gemma-2-9b": _published("gemma2", 3584, 14336, 16, 42, 8, 256, 256_000, tied=True),
     "gemma-2-27b": _published("gemma2", 4608, 36864, 32, 46, 16, 128, 256_000, tied=True),
-    "gemma-3-1b": _published("gemma3_text", 1152, 6912, 4, 26, 1, 256, 262_144, tied=True),
-    "gemma-3-4b-text": _published("gemma3_text", 2560, 10240, 8, 34, 4, 256, 262_208, tied=True),
-    "gemma-3-12b-text": _published("gemma3_text", 3840, 15360, 16, 48, 8, 256, 262_208, tied=True),
+    "gemma-3-1b": _published("gemma3_text", 1152, 6912, 4, 26, 1, 256, 262_144, tied=True, sliding_window=512),
+    "gemma-3-4b-text": _published("gemma3_text", 2560, 10240, 8, 34, 4, 256, 262_208, tied=True, sliding_window=1024),
+    "gemma-3-12b-text": _published("gemma3_text", 3840, 15360, 16, 48, 8, 256, 262_208, tied=True, sliding_window=1024),
 }
 _SAME_SHAPES = {
     "llama-3.1-8b": "llama-3-8b",

@@ -1,5 +1,6 @@
 """One optimizer's memory as plain data, which can be stored as JSON and drawn beside others."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 
 PASSES, UPDATE = "forward and backward", "optimizer step"
+_SLICES_A_STEP = 100
 
 
 class Usage(NamedTuple):
@@ -71,6 +73,19 @@ class Report:
     tensors: list[TensorUsage] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def add_step(self, number: int, label: str, trace: list[tuple[str, Usage]]) -> None:
+        """Keeps the fullest moment of each slice. The optimizer's own phase gets at least a fifth of the width."""
+        self.largest = Usage(*map(max, self.largest, *(usage for _, usage in trace)))
+        split = next((index + 1 for index in reversed(range(len(trace))) if trace[index][0] == PASSES), 0)
+        share = 1 if split == len(trace) else min(0.8, max(0.6, split / len(trace)))
+        moments = []
+        for run, start, width in ((trace[:split], 0.0, share), (trace[split:], share, 1 - share)):
+            size = math.ceil(len(run) / max(1.0, width * _SLICES_A_STEP)) or 1
+            for first in range(0, len(run), size):
+                phase, usage = max(run[first : first + size], key=lambda entry: entry[1].total)
+                moments.append(Moment(round(start + width * first / len(run), 4), phase, usage))
+        self.steps.append(Step(number, label, tuple(moments)))
+
     def _peak(self) -> tuple[Step, Moment]:
         if not self.steps:
             raise RuntimeError("Nothing has been measured yet. Read the profile after its `with` block.")
@@ -108,19 +123,20 @@ class Report:
         version = data.get("format_version") if isinstance(data, dict) else None
         if version != FORMAT_VERSION:
             raise ValueError(f"This memory profile has format version {version!r}, but only {FORMAT_VERSION} is known.")
+
+        def usage(fields: dict[str, Any]) -> Usage:
+            return Usage(*(int(fields[part]) for part in Usage._fields))
+
         try:
-            report = cls(
-                name=str(data["name"]),
-                source=str(data["source"]),
-                setup=Setup(**data["setup"]),
-                parameters=int(data["parameters"]),
-                steps=[_step(**step) for step in data["steps"]],
-                largest=_usage(data["largest"]),
-                tensors=[
-                    TensorUsage(str(row["name"]), tuple(map(int, row["shape"])), _usage(row)) for row in data["tensors"]
-                ],
-                notes=list(map(str, data["notes"])),
-            )
+            report = cls(str(data["name"]), str(data["source"]), Setup(**data["setup"]), int(data["parameters"]))
+            report.largest, report.notes = usage(data["largest"]), list(map(str, data["notes"]))
+            for step in data["steps"]:
+                moments = (
+                    Moment(float(at), str(phase), Usage(*map(int, rest))) for at, phase, *rest in step["moments"]
+                )
+                report.steps.append(Step(int(step["number"]), str(step["label"]), tuple(moments)))
+            for row in data["tensors"]:
+                report.tensors.append(TensorUsage(str(row["name"]), tuple(map(int, row["shape"])), usage(row)))
             report._peak()
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"This memory profile is damaged ({error!r}). Measure it again.") from error
@@ -130,17 +146,15 @@ class Report:
 class Budget(NamedTuple):
     total: int
     headroom: int  # of the total, for all that is no tensor
+    is_unsure: bool = False  # since the estimate leaves something out
 
     @property
     def usable(self) -> int:
         return self.total - self.headroom
 
-
-class Verdict(NamedTuple):
-    budget: Budget
-    sentence: str
-    remarks: list[str]
-    programs: dict[str, str]  # by heading. There are none if nothing fits
+    def answer(self, peak: int) -> str:
+        """Whether it fits."""
+        return "no" if peak > self.usable else "perhaps" if self.is_unsure else "yes"
 
 
 class Row(NamedTuple):
@@ -155,22 +169,10 @@ class Findings(NamedTuple):
     flags: str  # the settings that were given, under which `classes` are estimated
     rows: list[Row]  # the few to compare, with the verdict's first
     classes: list[Report]
-    assumptions: list[str]
-    verdict: Verdict | None = None
+    remarks: list[str]  # the first is the verdict, or with no budget the advice
+    budget: Budget | None = None
+    programs: dict[str, str] = {}  # noqa: RUF012  (by heading. There are none if nothing fits)
     savings: Sequence[Row] = ()  # the verdict's, added one by one
-
-
-def _usage(fields: dict[str, Any]) -> Usage:
-    return Usage(*(int(fields[part]) for part in Usage._fields))
-
-
-def _step(number: int, label: str, moments: list[list[Any]]) -> Step:
-    restored = (Moment(float(at), str(phase), Usage(*map(int, usage))) for at, phase, *usage in moments)
-    return Step(int(number), str(label), tuple(restored))
-
-
-def largest_parts(usages: list[Usage]) -> Usage:
-    return Usage(*map(max, zip(*usages, strict=True)))
 
 
 def largest_tensors(tensors: list[TensorUsage], count: int = 8) -> list[TensorUsage]:

@@ -6,16 +6,9 @@ from pathlib import Path
 import pytest
 from recipe_helpers import MICRO_LLAMA, flags, metrics
 
-from common.flags import presets, with_preset
-from common.optimizer_spec import parse_spec
+from common.flags import presets
 from corpus.sources import open_source
 from corpus.tokenization import train_bpe
-from finetuning.settings import Settings as FinetuningSettings
-from frugal_opt.interop.model_shapes import PRESETS
-from frugal_opt.reports.estimate.costs import costs_of
-from frugal_opt.reports.estimate.estimator import Estimator
-from frugal_opt.reports.estimate.llama import from_fields
-from frugal_opt.reports.estimate.workload import Workload
 from pretrain_llama import main
 from pretraining.loop import lr_factor
 from pretraining.settings import Settings
@@ -25,7 +18,6 @@ PRETRAINING = presets("pretrain")
 PAPERS = [name for name in PRETRAINING if name.startswith("paper-")]
 SIZES = ("60m", "130m", "350m", "1b")
 METHODS = ("adamw", "adamsn", "adamsnsm", "frugal", "galore", "badam", "leanadamw")
-T5_VOCABULARY = 32_100
 
 
 @pytest.fixture(scope="module")
@@ -68,44 +60,3 @@ def test_a_preset_trains_at_a_shrunken_size(micro, tokenizer, tmp_path, name):
     assert (stored["optimizer"], stored["lr"]) == ([PRETRAINING[name]["optimizer"]], PRETRAINING[name]["lr"])
     first, *_, last = metrics(tmp_path)
     assert last["validation_loss"] < first["validation_loss"]
-
-
-def peak_in_gb(fields, spec, workload):
-    estimator, (name, options) = Estimator(from_fields(fields)), parse_spec(spec)
-    costs = costs_of(name, estimator.module(workload), workload, **options)
-    return f"{estimator.estimate(name, workload, costs).peak_bytes / 1e9:.1f}"
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_the_manual_has_the_estimate_of_each_c4_preset(method):
-    peaks = []
-    for size in SIZES:
-        settings = Settings(**PRETRAINING[f"c4-{size}-{method}"])
-        workload = Workload("mixed", batch_size=512 // settings.grad_accumulation, seq_len=settings.seq_len)
-        peaks.append(peak_in_gb(PRESETS[settings.model] | {"vocab_size": T5_VOCABULARY}, *settings.optimizer, workload))
-    (row,) = [line for line in (DOCS / "pretraining.md").read_text().splitlines() if line.startswith(f"| `{method}` ")]
-    assert row.endswith(f"| {' | '.join(peaks)} |"), peaks
-
-
-SHAPES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SEVEN_BILLION = {
-    "LLaMA-7B": PRESETS["llama-7b"],
-    "Qwen2.5-7B": dict(zip(SHAPES, (3584, 18944, 28, 28, 4), strict=True), vocab_size=152_064),
-    "Mistral-7B": dict(zip(SHAPES, (4096, 14336, 32, 32, 8), strict=True), vocab_size=32_000),
-}
-
-
-@pytest.mark.parametrize("model", SEVEN_BILLION)
-def test_the_7b_preset_is_estimated_to_fit_24_gb(model):
-    settings = FinetuningSettings(**with_preset({"preset": "7b-24gb", "data": "text", "model": model}, "finetune"))
-    workload = Workload(
-        settings.weights_dtype,
-        step_in_backward=settings.step_in_backward,
-        activation_checkpointing=settings.activation_checkpointing,
-        chunked_loss=settings.chunked_loss,
-        batch_size=settings.batch_size,
-        seq_len=settings.seq_len,
-    )
-    peak = peak_in_gb(SEVEN_BILLION[model], settings.optimizer, workload)
-    assert float(peak) < 21, "the CUDA context and fragmentation need room too"
-    assert f"| {model} | {peak} GB |" in (DOCS / "finetuning.md").read_text(), peak

@@ -1,5 +1,10 @@
+import functools
+import json
+
 import pytest
 import torch
+
+from frugal_opt.reports.estimate.estimator import Estimator
 
 TINY = {
     "hidden_size": 64,
@@ -13,6 +18,21 @@ TINY = {
 @pytest.fixture
 def tiny_fields():
     return dict(TINY)
+
+
+@pytest.fixture(scope="session")
+def config_file(tmp_path_factory):
+    def write(**fields):
+        (path := tmp_path_factory.mktemp("model") / "config.json").write_text(json.dumps(fields))
+        return str(path)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def estimator_of(config_file):
+    """Of the tiny LLaMA, with these fields changed."""
+    return functools.cache(lambda **fields: Estimator(config_file(**TINY | fields)))
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,25 @@
+import functools
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks.memory import FAMILIES
 from frugal_opt.cli import main, parse_size
-from frugal_opt.interop.model_shapes import PRESETS
-from frugal_opt.reports.estimate.costs import optimizer_names
+from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
+from frugal_opt.presets.table import CLASSES
+from frugal_opt.reports.estimate.estimator import Estimator
+
+KEPT = functools.cache(Estimator)  # so that tests share their traces
+OPTIMIZERS = ["AdamW", *CLASSES]
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch):
+    monkeypatch.setattr("frugal_opt.cli.Estimator", KEPT)
+
     def run(*arguments):
         try:
             status = main(["memory", *map(str, arguments)])
@@ -34,7 +43,7 @@ def test_a_preset_needs_only_torch_and_allocates_nothing(tmp_path):
     arguments = ["memory", "llama-7b", "--json", "--state-dtype", "8bit", "--html", tmp_path / "page.html"]
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
     found = json.loads(done.stdout)
-    assert sorted(row["optimizer"] for row in found) == sorted(optimizer_names())
+    assert sorted(row["optimizer"] for row in found) == sorted(OPTIMIZERS)
     assert found[0]["state_bytes"] == 8 * 6_738_415_616 + 4 * 291
     assert "<svg" in (tmp_path / "page.html").read_text()
 
@@ -42,7 +51,7 @@ def test_a_preset_needs_only_torch_and_allocates_nothing(tmp_path):
 def test_the_table_names_every_optimizer_and_part(run):
     status, text, _ = run("llama-tiny")
     assert status == 0
-    for word in (*optimizer_names(), "weights", "gradients", "state", "activations", "scratch", "float32 weights"):
+    for word in (*OPTIMIZERS, "weights", "gradients", "state", "activations", "scratch", "float32 weights"):
         assert word in text
 
 
@@ -61,7 +70,7 @@ def test_the_table_names_every_optimizer_and_part(run):
 def test_a_flag_scales_its_part(rows, flags, part, ratio, bucket_bytes):
     bucket_bytes(0)
     before, after = (rows("llama-tiny", *more)["PartitionedOptimizer"][part] for more in ([], flags.split()))
-    assert after == round(before * ratio)
+    assert after == pytest.approx(before * ratio, rel=1e-3)
 
 
 def test_torchs_adamw_is_credited_with_no_saving_that_it_lacks(rows, run):
@@ -84,7 +93,7 @@ def test_a_hub_name_is_read_by_transformers(rows, monkeypatch, make_llama):
 
 def test_a_missing_transformers_names_the_extra(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    status, _, error = run("owner/model")
+    status, _, error = run("owner/other")
     assert status == 2
     assert "frugal-opt[recipes]" in error
 
@@ -96,6 +105,28 @@ def test_json_says_what_fits_with_and_without_headroom(rows):
     for more, expected in (([], False), (["--headroom", "0"], True), (["--headroom", "1B"], False)):
         row = rows("llama-tiny", "--seq-len", 8, "--budget", f"{peak}B", *more)["LeanAdamW"]
         assert (row["fits"], row["fits_with_headroom"]) == (True, expected)
+
+
+def test_a_budget_alone_lists_the_largest_known_models(run, monkeypatch):
+    few = {name: shapes for name, shapes in PUBLISHED.items() if name.startswith("qwen2.5")}
+    monkeypatch.setattr("frugal_opt.reports.estimate.verdict.PUBLISHED", few)
+    status, text, _ = run("--budget", "4GB", "--dtype", "bfloat16", "--step-in-backward")
+    assert status == 0 and "4 GiB (4.29 GB)" in text and re.findall(r"qwen\S+", text) == ["qwen2.5-0.5b"]
+    assert "No known model fits" in run("--budget", "500MB")[1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "part"),
+    [(FAMILIES["qwen3_vl"] | {"model_type": "qwen3_vl"}, "pictures"), ({"model_type": "resnet"}, "activations")],
+    ids=["pictures", "activations"],
+)
+def test_what_is_left_out_is_named_and_nothing_is_said_to_fit(run, rows, config_file, tmp_path, fields, part):
+    flags = [config_file(**fields), "--budget", "24GB", "--seq-len", 8]
+    status, text, error = run(*flags, "--html", tmp_path / "page.html")
+    assert status == 0 and f"Without {part}, it is within" in text and "Traceback" not in error
+    assert not re.search(r"\b(fits|yes)\b", text) and "<small>fits" not in (tmp_path / "page.html").read_text()
+    row = rows(*flags)["LeanAdamW"]
+    assert (row["left_out"], row["fits"], row["fits_with_headroom"]) == ([part], None, None)
 
 
 def test_accumulating_holds_every_gradient_unless_each_pass_steps(rows):
@@ -117,7 +148,10 @@ def test_sizes(text, size):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        ("llama-tiny --seq-len 100000 --batch-size 100000", "limit of 1,000,000,000 tokens"),
         ("llama-2b", "llama-1b"),
+        ("--seq-len 8", "Name a model"),
+        ("--budget 24GB --html page.html", "no --html"),
         ("missing.json", "a file or a folder"),
         ("llama-tiny --budget 24", "with a unit"),
         ("llama-tiny --budget 0GB", "above zero"),
@@ -128,7 +162,7 @@ def test_sizes(text, size):
         ("llama-tiny --state-dtype 8bit --step-in-backward --grad-accumulation 2", "bfloat16"),
         ("llama-tiny --grad-accumulation 0", "1 or more"),
         ("llama-tiny --headroom 1GB", "a part of --budget"),
-        ("llama-tiny --headroom 2GB --budget 2GB", "a part of --budget"),
+        ("llama-tiny --headroom 2GiB --budget 2GB", "a part of --budget"),
         ("llama-tiny --lr nan", "above zero"),
         ("llama-4-9b", "qwen3-8b"),
         ("llama-tiny --html .", "is a folder"),

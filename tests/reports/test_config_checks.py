@@ -17,7 +17,7 @@ def refusal(tmp_path, capsys):
         (tmp_path / "config.json").write_text(content if isinstance(content, str) else json.dumps(content))
         assert main(["memory", str(tmp_path), *map(str, flags)]) == 2
         text, error = capsys.readouterr()
-        assert not text and str(tmp_path) in error
+        assert not text and str(tmp_path) in error and len(error) < 600
         return error
 
     return refusal
@@ -48,11 +48,29 @@ def test_a_size_is_a_whole_number_in_its_range(refusal, key):
         ({"model_type": "gemma3", "text_config": {"hidden_sise": 64}}, r"text_config\.hidden_sise is unknown"),
         (TINY | {"num_key_value_heads": 3}, "must divide num_attention_heads"),
         ({"model_type": ["llama"]}, "not valid"),
+        ({"model_type": "lama"}, "Unrecognized model identifier: lama"),
     ],
     ids=str,
 )
 def test_a_wrong_size_is_named(refusal, fields, message):
     assert re.search(message, refusal(fields))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        TINY | {"qk_head_dim": 32, "attn_bias": False, "mm_hidden_size": 1024, "num_key_value_groups": 1},
+        {"model_type": "bloom", "n_embed": 64, "n_layer": 2, "num_attention_heads": 2},
+        {"model_type": "qwen3_moe", "num_experts": 4, "max_window_layers": 48, "mtp_num_hidden_layers": 1},
+        {"model_type": "gpt_oss", "experts_per_token": 4, "initial_context_length": 4096},
+        {"model_type": "deepseek_v3", "ep_size": 1, "moe_layer_freq": 1, "num_nextn_predict_layers": 1},
+        {"model_type": "qwen2_vl", "hidden_size": 64, "vision_config": {"in_chans": 3, "spatial_patch_size": 14}},
+        {"model_type": "mistral", "original_max_position_embeddings": 4096, "embedding_size": 64},
+    ],
+    ids=lambda fields: fields.get("model_type", "llama"),
+)
+def test_a_real_key_is_no_typo(config_file, fields):
+    assert config_checks.checked_fields(config_file(**fields)) == fields
 
 
 def test_a_file_too_large_or_too_deep_is_refused(refusal):
@@ -62,7 +80,7 @@ def test_a_file_too_large_or_too_deep_is_refused(refusal):
 
 
 def test_a_model_with_too_many_parts_is_refused_while_it_is_built(refusal, monkeypatch):
-    monkeypatch.setattr("frugal_opt.reports.estimate.traced.MOST_MODULES", 50)
+    monkeypatch.setattr("frugal_opt.reports.estimate.models.MOST_MODULES", 50)
     assert "more than 50 modules" in refusal({"model_type": "gpt2", "n_layer": 1000})
 
 

@@ -1,7 +1,5 @@
 """The estimate against what is really allocated."""
 
-import json
-
 import pytest
 import torch
 from core.support import new_model, train
@@ -9,19 +7,18 @@ from core.support import new_model, train
 import frugal_opt
 from frugal_opt import backends
 from frugal_opt.backends.job import Signature
-from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
 from frugal_opt.optimizer import roster_of
-from frugal_opt.reports.estimate import scratch
-from frugal_opt.reports.estimate.costs import costs_of, optimizer_names
-from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
-from frugal_opt.reports.estimate.llama import Llama, from_fields
-from frugal_opt.reports.estimate.peers import FUSED_ADAMW, LORA, LORA_RANK
-from frugal_opt.reports.estimate.traced import Traced
+from frugal_opt.presets.table import CLASSES
+from frugal_opt.reports.estimate import costs as scratch
+from frugal_opt.reports.estimate import estimate_peak
+from frugal_opt.reports.estimate.costs import FUSED_ADAMW, LORA, LORA_RANK, QLORA, costs_of
+from frugal_opt.reports.estimate.estimator import Estimator
+from frugal_opt.reports.estimate.models import builder_of
 from frugal_opt.reports.estimate.workload import Workload
 
 
 def build(name, model, **options):
-    if name in ("AdamW", FUSED_ADAMW, LORA):
+    if name in ("AdamW", FUSED_ADAMW, LORA, QLORA):
         return torch.optim.AdamW(model.parameters(), fused=name != "AdamW" or None)
     return getattr(frugal_opt, name)(model.parameters(), **options)
 
@@ -32,7 +29,7 @@ def profile(name, model, workload):
         model.gradient_checkpointing_enable()
     if workload.chunked_loss:
         frugal_opt.chunk_loss(model)
-    if name == LORA:
+    if name in (LORA, QLORA):
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
@@ -64,7 +61,7 @@ def allocated_state(name, model, **options):
     return max(sizes)
 
 
-@pytest.mark.parametrize("name", optimizer_names())
+@pytest.mark.parametrize("name", ["AdamW", *CLASSES])
 @pytest.mark.parametrize(
     ("dtype", "state_dtype", "fields"),
     [
@@ -74,40 +71,20 @@ def allocated_state(name, model, **options):
         ("float32", "8bit", {"num_hidden_layers": 1}),
     ],
 )
-def test_estimated_state_is_the_allocated_state(name, dtype, state_dtype, fields, tiny_fields, make_llama):
+def test_estimated_state_is_the_allocated_state(name, dtype, state_dtype, fields, estimator_of, make_llama):
     if state_dtype == "8bit":
         pytest.importorskip("bitsandbytes")
-    report = Estimator(from_fields(tiny_fields | fields)).estimate(name, Workload(dtype, state_dtype))
+    report = estimator_of(**fields).estimate(name, Workload(dtype, state_dtype))
     model = make_llama(getattr(torch, dtype), **fields)
     assert report.largest.state == allocated_state(name, model, state_dtype=state_dtype)
     assert report.largest.weights == report.largest.gradients == sum(param.nbytes for param in model.parameters())
 
 
-def test_every_class_is_estimated():
-    assert {"AdamW", "LeanAdamW", "BAdam", "GaLoreAdamW", "PartitionedOptimizer"} < set(optimizer_names())
-    assert len(optimizer_names()) == 14
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {},
-        {"tie_word_embeddings": True},
-        {"num_key_value_heads": 1, "head_dim": 24, "attention_bias": True, "mlp_bias": True},
-    ],
-)
-def test_the_llama_skeleton_is_transformers_llama(fields, tiny_fields, make_llama):
-    def described(model):
-        return [(row.name, row.shape, row.role) for row in frugal_opt.describe(frugal_opt.LeanAdamW(model)).parameters]
-
-    assert described(from_fields(tiny_fields | fields).module(Workload())) == described(make_llama(**fields))
-
-
-def test_sharded_state_is_what_the_first_rank_allocates(three_shards, tiny_fields, make_llama):
+def test_sharded_state_is_what_the_first_rank_allocates(three_shards, estimator_of, make_llama):
     from torch.distributed.fsdp import fully_shard
 
     model = fully_shard(make_llama(num_hidden_layers=1), mesh=three_shards)
-    estimator = Estimator(from_fields(tiny_fields | {"num_hidden_layers": 1}))
+    estimator = estimator_of(num_hidden_layers=1)
     for name in ("AdamW", "AdamSN", "AdamSNSM", "GaLore", "LeanAdamW", "BAdam", "Frugal"):
         report = estimator.estimate(name, Workload(shards=3))
         # The fake group exchanges nothing, which an SVD needs. A random basis takes the same space.
@@ -139,13 +116,13 @@ def test_sharded_state_is_what_the_first_rank_allocates(three_shards, tiny_field
     ],
     ids=str,
 )
-def test_the_peak_is_within_a_tenth_of_the_allocators(name, settings, fields, tiny_fields, make_llama):
+def test_the_peak_is_within_a_tenth_of_the_allocators(name, settings, fields, estimator_of, make_llama):
     if "state_dtype" in settings:
         pytest.importorskip("bitsandbytes")
     fields = {"hidden_size": 128, "intermediate_size": 344, "vocab_size": 2000} | fields
     workload = Workload(device="cpu", seq_len=8)._replace(**settings)
     measured = profile(name, make_llama(workload.weight_dtype, **fields), workload)
-    estimate = Estimator(from_fields(tiny_fields | fields)).estimate(name, workload)
+    estimate = estimator_of(**fields).estimate(name, workload)
     assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.1)
     assert estimate.setup[1:] == measured.setup[1:] or name == LORA
 
@@ -159,15 +136,16 @@ LEANEST = {"step_in_backward": True, "activation_checkpointing": True, "chunked_
         ({"seq_len": 260}, {"vocab_size": 128_256, "hidden_size": 32, "num_hidden_layers": 1}),
         ({"seq_len": 8}, {"vocab_size": 20_000, "hidden_size": 128}),
         ({"seq_len": 8}, {"vocab_size": 20_000, "hidden_size": 128, "tie_word_embeddings": True}),
-        ({"batch_size": 16, "seq_len": 64, "grad_accumulation": 2}, {}),
+        ({"batch_size": 16, "seq_len": 64}, {}),
         ({"seq_len": 64, "dtype": "mixed", "step_in_backward": False}, {"vocab_size": 20_000}),
+        ({"seq_len": 8, "dtype": "mixed"}, {"hidden_size": 128, "num_hidden_layers": 8}),
     ],
-    ids=["a piece of logits", "the head's gradient", "tied gradients", "a layer", "autocast"],
+    ids=["a piece of logits", "the head's gradient", "tied gradients", "a layer", "autocast", "its copies"],
 )
-def test_the_chunked_peak_is_within_a_twentieth_whatever_sets_it(settings, fields, tiny_fields, make_llama):
+def test_the_chunked_peak_is_within_a_twentieth_whatever_sets_it(settings, fields, estimator_of, make_llama):
     workload = Workload(device="cpu", **LEANEST | settings)
     measured = profile("LeanAdamW", make_llama(workload.weight_dtype, **fields), workload)
-    estimate = Estimator(from_fields(tiny_fields | fields)).estimate("LeanAdamW", workload)
+    estimate = estimator_of(**fields).estimate("LeanAdamW", workload)
     assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.05)
 
 
@@ -177,7 +155,8 @@ def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
     pytest.importorskip("triton", minversion=backends.OLDEST_TRITON)
     backend = backends.load("triton")
     assert scratch.TRITON_WAVE == backend.SCRATCH_BYTES
-    model = Llama(**PUBLISHED["llama-3-8b"] | {"num_hidden_layers": 1}).module(Workload()).to(dtype)
+    model = builder_of("llama-3-8b", False)(dtype)
+    del model.model.layers[1:]
     optimizer = build(name, model)
     for record in roster_of(optimizer, "test").records:
         plan, param = record.plan, record.param
@@ -185,7 +164,7 @@ def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
         state_dtypes = tuple(dict(plan.working_dtypes).get(each) for each in backend.STATE_NAMES)
         layout = (plan.view, (0, 0, 0), param.shape, param.stride(), param.stride(), dtype, dtype, state_dtypes)
         asked = backend.choose_kernels("step", "default", False, plan.rule, *layout, True, True).scratch_bytes
-        assert asked <= scratch.of_triton_job(plan, dtype) <= asked + 12 * max(param.shape)
+        assert asked <= scratch.triton_scratch(plan, dtype) <= asked + 12 * max(param.shape)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +194,7 @@ def test_the_scratch_of_single_matrices(name, options, shapes):
         optimizer.step()
         optimizer.step()
     costs = costs_of(name, model, Workload(device="cpu"), **options)
-    assert 0.9 < max(costs.step_scratch, costs.refresh_scratch) / measured.largest.scratch < 1.5
+    assert 0.9 < costs.scratch(tuple(range(len(shapes))), True) / measured.largest.scratch < 1.5
 
 
 @pytest.mark.parametrize("options", [{"always_train": "head"}, {"update_ratio": 0.3, "exclude": "embedding"}], ids=str)
@@ -223,48 +202,50 @@ def test_badams_state_is_that_of_its_fullest_turn(options):
     model = new_model()
     optimizer = build("BAdam", model, update_gap=1, **options)
     held = [frugal_opt.state_bytes(train(optimizer, 1)) for _ in range(3)]
-    assert costs_of("BAdam", model, Workload(device="cpu"), **options).state == max(held)
+    assert sum(costs_of("BAdam", model, Workload(device="cpu"), **options).states) == max(held)
 
 
 def test_a_7b_model_fits_in_17_gb():
-    report = Estimator(Llama(**PRESETS["llama-7b"])).estimate("LeanAdamW", Workload("bfloat16", step_in_backward=True))
+    report = Estimator("llama-7b").estimate("LeanAdamW", Workload("bfloat16", step_in_backward=True))
     assert report.parameters == 6_738_415_616
     assert report.largest._replace(activations=0).total < 17e9
 
 
-def config_file(folder, **fields):
-    (folder / "config.json").write_text(json.dumps(fields))
-    return str(folder)
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "mixed"])
-def test_tracing_a_llama_gives_the_formula(dtype, tiny_fields, tmp_path):
-    traced = Traced(config_file(tmp_path, **tiny_fields))
-    formula = Llama(**tiny_fields).token_bytes(Workload(dtype))
-    assert tuple(traced.token_bytes(Workload(dtype))) == pytest.approx(tuple(formula), rel=0.04)
-    assert not traced.notes
-
-
-def test_another_architecture_is_built_by_transformers(tmp_path):
+def test_qlora_is_within_a_tenth_of_bitsandbytes_and_peft(estimator_of, make_llama, tmp_path):
     import transformers
 
-    sizes = {"n_embd": 64, "n_head": 2, "n_layer": 2, "vocab_size": 300, "attn_pdrop": 0.0, "use_cache": False}
-    estimator = Estimator(load_skeleton(config_file(tmp_path, model_type="gpt2", **sizes)))
-    report = estimator.estimate("LeanAdamW", Workload(batch_size=4, seq_len=64, device="cpu"))
-
-    model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), torch.randint(300, (4, 64))
-    optimizer = frugal_opt.LeanAdamW(model)
-    with frugal_opt.profile(model, optimizer, quiet=True) as measured:
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-    assert (report.parameters, report.largest.state) == (model.num_parameters(), frugal_opt.state_bytes(optimizer))
-    assert report.largest.activations == pytest.approx(measured.largest.activations, rel=0.1)
-
-
-def test_a_model_that_cannot_be_traced_says_so(tiny_fields, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "frugal_opt.reports.estimate.traced._kept_bytes", lambda *_: torch.ones(1, device="meta").item()
+    pytest.importorskip("bitsandbytes")
+    fields = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "vocab_size": 256}
+    make_llama(**fields).save_pretrained(tmp_path)
+    packing = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
-    report = Estimator(Traced(config_file(tmp_path, **tiny_fields))).estimate("AdamW", Workload())
-    assert report.largest.activations > 0
-    assert "those of a LLaMA of its size" in report.notes[0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=packing, device_map="cpu")
+    workload = Workload(device="cpu", seq_len=128)
+    measured, estimate = profile(QLORA, model.train(), workload), estimator_of(**fields).estimate(QLORA, workload)
+    assert estimate.largest.weights == pytest.approx(measured.largest.weights, rel=0.05)
+    assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.1)
+
+
+def test_a_classifier_is_estimated_with_its_own_head(config_file):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 4}
+    path = config_file(model_type="bert", architectures=["BertForMaskedLM"], vocab_size=999, **sizes)
+    peak, left_out = estimate_peak(path, "AdamSN", {}, is_classifier=True, batch_size=4, seq_len=64, device="cpu")
+
+    model = transformers.BertForSequenceClassification(transformers.BertConfig.from_json_file(path))
+    optimizer, tokens = frugal_opt.AdamSN(model), torch.randint(2, (4, 64))
+    with frugal_opt.profile(model, optimizer, quiet=True) as measured:
+        for _ in range(2):
+            model(tokens, labels=tokens[:, 0]).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert peak == pytest.approx(measured.peak_bytes, rel=0.05) and not left_out
+
+
+def test_the_classs_options_count():
+    peaks = [estimate_peak("llama-tiny", "GaLore", {"rank": rank}, seq_len=8)[0] for rank in (4, 64)]
+    assert peaks[0] < peaks[1]
+    with pytest.raises(ValueError, match="no estimate for the optimizer Lion"):
+        estimate_peak("llama-tiny", "Lion", {})

@@ -17,7 +17,6 @@ from frugal_opt.reports.report import (
     Step,
     TensorUsage,
     Usage,
-    Verdict,
     largest_tensors,
 )
 
@@ -53,10 +52,9 @@ def report_of(usage, setup=None, label=""):
 
 
 def estimate_page(report, folder):
-    rows, verdict = [Row(report, HOSTILE)] * 2, Verdict(Budget(5, 1), HOSTILE, [HOSTILE], {HOSTILE: HOSTILE})
-    page.write_estimate(
-        folder / "page.html", Findings(HOSTILE, HOSTILE, rows, [report], [HOSTILE], verdict, rows), HOSTILE
-    )
+    rows = [Row(report, HOSTILE)] * 2
+    findings = Findings(HOSTILE, HOSTILE, rows, [report], [HOSTILE] * 2, Budget(5, 1), {HOSTILE: HOSTILE}, rows)
+    page.write_estimate(folder / "page.html", findings, HOSTILE)
     return (folder / "page.html").read_text(encoding="utf-8")
 
 

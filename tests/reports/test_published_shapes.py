@@ -4,11 +4,11 @@ import itertools
 import json
 
 import pytest
+import torch
 
 from frugal_opt.interop.model_shapes import PUBLISHED, published_shapes
-from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
-from frugal_opt.reports.estimate.llama import Llama
-from frugal_opt.reports.estimate.traced import Traced
+from frugal_opt.reports.estimate.estimator import Estimator
+from frugal_opt.reports.estimate.models import builder_of
 from frugal_opt.reports.estimate.workload import Workload
 
 # As counted in the published weights, with a tied table once.
@@ -42,7 +42,7 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_published_parameter_count(name):
-    assert sum(param.numel() for param in load_skeleton(name).module(Workload()).parameters()) == PARAMETERS[name]
+    assert Estimator(name).parameters == PARAMETERS[name]
 
 
 @pytest.mark.parametrize(
@@ -68,36 +68,33 @@ def test_a_folder_of_the_same_name_comes_first(tmp_path, monkeypatch, tiny_field
     monkeypatch.chdir(tmp_path)
     (tmp_path / "qwen3-8b").mkdir()
     (tmp_path / "qwen3-8b" / "config.json").write_text(json.dumps(tiny_fields))
-    assert load_skeleton("qwen3-8b") == Llama(**tiny_fields)
+    assert Estimator("qwen3-8b").parameters < 10**6
 
 
-GEMMA_2 = pytest.param("gemma2", marks=pytest.mark.needs_torch("2.11", "the activations that the formula counts"))
+GEMMA_2 = pytest.param("gemma2", marks=pytest.mark.needs_torch("2.11", "a transformers whose Gemma 2 caps its scores"))
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mistral", GEMMA_2, "gemma3_text"])
-def test_a_familys_formula_is_transformers_model(model_type, tiny_fields, tmp_path):
-    shared_heads = 2 if model_type == "gemma2" else 4  # for fake tensors, transformers repeats the others' too
-    fields = tiny_fields | {"num_hidden_layers": 1, "num_key_value_heads": shared_heads, "head_dim": 32}
-    fields |= {"model_type": model_type, "tie_word_embeddings": True}
-    (tmp_path / "config.json").write_text(json.dumps(fields))
-    formula, traced, workload = Llama(**fields), Traced(str(tmp_path)), Workload("bfloat16", seq_len=16)
-
-    def shapes(skeleton):
-        return [(name, param.shape) for name, param in skeleton.module(workload).named_parameters()]
-
-    assert shapes(formula) == shapes(traced)
-    kept = [
-        (token.layer, token.outside, token.logits)
-        for token in (each.token_bytes(workload) for each in (formula, traced))
-    ]
-    assert kept[0] == pytest.approx(kept[1], rel=0.04)
-    assert traced.can_chunk_loss and not traced.notes
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", GEMMA_2, "gemma3_text"])
+def test_a_known_family_is_as_transformers_builds_it(model_type, tiny_fields, config_file, monkeypatch):
+    fields = tiny_fields | {"num_hidden_layers": 6, "num_key_value_heads": 2, "head_dim": 32, "model_type": model_type}
+    fields |= (
+        {"tie_word_embeddings": True} | {"sliding_window": 64}
+        if model_type == "gemma3_text"
+        else {"tie_word_embeddings": False}
+    )
+    monkeypatch.setitem(PUBLISHED, "known", fields)
+    monkeypatch.setattr("frugal_opt.reports.estimate.models._plain_llama", lambda _: None)
+    names = "known", config_file(**fields)
+    ours, theirs = (builder_of(name, False)(torch.float32).named_parameters() for name in names)
+    assert [(name, each.shape) for name, each in ours] == [(name, each.shape) for name, each in theirs]
+    ours, theirs = (Estimator(name).estimate("LeanAdamW", Workload("bfloat16", seq_len=256)) for name in names)
+    assert ours.peak_bytes == pytest.approx(theirs.peak_bytes, rel=0.02)
 
 
 def test_every_weight_of_llama_3_8b_trains_in_19_gb_at_any_effective_batch():
     from common.flags import presets
 
-    preset, estimator = presets("finetune")["7b-24gb"], Estimator(load_skeleton("llama-3-8b"))
+    preset, estimator = presets("finetune")["7b-24gb"], Estimator("llama-3-8b")
     switches = {name: preset[name] for name in ("step_in_backward", "activation_checkpointing", "chunked_loss")}
     for batch_size, passes in itertools.product((1, preset["batch_size"]), (1, 8, 512)):
         sizes = {"batch_size": batch_size, "seq_len": 2048 // batch_size, "grad_accumulation": passes}

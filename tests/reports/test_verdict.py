@@ -1,6 +1,5 @@
 """The verdict names the mildest settings that fit, and its lines run within the peak that it states."""
 
-import json
 import re
 import subprocess
 import sys
@@ -10,12 +9,11 @@ import torch
 
 import frugal_opt
 from frugal_opt.cli import main
-from frugal_opt.reports.estimate import budget, findings, headroom, paste
-from frugal_opt.reports.estimate.budget import Option
-from frugal_opt.reports.estimate.estimator import Estimator, load_skeleton
-from frugal_opt.reports.estimate.llama import Llama
-from frugal_opt.reports.estimate.peers import EIGHT_BIT_ADAMW, FUSED_ADAMW, LORA
-from frugal_opt.reports.estimate.workload import Workload
+from frugal_opt.reports.estimate import verdict
+from frugal_opt.reports.estimate.costs import EIGHT_BIT_ADAMW, FUSED_ADAMW, LORA, QLORA
+from frugal_opt.reports.estimate.estimator import Estimator, Option
+from frugal_opt.reports.estimate.programs import programs
+from frugal_opt.reports.estimate.workload import Workload, headroom_for
 from frugal_opt.reports.render.text import format_bytes
 from frugal_opt.reports.report import Budget
 
@@ -25,8 +23,8 @@ LEANEST = Workload("bfloat16", None, True, True, 8, 64, 1, "cpu", grad_accumulat
 
 
 @pytest.fixture(scope="module")
-def estimator():
-    return Estimator(Llama(**SMALL))
+def estimator(estimator_of):
+    return estimator_of(**SMALL)
 
 
 @pytest.fixture(scope="module")
@@ -38,40 +36,40 @@ def checkpoint(make_llama, tmp_path_factory):
 def test_llama_3_8b_on_24_gb(capsys, tmp_path):
     flags = ["--seq-len", "2048", "--grad-accumulation", "8", "--budget", "24GB", "--html", str(tmp_path / "page.html")]
     assert main(["memory", "meta-llama/Meta-Llama-3-8B", *flags]) == 0
-    _, verdict, table, loop, trainer, rest = capsys.readouterr().out.split("\n\n")
+    _, said, table, loop, trainer, rest = capsys.readouterr().out.split("\n\n")
     settings = "LeanAdamW with bfloat16 weights, step in backward, activation checkpointing, chunked loss."
-    assert verdict.startswith(f"It fits 24.00 GB: {settings}")
-    assert "2.20 GB of the budget is kept" in verdict and "another algorithm" in verdict
+    assert said.startswith(f"It fits 24 GiB (25.77 GB): {settings}")
+    assert "2.29 GB of the budget is kept" in said and "another algorithm" in said
     fits = {name: fit for name, _, fit, _ in (re.split(r"  +", line) for line in table.splitlines()[2:])}
-    expected = {"LeanAdamW": "yes", FUSED_ADAMW: "no", EIGHT_BIT_ADAMW: "no", LORA: "yes", "AdamW": "no"}
+    expected = {"LeanAdamW": "yes", FUSED_ADAMW: "no", EIGHT_BIT_ADAMW: "no", LORA: "yes", QLORA: "yes", "AdamW": "no"}
     assert list(fits) == ["LeanAdamW", "LeanMuon", *list(expected)[1:]] and expected.items() <= fits.items()
     assert "lr=1e-05" in loop and "micro_batches=8" in loop and "learning_rate=1e-05" in trainer
     assert "Assumptions" not in rest and len(rest.splitlines()) <= 5
 
     html = (tmp_path / "page.html").read_text()
     unfolded = re.sub(r"<details>.*?</details>", "", html, flags=re.DOTALL)
-    assert unfolded.count("<svg") == 6
+    assert unfolded.count("<svg") == 7
     assert unfolded.index(settings) < unfolded.index("<svg") < unfolded.index("micro_batches=8")
     assert all(word in html and word not in unfolded for word in ("rule of thumb", "GaLore", "configure_trainer"))
 
 
 def test_it_says_that_ddp_is_not_counted(capsys):
     assert main(["memory", "llama-60m", "--budget", "24GB"]) == 0
-    _, verdict, *_, rest = capsys.readouterr().out.split("\n\n")
+    _, said, *_, rest = capsys.readouterr().out.split("\n\n")
     size = format_bytes(4 * 58_073_600)
-    assert f"DDP would add a copy of the gradients, {size}" in verdict and "No figure counts DDP" in rest
+    assert f"DDP would add a copy of the gradients, {size}" in said and "No figure counts DDP" in rest
 
 
 @pytest.mark.parametrize(
     ("total", "device", "expected"), [(24e9, "cuda", 2.2e9), (80e9, "cuda", 5e9), (2e9, "cuda", 5e8), (24e9, "cpu", 0)]
 )
 def test_headroom(total, device, expected):
-    assert headroom.for_budget(total, device) == expected
+    assert headroom_for(total, device) == expected
 
 
 def test_each_tighter_limit_gets_a_further_saving(estimator):
     given, limit, chosen = Workload(batch_size=4, seq_len=512, device="cpu"), 10**9, []
-    while (option := budget.choose(estimator, given, limit)).peak <= limit:
+    while (option := verdict.choose(estimator, given, limit)).peak <= limit:
         assert option.peak == estimator.estimate(option.optimizer, option.workload).peak_bytes
         assert option.workload.batch_size * option.workload.grad_accumulation == 4
         assert not (option.workload.state_dtype and option.workload.takes_micro_steps)
@@ -95,34 +93,31 @@ def test_each_tighter_limit_gets_a_further_saving(estimator):
 def test_the_headroom_counts_against_the_budget(estimator):
     given = Workload(seq_len=8)
     peak = estimator.estimate(FUSED_ADAMW, given).peak_bytes
-    names = [findings.find(estimator, given, Budget(peak + 5, kept), 1e-5).rows[0].report.name for kept in (5, 6)]
+    names = [verdict.find(estimator, given, Budget(peak + 5, kept), 1e-5).rows[0].report.name for kept in (5, 6)]
     assert names == [FUSED_ADAMW, "LeanAdamW"]
 
 
 def test_torchs_adamw_is_never_advised_for_16_bit_weights(estimator):
-    assert budget.choose(estimator, Workload("bfloat16"), 10**12).optimizer == "LeanAdamW"
+    assert verdict.choose(estimator, Workload("bfloat16"), 10**12).optimizer == "LeanAdamW"
 
 
 def test_where_nothing_fits_it_names_the_shards_that_do():
-    estimator, given = Estimator(load_skeleton("llama-130m")), Workload(seq_len=8, device="cpu")
-    verdict = findings.find(estimator, given, Budget(250_000_000, 0), 1e-5).verdict
-    assert verdict.sentence.startswith("Nothing fits 250.00 MB") and not verdict.programs
+    estimator, given = Estimator("llama-130m"), Workload(seq_len=8, device="cpu")
+    found = verdict.find(estimator, given, Budget(250_000_000, 0), 1e-5)
+    assert found.remarks[0].startswith("Nothing fits 250.00 MB") and not found.programs
 
     def least_peak(shards):
-        return budget.mildest(estimator, ["LeanAdamW"], given._replace(shards=shards), 0).peak
+        return verdict.mildest(estimator, ["LeanAdamW"], given._replace(shards=shards), 0).peak
 
-    shards = int(re.search(r"--shards (\d+)", verdict.remarks[0])[1])
+    shards = int(re.search(r"--shards (\d+)", found.remarks[1])[1])
     assert least_peak(shards) <= 250e6 < least_peak(shards // 2)
 
 
-@pytest.mark.needs_torch("2.11", "tracing BART on fake tensors")
-def test_a_loss_that_cannot_be_chunked_is_not_advised(tmp_path, capsys):
-    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "vocab_size": 999}
-    config = {"model_type": "bart", "architectures": ["BartForCausalLM"], "is_encoder_decoder": False} | sizes
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert not budget.choose(Estimator(load_skeleton(str(tmp_path))), Workload(seq_len=8), 1).workload.chunked_loss
-    assert main(["memory", str(tmp_path), "--chunked-loss"]) == 2
-    assert "BartForCausalLM" in capsys.readouterr().err
+def test_a_loss_that_cannot_be_chunked_is_not_advised(config_file, capsys):
+    path = config_file(model_type="t5", d_model=32, d_ff=32, num_layers=1, vocab_size=999, decoder_start_token_id=0)
+    assert not verdict.choose(Estimator(path), Workload("bfloat16", seq_len=8), 1).workload.chunked_loss
+    assert main(["memory", path, "--chunked-loss"]) == 2
+    assert "T5ForConditionalGeneration" in capsys.readouterr().err
 
 
 def data_for(workload):
@@ -144,19 +139,21 @@ def data_for(workload):
 def test_the_lines_train_within_the_stated_peak(name, workload, kind, estimator, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     option = Option(name, workload, estimator.estimate(name, workload).peak_bytes)
-    program = list(paste.programs(option, Llama.model_class, 3e-3).values())[kind]
-    # It is cut before its last statement, so that the profile can be given the model and the optimizer.
+    program = list(programs(option, "AutoModelForCausalLM", 3e-3).values())[kind]
+    # It is cut before its last statement, which is profiled.
     start = [*re.finditer(r"^\S", program, re.MULTILINE)][-1].start()
     names = {"checkpoint": checkpoint} | data_for(workload)
     exec(program[:start], names)
     if kind:
         names["trainer"].args.num_train_epochs = 1
-    model, optimizer = names["model"], names["trainer"].create_optimizer() if kind else names["optimizer"]
-    assert (model.dtype, optimizer.defaults["lr"]) == (workload.weight_dtype, 3e-3)
-
+    model = names["model"]
     before = [param.clone() for param in model.parameters() if param.ndim > 1]
-    with frugal_opt.profile(model, optimizer, force_refresh=True, quiet=True) as measured:
+    watched = [names["trainer"]] if kind else [model, names["optimizer"]]
+    with frugal_opt.profile(*watched, force_refresh=True, quiet=True) as measured:
         exec(program[start:], names)
+    optimizer = names["trainer"].optimizer if kind else names["optimizer"]
+    assert (model.dtype, optimizer.defaults["lr"]) == (workload.weight_dtype, 3e-3)
+    assert measured.setup.in_backward == workload.step_in_backward
     assert measured.peak_bytes == pytest.approx(option.peak, rel=0.1)
     assert not any(map(torch.equal, before, (param for param in model.parameters() if param.ndim > 1)))
 
@@ -167,7 +164,7 @@ def test_the_loop_for_shards_runs_under_torchrun(checkpoint, tmp_path):
     given = f"checkpoint = {checkpoint!r}\nimport torch\nrows = torch.arange(64).view(4, 16)\n"
     given += "batches = [{'input_ids': row[None], 'labels': row[None]} for row in rows]\n"
     check = "\nweight = model.model.layers[0].mlp.up_proj.weight\nassert len(weight.to_local()) == len(weight) // 2"
-    (program,) = paste.programs(option, Llama.model_class, 3e-3).values()
+    (program,) = programs(option, "AutoModelForCausalLM", 3e-3).values()
     (tmp_path / "train.py").write_text(given + program + check)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "train.py"]
     done = subprocess.run(launch, cwd=tmp_path, capture_output=True, text=True)

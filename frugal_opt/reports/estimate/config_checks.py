@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import json
 import re
+import textwrap
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,15 @@ _RANGES = (
     (re.compile(r"num_labels|(n|num)_(\w+_)?experts|num_experts_per_tok"), 0, 1_000_000),
     (re.compile(r"vocab_size|n_positions|max_position_embeddings"), 1, 100_000_000),
 )
-_LIKE_A_SIZE = re.compile(r"size|dim|layer|head|hidden|width|depth|embd|^d_", re.IGNORECASE)
-
-LLAMA_OPTIONAL_SIZES = ("vocab_size", "num_key_value_heads", "head_dim")
-LLAMA_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias")
+# What other families and other libraries call a size.
+_OTHER_NAMES = {
+    "num_hidden_layers": re.compile(r"(n|num)_layers?"),
+    "num_attention_heads": re.compile(r"(n|num)_heads?"),
+    "num_key_value_heads": re.compile(r"(n|num)_kv_heads?"),
+    "hidden_size": re.compile(r"dim|d_model|n_embd"),
+}
+_LLAMA_FLAGS = ("tie_word_embeddings", "attention_bias", "mlp_bias")
+_LLAMA_KEYS = (*LLAMA_SIZES, "vocab_size", "num_key_value_heads", "head_dim", *_LLAMA_FLAGS)
 
 
 def checked_config(model: str, other_names: Collection[str] = ()) -> Any:
@@ -45,18 +51,23 @@ def checked_config(model: str, other_names: Collection[str] = ()) -> Any:
         try:
             return configs.for_model(**{"model_type": "llama"} | fields)
         except Exception as error:  # transformers' validators raise classes of their own
-            raise ValueError(f"The model config {model} is not valid: {error}") from error
+            raise ValueError(f"The model config {model} is not valid: {in_brief(error)}") from error
 
     unknown = f"Model {model!r} is not a preset ({', '.join([*PRESETS, *other_names])}), a file or a folder"
     is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not model.lower().endswith(".json")
-    if not is_hub_name or model.lower().startswith("llama-"):
+    if not is_hub_name or re.fullmatch(r"llama-[^/]*", model.lower()):
         raise ValueError(f"{unknown}.")
     try:
         config = configs.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"{unknown}, and loading it from the hub failed: {error}") from error
+        raise ValueError(f"{unknown}, and loading it from the hub failed: {in_brief(error)}") from error
     _check(config.to_diff_dict(), model)
     return config
+
+
+def in_brief(error: Exception) -> str:
+    """transformers' messages may list every kind of model."""
+    return textwrap.shorten(str(error), 300)
 
 
 def _transformers() -> Any:
@@ -90,18 +101,14 @@ def checked_fields(model: str) -> dict[str, Any] | None:
 
 
 def _check(fields: dict[str, Any], name: str) -> None:
-    if _depth(fields) > DEEPEST_NESTING:
+    level: list[Any] = [fields]
+    for _ in range(DEEPEST_NESTING):
+        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
         raise ValueError(f"The model config {name} is nested over {DEEPEST_NESTING} levels deep. Name a config.json.")
     if problem := next(_problems(fields, None, ""), None):
         raise ValueError(f"The model config {name} is not valid: {problem}")
-
-
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-        depth += 1
-    return depth
 
 
 def _problems(fields: dict[str, Any], declared: Any, prefix: str) -> Iterator[str]:
@@ -109,11 +116,8 @@ def _problems(fields: dict[str, Any], declared: Any, prefix: str) -> Iterator[st
     kind = _config_class(fields, declared)
     for key, value in fields.items():
         # A few models have a default, such as a head_dim of 0, that would be wrong in another.
-        if (
-            (bounds := _range_of(key))
-            and value not in (None, getattr(kind, key, None))
-            and not _is_within(value, *bounds)
-        ):
+        bounds, is_default = _range_of(key), value in (None, getattr(kind, key, None))
+        if bounds and not is_default and not _is_within(value, *bounds):
             shown = json.dumps(value)[:40]
             yield f"{prefix}{key} is {shown}. It must be a whole number from {bounds[0]} to {bounds[1]:,}."
 
@@ -121,7 +125,7 @@ def _problems(fields: dict[str, Any], declared: Any, prefix: str) -> Iterator[st
         names = [field.name for field in dataclasses.fields(kind)]
         yield from _misspellings(fields, names, kind.attribute_map, prefix)
     elif fields.get("model_type", "llama") == "llama":
-        yield from _misspellings(fields, (*LLAMA_SIZES, *LLAMA_OPTIONAL_SIZES, *LLAMA_FLAGS), {}, prefix)
+        yield from _misspellings(fields, _LLAMA_KEYS, {}, prefix)
         filled = PRESETS["llama-7b"] | fields  # as LlamaConfig would
         heads, shared = filled["num_attention_heads"], filled.get("num_key_value_heads")
         if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
@@ -158,20 +162,12 @@ def _config_class(fields: dict[str, Any], declared: Any) -> Any:
 def _misspellings(
     fields: dict[str, Any], names: Collection[str], aliases: dict[str, str], prefix: str
 ) -> Iterator[str]:
-    """Real configs have extra fields, so one counts only beside a size that is absent."""
+    """Real configs have extra fields, some of them close to a size's name, so a slip is a letter or two at most."""
     given = {aliases.get(key, key) for key in fields}
-    absent = [
-        name
-        for name in (*names, *aliases)
-        if aliases.get(name, name) not in given and (_range_of(name) or name in LLAMA_FLAGS)
-    ]
-    # The config of a part often leaves out what is at its default.
-    essential = [] if prefix else [name for name in absent if name in LLAMA_SIZES]
-    for key, value in fields.items():
-        if key in (*names, *aliases, *LLAMA_SIZES) or not isinstance(value, int | float | str):
-            continue
-        meant = difflib.get_close_matches(key.lower(), absent, 1, 0.75)
-        if not meant and type(value) is int and _LIKE_A_SIZE.search(key):
-            meant = difflib.get_close_matches(key.lower(), essential, 1, 0)
-        if meant:
+    sizes = (name for name in (*names, *aliases) if _range_of(name) or name in _LLAMA_FLAGS)
+    absent = [name for name in sizes if aliases.get(name, name) not in given]
+    for key in fields.keys() - {*names, *aliases, *_LLAMA_KEYS} if absent else ():
+        as_long = [name for name in absent if abs(len(name) - len(key)) <= 1]
+        meant = difflib.get_close_matches(key.lower(), as_long, 1, 0.87)
+        if meant := meant or [name for name, other in _OTHER_NAMES.items() if name in absent and other.fullmatch(key)]:
             yield f"{prefix}{key} is unknown, and {meant[0]} is not given. Correct the name, or give {meant[0]} too."

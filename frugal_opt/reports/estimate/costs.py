@@ -1,65 +1,102 @@
-"""What an optimizer adds to each parameter: state, to the byte, and scratch space."""
+"""What an optimizer adds: state, to the byte, and the scratch space that a step or a refresh holds for a moment."""
 
+import functools
+import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from frugal_opt import sharding
+from frugal_opt import backends, sharding
+from frugal_opt.backends.job import Signature
+from frugal_opt.backward import clipping
+from frugal_opt.numerics import newton_schulz
 from frugal_opt.optimizer import roster_of
-from frugal_opt.optimizer.roster import Lineup
-from frugal_opt.plan import Plan
+from frugal_opt.plan import Plan, make_plan
 from frugal_opt.presets.table import CLASSES
-from frugal_opt.reports.estimate import scratch
-from frugal_opt.reports.estimate.footprint import Costs, local_size
-from frugal_opt.reports.estimate.peers import PEERS
+from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.stepping import micro_steps, turns
+from frugal_opt.stepping import batched_refresh, column_guard, micro_steps, refresh, turns
+from frugal_opt.stepping.record import ParameterRecord
+
+LORA_RANK = 16
+FUSED_ADAMW, EIGHT_BIT_ADAMW = "fused AdamW", "8-bit AdamW"
+LORA, QLORA = f"LoRA, rank {LORA_RANK}", f"QLoRA, rank {LORA_RANK}"
+PEERS = ("AdamW", FUSED_ADAMW, EIGHT_BIT_ADAMW, LORA, QLORA)
+
+_FLOAT = 4
+_PIECE = {"cpu": 2**19, "cuda": 2**24}  # as in `view.pieces`
+_COMPILED_TILES = 2**18
+TRITON_WAVE = 2**26  # small jobs share a launch until their buffers take this much
 
 
-def optimizer_names() -> list[str]:
-    return ["AdamW", *CLASSES]
+class Costs(NamedTuple):
+    """Places are those of `model.parameters()`."""
+
+    states: list[int]
+    scratch: Callable[[tuple[int, ...], bool], int]  # of stepping the parameters at these places, or refreshing them
+    allows_micro_steps: bool = False
+
+
+def local_size(shape: Sequence[int], shards: int, dim: int | None = 0) -> int:
+    """The values on the first shard, which is the fullest."""
+    return math.prod(-(-size // shards) if place == dim else size for place, size in enumerate(shape))
 
 
 def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) -> Costs:
     if name in PEERS:
-        return PEERS[name](model, workload)
+        return _peers_costs(name, list(model.parameters()), workload)
+    if name not in CLASSES:
+        raise ValueError(f"There is no estimate for the optimizer {name}.")
     with warnings.catch_warnings():  # nothing is trained here
-        warnings.filterwarnings("ignore", "Small updates round away|.* saves next to nothing")
-        optimizer = CLASSES[name](model, **options)
-    # Given to the constructor, "8bit" would need bitsandbytes to be installed.
+        warnings.simplefilter("ignore")
+        # Given to the constructor, "8bit" would need bitsandbytes to be installed.
+        optimizer = CLASSES[name](model, **options | {"state_dtype": None})
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]
-    return _ours(roster_of(optimizer, "costs_of").preview(groups, {}), workload)
+    lineup = roster_of(optimizer, "costs_of").preview(groups, {})
 
-
-def _ours(lineup: Lineup, workload: Workload) -> Costs:
     def state_of(place: int, active: bool) -> int:
         record = turns.in_turn(lineup.records[place], active)
         return _local_state(record.plan, record.param.shape, workload.shards) * record.param.requires_grad
 
-    in_turn = [state_of(place, True) for place in range(len(lineup.records))]
-    states = list(in_turn)
+    states = [state_of(place, True) for place in range(len(lineup.records))]
     for window in lineup.windows:
         resting = {member.index_in_optimizer: state_of(member.index_in_optimizer, False) for member in window.members}
-        # After as many turns as there are units, the window is back where it began.
-        windows = (window.active(turn) for turn in range(max(1, len(window.units))))
-        fullest = max(windows, key=lambda window: sum(in_turn[place] - resting[place] for place in window))
+        actives = (window.active(turn) for turn in range(max(1, len(window.units))))
+        fullest = max(actives, key=lambda active: sum(states[place] - resting[place] for place in active))
         for place in resting.keys() - fullest:
             states[place] = resting[place]
 
-    steps = [scratch.of_step(record, workload) for record in lineup.records]
-
-    def bucket_scratch(places: list[int], refresh: bool) -> int:
+    @functools.cache
+    def scratch(places: tuple[int, ...], is_refresh: bool) -> int:
         records = [lineup.records[place] for place in places]
-        step = max(scratch.of_many(records, workload), *(steps[place] for place in places))
-        return max(step, scratch.of_whole_refresh(records, workload) if refresh else 0)
+        if is_refresh:
+            return max(scratch(places, False), _refresh_scratch(records, workload))
+        # Under a loss scale, float16 gradients that are stepped in backward are unscaled into float32 copies.
+        copies = sum(
+            each.param.nbytes * 2 for each in records if workload.step_in_backward and workload.dtype == "float16"
+        )
+        return copies + max(_shared_scratch(records, workload), *(_step_scratch(each, workload) for each in records))
 
-    step_scratch = max(scratch.of_many(lineup.records, workload), *steps)
-    refresh_scratch = scratch.of_whole_refresh(lineup.records, workload)
-    in_backward = bucket_scratch if workload.step_in_backward else None
     is_hindered = any(micro_steps.obstacle(turns.in_turn(record, True).plan) for record in lineup.records)
-    return Costs(sum(states), states, step_scratch, refresh_scratch, in_backward, not is_hindered)
+    return Costs(states, scratch, not is_hindered)
+
+
+def _peers_costs(name: str, params: list[nn.Parameter], workload: Workload) -> Costs:
+    counts = [local_size(param.shape, workload.shards) * param.requires_grad for param in params]
+    sizes = [count * param.element_size() for count, param in zip(counts, params, strict=True)]
+    states, scratch = [2 * size + _FLOAT for size in sizes], 0  # with a step counter
+    if name == EIGHT_BIT_ADAMW:  # two bytes a value and two scales a block. A CPU steps six float32 copies
+        states = [8 * count if count < 4096 else 2 * count + 8 * math.ceil(count / 256) for count in counts]
+        scratch = 24 * max(counts) * (workload.device == "cpu")
+    elif name == "AdamW" and workload.device == "cuda":  # foreach takes the root of every second moment at once
+        scratch = sum(sizes)
+    elif name == "AdamW":  # the loop holds a root, its quotient, and the quotient of the parameter before
+        scratch = max(2 * size + before for before, size in zip([0, *sizes], sizes, strict=False))
+    return Costs(states, lambda *_: scratch)
 
 
 def _local_state(plan: Plan, shape: Sequence[int], shards: int) -> int:
@@ -70,3 +107,80 @@ def _local_state(plan: Plan, shape: Sequence[int], shards: int) -> int:
         dim = 0 if spec.axes is None else spec.axes.index(cut) if cut in spec.axes else None
         total += local_size(spec.shape, shards, dim) * spec.dtype.itemsize
     return total
+
+
+def _piece(record: ParameterRecord, workload: Workload) -> int:
+    return _FLOAT * min(record.param.numel(), _PIECE[workload.device])
+
+
+def _is_in_triton(plan: Plan, workload: Workload) -> bool:
+    """Only rules that the kernels are sure to take. Between a shard's kernels, torch does part of the step."""
+    is_taken = plan.rule.subspace in ("whole", "empty", "basis") and plan.rule.subsets in (None, "rows", "elements")
+    return is_taken and workload.device == "cuda" and workload.backend == "auto" and workload.shards == 1
+
+
+def triton_scratch(plan: Plan, dtype: torch.dtype) -> int:
+    """The buffers between a job's passes: one value for each row and direction, two under a sign, and rows' sums."""
+    (batch, rows, _), rule = plan.view.whole, plan.rule
+    return batch * rows * ((1 + (rule.state_free == "sign")) * dtype.itemsize * rule.rank + 3 * _FLOAT)
+
+
+def _step_scratch(record: ParameterRecord, workload: Workload) -> int:
+    """For a block method, in the parameter's turn."""
+    plan = make_plan(record.options.state, tuple(record.param.shape), record.param.dtype)
+    batch, rows, columns = plan.view.whole
+    basis = 0 if plan.rule.ranks else _FLOAT * batch * columns * plan.rule.rank  # those of the modes are small
+    dtype = record.param.dtype
+    signature = Signature(plan.rule.before_products(), torch.device("cpu"), dtype, dtype, plan.working_dtypes)
+    if workload.device == "cpu" and backends.choose(workload.backend, signature).name == "cpu":
+        working = 2 * basis + _COMPILED_TILES
+    elif _is_in_triton(plan, workload):
+        working = triton_scratch(plan, dtype)
+    else:
+        pieces = 7 if dtype.itemsize == 2 or plan.rule.packed_bits else 3
+        working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(record, workload)
+    if plan.rule.orthogonal:
+        working = _with_orthogonalisation(record, workload, working)
+    if workload.step_in_backward and workload.device == "cpu" and dtype.itemsize == 2:
+        working = max(working, _FLOAT * min(record.param.numel(), clipping.CPU_PIECE))  # the norm is taken in float32
+    # 8-bit state is stepped as float32 copies. Quantising one takes two more, its codes, and pieces for the noise.
+    quantized = [math.prod(plan.tensors[name].shape) for name in plan.quantized]
+    largest = max(quantized, default=0)
+    return _FLOAT * sum(quantized) + max(working, 9 * largest + 8 * _FLOAT * min(largest, _PIECE[workload.device]))
+
+
+def _with_orthogonalisation(record: ParameterRecord, workload: Workload, of_jobs: int) -> int:
+    """The operand stays throughout. The products hold two more of its size, and a few of the short side squared."""
+    device, (stack, rows, columns) = torch.device(workload.device), record.plan.view.whole
+    dtype = torch.bfloat16 if device.type == "cuda" else newton_schulz.operand_dtype(record.param.dtype, device)
+    together, size, square = newton_schulz.batch_size(rows, columns, device), rows * columns, min(rows, columns) ** 2
+    # A batch is one more copy. Shards are copied to be sent, received and joined.
+    copies = (together > 1) + 3 * (workload.shards > 1)
+    squares = 5 if newton_schulz.stays_on_gram(rows, columns) else 3
+    products = together * (copies * size + max(2 * size + square, size + squares * square))
+    return dtype.itemsize * max(stack, together) * rows * columns + max(of_jobs, dtype.itemsize * products)
+
+
+def _shared_scratch(records: list[ParameterRecord], workload: Workload) -> int:
+    """What is held for several parameters at once, in a step."""
+    jobs = (triton_scratch(each.plan, each.param.dtype) for each in records if _is_in_triton(each.plan, workload))
+    # The guard measures matrices of one shape together. Reading their gradients takes less than a step does.
+    alike = Counter(record.plan.view.whole for record in records if record.plan.rule.column_guard)
+    most = max((count * batch * columns for (batch, _, columns), count in alike.items()), default=0)
+    return max(min(TRITON_WAVE, sum(jobs)), _FLOAT * column_guard.VALUES_A_COLUMN * most)
+
+
+def _refresh_scratch(records: list[ParameterRecord], workload: Workload) -> int:
+    """The first refresh takes matrices alone. Later ones take them side by side or in batches, within a budget."""
+    budget, alone, side_by_side, in_batches = refresh.budget_for(records), 0, 0, [0]
+    for record in filter(lambda record: record.plan.rule.rank, records):
+        projection, values = LOW_RANK[record.options.state.projection], refresh.scratch_values(record)
+        # The guard scales the next piece while the last is still held.
+        is_scaled = record.plan.rule.column_guard and record.param.numel() > _PIECE[workload.device]
+        alone = max(alone, _FLOAT * values + (projection.gradient_copies + is_scaled) * _piece(record, workload))
+        side_by_side += values * projection.shares_scratch
+        in_batches += (
+            [batched_refresh.scratch_values(record, workload.device)] if batched_refresh.can_take(record) else []
+        )
+    batch = min(max(budget, batched_refresh.LEAST_BUDGET), sum(in_batches))
+    return max(alone, _FLOAT * max(min(budget, side_by_side), batch, *in_batches))

@@ -7,6 +7,11 @@ import torch
 DTYPES = ("float32", "mixed", "bfloat16", "float16")
 
 
+def headroom_for(budget: int, device: str) -> int:
+    """For the CUDA context and fragmentation. It is a rule of thumb, and no measurement."""
+    return round(min(1e9 + 0.05 * budget, budget / 4)) if device == "cuda" else 0
+
+
 class Workload(NamedTuple):
     dtype: str = "float32"  # "mixed" is float32 weights under bfloat16 autocast
     state_dtype: str | None = None
@@ -19,18 +24,11 @@ class Workload(NamedTuple):
     grad_accumulation: int = 1  # passes in a step
     chunked_loss: bool = False
     backend: str = "auto"
+    lora_rank: int = 0
 
     @property
     def weight_dtype(self) -> torch.dtype:
         return torch.float32 if self.dtype == "mixed" else getattr(torch, self.dtype)
-
-    @property
-    def activation_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.dtype == "mixed" else self.weight_dtype
-
-    @property
-    def tokens(self) -> int:
-        return self.batch_size * self.seq_len
 
     @property
     def takes_micro_steps(self) -> bool:
@@ -39,11 +37,9 @@ class Workload(NamedTuple):
     def without_our_savings(self) -> "Workload":
         return self._replace(step_in_backward=False, state_dtype=None)
 
-    def for_optimizer(self) -> "Workload":
-        """Without all that leaves an optimizer's state and scratch space as they are."""
-        return self._replace(
-            activation_checkpointing=False, batch_size=1, seq_len=1, grad_accumulation=1, chunked_loss=False
-        )
+    def keeping(self, *names: str) -> "Workload":
+        """With all other fields at their defaults, as the key of a cache."""
+        return Workload(**{name: getattr(self, name) for name in names})
 
     def savings(self) -> list[str]:
         chosen = {
@@ -58,7 +54,3 @@ class Workload(NamedTuple):
     def batch(self) -> str:
         passes = f"{self.grad_accumulation} passes of " if self.grad_accumulation > 1 else ""
         return f"{passes}{self.batch_size} x {self.seq_len} tokens"
-
-    def summary(self) -> str:
-        shards = f" on each of {self.shards} shards" if self.shards > 1 else ""
-        return f"A step of {self.batch()}{shards}."

@@ -1,7 +1,6 @@
 """`profile`: the memory of a user's own training steps."""
 
 import contextlib
-import math
 import os
 import warnings
 from collections import Counter
@@ -19,26 +18,13 @@ from frugal_opt.reports.inspection import bytes_in, counted_state, tensors_in
 from frugal_opt.reports.measure import refreshes
 from frugal_opt.reports.measure.allocations import Recording, profiler_is_busy
 from frugal_opt.reports.render import page, terminal
-from frugal_opt.reports.report import (
-    PASSES,
-    UPDATE,
-    Moment,
-    Report,
-    Setup,
-    Step,
-    TensorUsage,
-    Usage,
-    largest_parts,
-    largest_tensors,
-)
-
-_SLICES_A_STEP = 100
+from frugal_opt.reports.report import PASSES, UPDATE, Report, Setup, TensorUsage, Usage, largest_tensors
 
 
 @contextlib.contextmanager
 def profile(
-    model: nn.Module,
-    optimizer: Any,
+    model: Any,
+    optimizer: Any = None,
     *,
     steps: int = 2,
     force_refresh: bool = False,
@@ -51,8 +37,8 @@ def profile(
     between it is off, so the block may hold a whole run. See docs/memory.md#where-it-goes-frugal_optprofile.
 
     Args:
-        model: The module that is trained.
-        optimizer: Any torch optimizer.
+        model: The module that is trained, or a `transformers.Trainer`.
+        optimizer: Any torch optimizer. A Trainer makes its own.
         steps: How many optimizer steps to record at the start.
         force_refresh: Makes the last of those steps a refresh. Only this changes training: one refresh comes early.
             Without it, a block that ends before any refresh warns and says how far off the next is.
@@ -75,8 +61,10 @@ def profile(
         >>> memory.largest.state == frugal_opt.state_bytes(optimizer)
         True
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"profile needs the model, a torch.nn.Module, but got {type(model).__name__}.")
+    trainer = model if hasattr(model, "add_callback") and optimizer is None else None
+    if trainer is None and (not isinstance(model, nn.Module) or optimizer is None):
+        given = f"{type(model).__name__} and {type(optimizer).__name__}"
+        raise TypeError(f"profile needs the model and its optimizer, or a Trainer alone, but got {given}.")
     if type(steps) is not int or steps < 1:
         raise ValueError(f"steps={steps!r} is not allowed. It must be an integer, 1 or more.")
     if html is not None:
@@ -84,28 +72,43 @@ def profile(
     if profiler_is_busy():
         raise RuntimeError("torch runs one profiler at a time. Stop the other one before frugal_opt.profile.")
 
-    watcher = _Watcher(model, wrappers.unwrap(optimizer), steps, force_refresh)
-    try:
-        yield watcher.report
-    finally:  # also after an error: running out of memory is when the report is needed most
-        watcher.close()
-        if watcher.report.steps and not quiet:
-            print(terminal.profile_text(watcher.report))
-        if watcher.report.steps and html is not None:
-            try:
-                page.write_page(html, [watcher.report], f"Memory of {type(model).__name__} with {watcher.report.name}")
-            except OSError as error:  # what follows the block may well save the model
-                warnings.warn(f"frugal_opt.profile could not write {html}: {error}", stacklevel=3)
+    report = Report("", "", Setup(""))
+    with contextlib.ExitStack() as ending:  # also after an error: running out of memory is when it is needed most
+
+        def watch(model: nn.Module, optimizer: Any) -> None:
+            if not report.name:
+                ending.callback(_show, report, type(model).__name__, html, quiet)
+                ending.callback(_Watcher(report, model, wrappers.unwrap(optimizer), steps, force_refresh).close)
+
+        if trainer is None:
+            watch(model, optimizer)
+        else:
+            from transformers import TrainerCallback
+
+            callback: Any = TrainerCallback()  # by a step's start, all is wrapped, resumed and hooked
+            callback.on_step_begin = lambda *_, **__: watch(trainer.model, trainer.optimizer)
+            trainer.add_callback(callback)
+            ending.callback(trainer.remove_callback, callback)
+        yield report
+
+
+def _show(report: Report, model: str, html: str | os.PathLike[str] | None, quiet: bool) -> None:
+    if report.steps and not quiet:
+        print(terminal.profile_text(report))
+    if report.steps and html is not None:
+        try:
+            page.write_page(html, [report], f"Memory of {model} with {report.name}")
+        except OSError as error:  # what follows the block may well save the model
+            warnings.warn(f"frugal_opt.profile could not write {html}: {error}", stacklevel=5)
 
 
 class _Watcher:
     """Follows the training loop through hooks, and turns recording on for the steps that are wanted."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, steps: int, force_refresh: bool) -> None:
+    def __init__(self, report: Report, model: nn.Module, optimizer: Optimizer, steps: int, force_refresh: bool) -> None:
         self.model, self.optimizer, self.first_steps, self.force_refresh = model, optimizer, steps, force_refresh
         self.device = _main_device(self._parameters())
-        name = type(optimizer).__name__
-        self.report = Report(name, f"measured on {self.device}", Setup(name))
+        self.report, report.name, report.source = report, type(optimizer).__name__, f"measured on {self.device}"
         self.done = 0
         self.recording: Recording | None = None
         self.recorded: list[tuple[int, str]] = []
@@ -230,11 +233,9 @@ class _Watcher:
             self._warn(f"{error} The steps that were being measured are lost.")
             return
         for (number, label), trace in zip([*labels, (self.done + 1, "unfinished")], traces, strict=False):
-            usages = [usage for _, usage in trace]
             # What follows the last whole step matters only if it set the peak, as in running out of memory.
-            if label != "unfinished" or not report.steps or max(map(sum, usages)) > report.peak_bytes:
-                report.steps.append(Step(number, label, _thinned(trace)))
-                report.largest = largest_parts([report.largest, *usages])
+            if label != "unfinished" or not report.steps or max(usage.total for _, usage in trace) > report.peak_bytes:
+                report.add_step(number, label, trace)
         self._describe()
 
     def _describe(self) -> None:
@@ -245,17 +246,13 @@ class _Watcher:
             usage = Usage(bytes_in(param), self.gradient_bytes.get(param, 0), bytes_in(state.get(param)))
             tensors.append(TensorUsage(name, tuple(param.shape), usage))
         report.tensors = largest_tensors(tensors)
-        report.setup = Setup(
-            optimizer=type(self.optimizer).__name__,
-            weight_bytes=max(params, key=Tensor.numel).element_size(),
-            state_dtype=self.optimizer.defaults.get("state_dtype"),
-            in_backward=self.freed_in_backward,
-            checkpointing=any(vars(part).get("gradient_checkpointing") is True for part in self.model.modules()),
-        )
+        recomputes = any(vars(part).get("gradient_checkpointing") is True for part in self.model.modules())
+        savings = self.optimizer.defaults.get("state_dtype"), self.freed_in_backward, recomputes
+        report.setup = Setup(type(self.optimizer).__name__, max(params, key=Tensor.numel).element_size(), *savings)
 
     def _warn(self, note: str) -> None:
         self.report.notes.append(note)
-        warnings.warn(note, stacklevel=5)
+        warnings.warn(note, stacklevel=6)
 
     def close(self) -> None:
         for handle in (*self.step_hooks, *self.gradient_hooks):
@@ -283,16 +280,3 @@ def _main_device(params: dict[Tensor, str]) -> torch.device:
         remedy = " Use `frugal-opt memory` for a model that is not allocated." if device.type == "meta" else ""
         raise ValueError(f"profile measures models on 'cpu' or 'cuda', but this one is on {device.type!r}.{remedy}")
     return device
-
-
-def _thinned(trace: list[tuple[str, Usage]]) -> tuple[Moment, ...]:
-    """The fullest moment of each slice of the step. The optimizer's own phase gets at least a fifth of the width."""
-    split = next((index + 1 for index in reversed(range(len(trace))) if trace[index][0] == PASSES), 0)
-    share = split / len(trace) if split == len(trace) else min(0.8, max(0.6, split / len(trace)))
-    moments = []
-    for run, start, width in ((trace[:split], 0.0, share), (trace[split:], share, 1 - share)):
-        size = math.ceil(len(run) / max(1.0, width * _SLICES_A_STEP)) or 1
-        for first in range(0, len(run), size):
-            phase, usage = max(run[first : first + size], key=lambda entry: entry[1].total)
-            moments.append(Moment(round(start + width * first / len(run), 4), phase, usage))
-    return tuple(moments)

@@ -9,7 +9,7 @@ from typing import Any
 from frugal_opt.reports.render import terminal
 from frugal_opt.reports.render.advice import advice
 from frugal_opt.reports.render.text import format_bytes
-from frugal_opt.reports.report import Findings, Report, Usage
+from frugal_opt.reports.report import Findings, Report, Row, Usage
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -24,8 +24,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 def write_page(path: str | os.PathLike[str], reports: Sequence[Report], title: str, subtitle: str = "") -> None:
     if not reports:
         raise ValueError("A memory page needs at least one report.")
-    peaks = [(report.name, "", report.at_peak) for report in reports]
-    _write(path, "page.html", title=title, subtitle=subtitle, reports=reports, peaks=peaks)
+    _write(path, "page.html", title=title, subtitle=subtitle, reports=reports, rows=list(map(Row, reports)))
 
 
 def write_estimate(path: str | os.PathLike[str], findings: Findings, title: str) -> None:
@@ -49,6 +48,7 @@ def _write(path: str | os.PathLike[str], template: str, **content: Any) -> None:
         spread_over_width=_spread_over_width,
         parts_in=terminal.parts_in,
         comparison=terminal.comparison,
+        assumptions=terminal.ASSUMPTIONS,
         largest_note=terminal.LARGEST_NOTE,
     )
     # Names from a file system may hold bytes that are not text.

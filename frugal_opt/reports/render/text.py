@@ -14,6 +14,11 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_budget(count: int) -> str:
+    """A card's size is a round number of GiB."""
+    return format_bytes(count) if count % 2**29 else f"{count / 2**30:g} GiB ({format_bytes(count)})"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right_from: int = 1, markdown: bool = False) -> str:
     """Columns from `right_from` on are aligned to the right. Markdown lines up in a terminal too."""
     lines = [[cell.translate(_ESCAPES) if markdown else cell for cell in line] for line in (header, *rows)]

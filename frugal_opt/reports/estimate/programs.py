@@ -1,8 +1,7 @@
 """Whole programs that train with given settings, one for a plain loop and one for Trainer."""
 
-from frugal_opt.reports.estimate.budget import Option
-from frugal_opt.reports.estimate.peers import FUSED_ADAMW
-from frugal_opt.reports.estimate.workload import Workload
+from frugal_opt.reports.estimate.costs import FUSED_ADAMW
+from frugal_opt.reports.estimate.estimator import Option
 
 
 def programs(option: Option, model_class: str, lr: float) -> dict[str, str]:
@@ -35,13 +34,13 @@ def _loading(option: Option, model_class: str) -> dict[str, bool]:
     }
 
 
-def _state_dtype(workload: Workload) -> str:
-    return f', state_dtype="{workload.state_dtype}"' if workload.state_dtype else ""
+def _state_dtype(option: Option) -> str:
+    return f', state_dtype="{option.workload.state_dtype}"' if option.workload.state_dtype else ""
 
 
 def _loop(option: Option, lr: float) -> dict[str, bool]:
     workload, passes = option.workload, option.workload.grad_accumulation
-    optimizer = f"frugal_opt.{option.optimizer}(model, lr={lr:g}{_state_dtype(workload)})"
+    optimizer = f"frugal_opt.{option.optimizer}(model, lr={lr:g}{_state_dtype(option)})"
     if option.optimizer == FUSED_ADAMW:
         optimizer = f"torch.optim.AdamW(model.parameters(), lr={lr:g}, fused=True)"
     micro_batches = f", micro_batches={passes}" * (passes > 1)
@@ -78,7 +77,7 @@ def _trainer(option: Option, lr: float) -> dict[str, bool]:
         "use_cpu=True": workload.device == "cpu",
         'fsdp=True, fsdp_config={"version": 2}': workload.shards > 1,
     }
-    options = _state_dtype(workload) + ", step_in_backward=True" * workload.step_in_backward
+    options = _state_dtype(option) + ", step_in_backward=True" * workload.step_in_backward
     return {
         'args = transformers.TrainingArguments(\n    "run",': True,
         **{f"    {argument},": is_needed for argument, is_needed in arguments.items()},
