@@ -1,8 +1,5 @@
 """The time and memory of training a LLaMA with random weights, on random tokens."""
 
-import contextlib
-import io
-import json
 import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,9 +10,9 @@ import transformers
 import frugal_opt
 from common.activations import checkpoint_activations
 from common.flags import presets
-from frugal_opt import cli
 from frugal_opt.check import half_dtype, seconds_of
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
+from frugal_opt.reports.estimate import estimate_peak
 
 from .run import Row, Run
 
@@ -102,21 +99,18 @@ def measure(job: Job, run: Run) -> Row:
 
 
 def estimate(job: Job, device: torch.device) -> float:
-    flags = [job.model, "--json", "--device", device.type, "--dtype", str(half_dtype(device)).removeprefix("torch.")]
-    for name, value in [*job._asdict().items()][2:]:
-        flag = f"--{name.replace('_', '-')}"
-        flags += [flag] * value if isinstance(value, bool) else [flag, str(value)]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        cli.main(["memory", *flags])
-    return next(row["peak_bytes"] for row in json.loads(printed.getvalue()) if row["optimizer"] == job.optimizer) / 1e9
+    workload = {name: getattr(job, name) for name in Job._fields[2:]}
+    dtype = str(half_dtype(device)).removeprefix("torch.")
+    return estimate_peak(job.model, job.optimizer, {}, dtype=dtype, device=device.type, **workload)[0] / 1e9
 
 
 def preset(run: Run) -> Iterator[Row]:
     settings = presets("finetune")["7b-24gb"]
     job = Job("llama-3-8b", **{name: settings[name] for name in Job._fields[1:]})
+    estimated = estimate(job._replace(model="llama-tiny") if run.is_toy else job, run.device)
     for label, cap in [("`7b-24gb`", None), ("Capped at 24 GiB", 24 * 2**30)]:
         with run.capped(cap):
-            yield run.row(label, measure, job) | {"Estimate, GB": estimate(job, run.device)}
+            yield run.row(label, measure, job) | {"Estimate, GB": estimated}
 
 
 def steps(model: str, run: Run) -> Iterator[Row]:

@@ -130,10 +130,13 @@ def test_a_proof_leaves_no_trace_in_the_callers_generator_or_profile(fresh_verdi
     def observed():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
             stepped()
-        return [(event.name, event.cpu_memory_usage) for event in profile.events()], torch.get_rng_state().tolist()
+        names = [event.name for event in profile.events() if event.name.startswith("aten::")]
+        return names, max(event.cpu_memory_usage for event in profile.events())
 
-    state = torch.get_rng_state().tolist()
-    assert observed() == (observed()[0], state) and len(proof.verdicts) >= 2
+    stepped()
+    state, without_proofs = torch.get_rng_state(), observed()
+    proof.verdicts.clear()
+    assert observed() == without_proofs and torch.equal(torch.get_rng_state(), state) and len(proof.verdicts) >= 2
 
 
 @pytest.mark.parametrize(("device", "remedy"), [("mps", "NVIDIA or AMD GPU"), ("cuda", "triton-windows")])
