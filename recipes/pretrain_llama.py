@@ -32,6 +32,7 @@ from common.command_line import run_command
 from common.flags import with_preset
 from common.memory import PeakMemory
 from common.perplexity import perplexity
+from common.plots import plot_loss
 from common.precision import slow_products_note
 from common.run_folder import RunFolder, Summary
 from common.signals import deferred_stop
@@ -45,7 +46,6 @@ from pretraining.model import build_skeleton, export_model, materialise
 from pretraining.nodes import open_on_all_ranks
 from pretraining.optimizers import build_optimizer
 from pretraining.plan import RunPlan
-from pretraining.plots import plot_loss
 from pretraining.savings import savings_notes, settings_of
 from pretraining.settings import Settings
 from pretraining.summary import divergence, format_perplexity, format_table, summarise
@@ -159,7 +159,9 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
     summary = summarise(plan.settings, progress, parameters, diverged)
     if not diverged:
         ranks.on_first(export_model, plan.model_config, parallel.whole_weights(model), corpus, run.path / "model")
-    ranks.on_first(lambda: plot_loss(run.read_metrics(), summary, run.path / "loss.png"))
+    outcome = "diverged" if diverged else f"validation perplexity {format_perplexity(summary['validation_perplexity'])}"
+    title = f"{summary['label']}: {outcome}"
+    ranks.on_first(lambda: plot_loss(run.read_metrics(), "tokens", "validation_loss", title, run.path / "loss.png"))
     report = measure_memory(model, optimizer, lambda: loop.take_step(corpus, progress.step), summary["label"])
     ranks.on_first(write_run_page, run, report, settings)
     if loop.in_backward:

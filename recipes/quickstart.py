@@ -20,10 +20,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' p
 from common import storage
 from common.command_line import unused_folder
 from common.errors import InputError
+from common.plots import figure_at
 from common.run_folder import RunFolder, Summary
 from frugal_opt.reports.render.text import format_bytes, table
 from pretrain_llama import pretrain
-from pretraining.plots import figure_at
 from pretraining.summary import format_perplexity
 
 _BOTH: dict[str, Any] = {"device": "cpu", "vocab_size": 1024, "checkpoint_every": 0}

@@ -33,7 +33,9 @@ def setting(default: Any, group: str, help: str, rule: Rule | None = None, **arg
         argument["action"] = argparse.BooleanOptionalAction  # so that a preset's switch can be turned off
         rule = ("true or false", lambda value: isinstance(value, bool))
     elif isinstance(default, int | float):
-        argument |= {"type": type(default), "metavar": "N" if isinstance(default, int) else "X"}
+        argument["type"] = type(default)
+    if metavar := {int: "N", float: "X"}.get(argument.get("type", str)):
+        argument["metavar"] = metavar
     if choices := argument.get("choices"):
         rule = (f"one of {', '.join(choices)}", choices.__contains__)
     return field(default=default, metadata={"group": group, "help": help, "rule": rule, "argument": argument})
@@ -46,10 +48,10 @@ def check_values(settings: Any) -> None:
             object.__setattr__(settings, each.name, tuple(value) if isinstance(value, list | tuple) else (value,))
         if rule and (value is not None or each.default is not None) and not rule[1](value):
             raise InputError(f"{flag(each.name)} must be {rule[0]}, not {value}.")
-    if settings.grad_accumulation > settings.batch_size:
+    if (settings.grad_accumulation or 1) > settings.batch_size:
         raise InputError(
             f"--grad-accumulation {settings.grad_accumulation} cannot exceed --batch-size {settings.batch_size}: "
-            "the batch size counts all the sequences of one optimizer step. For micro-batches of "
+            "that counts the sequences of a whole step. For passes of "
             f"{settings.batch_size}, give --batch-size {settings.batch_size * settings.grad_accumulation}."
         )
 

@@ -19,8 +19,8 @@ from .errors import InputError, explained
 
 Summary = dict[str, Any]
 
-# Version 2 has the same fields. The version says which defaults of the optimizer they go with, so a run keeps its own.
-SETTINGS_VERSION = 2
+# From version 3 on, data is read whole, with its blank lines and every field.
+SETTINGS_VERSION = 3
 _SUMMARY_VERSION = 1
 _LOCK = ".lock"
 _SETTINGS = "settings.json"
@@ -101,8 +101,7 @@ class RunFolder:
         """Keep what each parameter gets. On another machine `backend="auto"` may choose, and so round, differently."""
         path = self.path / "optimizer.txt"
         earlier = path.read_text(encoding="utf-8") if path.exists() else text
-        # Release 0.1.0 wrote another table, with no column of evidence, which would always differ.
-        if earlier != text and ("evidence" in earlier) == ("evidence" in text):
+        if earlier != text:
             print(f"Note: the optimizer's backend or layout has changed since the run began. See {path}.")
         storage.write_text(path, text)
 

@@ -1,5 +1,6 @@
 """Writes that survive a kill or a power cut: a file or folder appears whole, or not at all."""
 
+import hashlib
 import json
 import os
 import re
@@ -10,9 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, explained
+from .errors import RESTORE_OR_MOVE, InputError, explained
 
 PARTIAL = ".partial"
+CHECKSUMS = "checksums.json"
 # Marks run folders and cache entries, so that one inside a data folder is never read as training text.
 OUTPUT_MARKER = ".frugal-opt"
 # How the file begins by which ranks check that they share a folder.
@@ -90,6 +92,38 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def write_checksums(checkpoint: Path) -> None:
+    write_json(checkpoint / CHECKSUMS, {"sha256": {path.name: hash_file(path) for path in checkpoint.iterdir()}}, 1)
+
+
+def check_checksums(checkpoint: Path) -> None:
+    """A checkpoint of an earlier release has none."""
+    with blamed_on(checkpoint / CHECKSUMS) as path:
+        expected = dict(read_json(path, 1)["sha256"]) if path.exists() else {}
+    for name, digest in expected.items():
+        with blamed_on(checkpoint / name) as path:
+            if hash_file(path) != digest:
+                raise ValueError("its content is not what was saved")
+
+
+@contextmanager
+def blamed_on(path: Path) -> Iterator[Path]:
+    """For a file of a checkpoint. Going back to an older one, or to the start, is for the user to choose."""
+    try:
+        yield path
+    except Exception as error:  # a damaged file raises almost anything
+        cause = f"is damaged ({error})" if path.exists() else "is missing"
+        raise InputError(f"Cannot read the checkpoint {path.parent}: {path.name} {cause}. {RESTORE_OR_MOVE}") from error
 
 
 def nearest_existing(folder: Path) -> Path:

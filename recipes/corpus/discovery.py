@@ -3,14 +3,14 @@
 import os
 import re
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from common.errors import InputError
 from common.storage import OUTPUT_MARKER
 
-from .readers import SUPPORTED, kind_of
+from .records import KINDS, kind_of
 
 _SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -28,8 +28,14 @@ class Files:
     validation: list[Path] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
 
+    def describe(self, held_out: str) -> str:
+        left_out = f"; left out {list_names(self.left_out)}" if self.left_out else ""
+        return f"{list_names(self.train)}, validation on {list_names(self.validation) or held_out}{left_out}"
 
-def find_files(path: Path, kind_of: Callable[[Path], str | None] = kind_of, supported: str = SUPPORTED) -> Files:
+
+def find_files(path: Path, kinds: Collection[str] = ("text", "jsonl", "parquet")) -> Files:
+    """In a folder, only files of these `kinds` count."""
+    supported = f"files that end in {', '.join(ending for ending, kind in KINDS.items() if kind in kinds)}"
     if not path.is_dir():
         if kind_of(path) is None:
             raise InputError(f"--data {path}: cannot tell the format from the extension. Use {supported}.")
@@ -41,7 +47,7 @@ def find_files(path: Path, kind_of: Callable[[Path], str | None] = kind_of, supp
     named: dict[str, list[Path]] = {split: [] for split in _SPLIT_WORDS}
     left_out = []
     for file in _walk(path):
-        if kind_of(file) is None or _ABOUT_THE_DATA.fullmatch(file.name):
+        if kind_of(file) not in kinds or _ABOUT_THE_DATA.fullmatch(file.name):
             left_out.append(file)
         else:
             named[_split_of(file.relative_to(path))].append(file)

@@ -1,6 +1,5 @@
 """What --data names, as two streams of passages: training and validation."""
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import InputError, explained
+from common.storage import hash_file
 
 from .discovery import Files, find_files, list_names, standard_library_files
-from .readers import Passage, kind_of, read_file, record_passages
+from .passages import Passage, read_passages, record_passages
+from .records import kind_of, read_records
 
 HUB_PREFIX = "hf:"
 HOLD_OUT_EVERY = 20
+_HELD_OUT = f"one passage in {HOLD_OUT_EVERY}, held out"
 # Past this many held-out characters, the rest of a large corpus is all training text.
 HOLD_OUT_LIMIT = 50_000_000
 
@@ -50,39 +52,36 @@ class Source(ABC):
             if split == "validation" and held >= HOLD_OUT_LIMIT:
                 return
 
-    def _describe_validation(self, found: str) -> str:
-        return f"validation on {found if self.has_validation else f'one passage in {HOLD_OUT_EVERY}, held out'}"
-
 
 class FileSource(Source):
     streamed = False
 
-    def __init__(self, name: str, files: Files, field: str) -> None:
-        self.name, self.files, self.field = name, files, field
+    def __init__(self, name: str, files: Files, field: str, keeps_blank_lines: bool) -> None:
+        self.name, self.files, self.field, self._keeps_blank_lines = name, files, field, keeps_blank_lines
         self.has_validation = bool(files.validation)
         self._splits = {"train": files.train, "validation": files.validation}
         for paths in self._splits.values():
             # The first passage of every file, so that a wrong field or format shows before any long work.
-            firsts = [next(self._read_file(path), None) is not None for path in paths]
+            firsts = [any(each.text.strip() for each in read_passages(path, field)) for path in paths]
             if paths and not any(firsts):
                 raise InputError(f"Too little text in {name}: found none in {list_names(paths)}.")
 
-    def _read_file(self, path: Path) -> Iterator[Passage]:
-        return read_file(path, kind_of(path) or "text", self.field)
-
     def _read(self, split: str) -> Iterator[Passage]:
         for path in self._splits[split]:
-            yield from self._read_file(path)
+            yield from read_passages(path, self.field, self._keeps_blank_lines)
 
     def identity(self) -> Any:
         files = {split: [(kind_of(path), hash_file(path)) for path in paths] for split, paths in self._splits.items()}
-        return {"field": self.field, **files}
+        has_lines = self._keeps_blank_lines and "text" in map(kind_of, self.files.train + self.files.validation)
+        return {"field": self.field, **files} | ({"blank lines": True} if has_lines else {})
 
     def describe(self) -> str:
-        count = len(self.files.train)
-        validation = self._describe_validation(list_names(self.files.validation))
-        left_out = f"; left out {list_names(self.files.left_out)}" if self.files.left_out else ""
-        return f"{self.name}: {count} training file{'s' * (count != 1)}, {validation}{left_out}"
+        description = f"{self.name}: {self.files.describe(_HELD_OUT)}"
+        for path in [path for path in self.files.train if kind_of(path) not in ("text", None)][:1]:
+            _, record = next(read_records(path, lambda names: self.field in names), ("", {}))
+            if others := [repr(name) for name in record if name != self.field]:
+                description += f"; fields passed over: {', '.join(others[:20])}"
+        return description
 
 
 class HubSource(Source):
@@ -117,10 +116,10 @@ class HubSource(Source):
 
     def describe(self) -> str:
         name = f"{self.name} ({self.config})" if self.config else self.name
-        return f"{name}: streamed, {self._describe_validation(f'its split {self._validation!r}')}"
+        return f"{name}: streamed, validation on {f'its split {self._validation!r}' if self._validation else _HELD_OUT}"
 
 
-def open_source(data: str | None, config: str | None, field: str) -> Source:
+def open_source(data: str | None, config: str | None, field: str, keeps_blank_lines: bool = True) -> Source:
     """Find the text and check its beginning. Raises InputError if it cannot be used."""
     hub_name = None if data is None else _hub_name(data)
     if hub_name:
@@ -128,11 +127,11 @@ def open_source(data: str | None, config: str | None, field: str) -> Source:
     if config is not None:
         raise InputError("--data-config chooses a part of a hub data set, and --data does not name one.")
     if data is None:
-        return FileSource("Python's standard library", standard_library_files(), field)
+        return FileSource("Python's standard library", standard_library_files(), field, keeps_blank_lines=False)
     if not data or not Path(data).exists():
         hub = "" if kind_of(Path(data)) else " For a hub data set write c4, OWNER/NAME or hf:NAME."
         raise InputError(f"--data {data}: no such file or folder. Check the path.{hub}")
-    return FileSource(data, find_files(Path(data)), field)
+    return FileSource(data, find_files(Path(data)), field, keeps_blank_lines)
 
 
 def _hub_name(data: str) -> str | None:
@@ -146,11 +145,3 @@ def _hub_name(data: str) -> str | None:
     # A mistyped local path is not sent to the hub.
     looks_local = path.parent.exists() or kind_of(path) is not None
     return data if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and not looks_local else None
-
-
-def hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(2**20):
-            digest.update(piece)
-    return digest.hexdigest()

@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from common import storage
 from common.errors import InputError
+from common.storage import hash_file
 
-from .readers import Passage
-from .sources import Source, hash_file
+from .passages import Passage
+from .sources import Source
 from .tokenization import batch_encoder, batched, separator_id, tokenizer_identity, train_bpe, vocabulary_size
 
 # Part of every cache key. Raise it when the same files would give other tokens.

@@ -1,117 +1,97 @@
 """From the settings to chats as training and validation examples."""
 
 import hashlib
-import math
-from collections.abc import Sequence
+import json
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 
 from common.errors import InputError
-from corpus import tokenization
-from corpus.batches import shuffled_index
-from corpus.discovery import find_files, list_names
-from corpus.readers import first_record, open_text
+from corpus.discovery import find_files
+from corpus.records import kind_of, open_text, read_records
+from corpus.tokenization import load_tokenizer
 from frugal_opt.interop.chunked_loss import IGNORED
 
-from .chats import SUPPORTED, Chat, chat_kind_of, is_chat, read_chats
-from .examples import HOLD_OUT_EVERY, LABEL_COLUMNS, data_files
+from .account import Account
+from .chats import Chat, is_chat, read_chat
+from .completeness import Fitting, check_written
 from .settings import CHAT, LANGUAGE_MODELLING, Settings
-from .templates import Row, Template
+from .splits import KINDS, data_files, shuffled_groups
+from .tables import LAYOUTS, match
+from .task import Task
+from .templates import Template, Text
 
-
-class ChatData(NamedTuple):
-    train: list[Row]
-    validation: list[Row]
-    end_id: int  # of the token that ends a reply
-    digest: str
+Row = dict[str, torch.Tensor]
 
 
 def with_detected_task(given: dict[str, Any]) -> dict[str, Any]:
-    """Chats need no --task. A row that also has a text, or a label, is read for that unless --task chat is given."""
-    task = given.get("task")
-    if task not in (None, LANGUAGE_MODELLING) or given.get("label_column") or not given.get("data"):
+    """Chats need no --task. A row that the task can read as it is stays with it, unless --task chat is given."""
+    task, has_columns = given.get("task"), any(map(given.get, ("text_column", "label_column", "labels")))
+    if task not in (None, LANGUAGE_MODELLING) or has_columns or not given.get("data"):
         return given
-    others = {given.get("text_field", "text")} if task else set(LABEL_COLUMNS)
-    with suppress(InputError):  # the task's own reader names the fault
-        path = find_files(Path(given["data"]), chat_kind_of).train[0]
-        record = first_record(path, given.get("encoding"))
-        if is_chat(record) and not others & {name if task else name.strip().casefold() for name in record}:
+    with suppress(InputError, StopIteration):  # the task's own reader names the fault
+        paths = [path for path in find_files(Path(given["data"]), KINDS).train if kind_of(path) in KINDS]
+        names = list(next(read_records(next(iter(paths)), is_chat, given.get("encoding")))[1])
+        if is_chat(names) and not (given.get("text_field", "text") in names if task else match(names, LAYOUTS)):
             return given | {"task": CHAT}
     return given
 
 
-def read_all(settings: Settings) -> tuple[list[Chat], list[Chat]]:
-    train_files, validation_files = data_files(settings, chat_kind_of, SUPPORTED)
-    train, validation = (
-        [chat for path in paths for chat in read_chats(path, settings.encoding)]
-        for paths in (train_files, validation_files)
-    )
-    held_out = f"validation on {list_names(validation_files)}" if validation else "some held out for validation"
-    print(f"Data: {len(train):,} chats in {list_names(train_files)}, {held_out}", flush=True)
-    return train, validation
+def open_chat_task(settings: Settings, now: datetime) -> Task:
+    """`now` is the time that the template sees."""
+    files, account = data_files(settings), Account(settings.ignore_fields, settings.skip_invalid)
+    splits = [_read(paths, settings, account) for paths in (files.train, files.validation)]
+    print(f"Data: {len(splits[0]):,} chats in {files.describe('a tenth held out')}", flush=True)
+    task = Task.of(settings)
+    template = _open_template(task.tokenizer, settings, now)
+    fitting = Fitting(template)
+    if kinds := fitting.extend_template(splits[0] + splits[1]):
+        print(f"Note: the chat template has no form for {', '.join(kinds)}. It now writes them as plain text.")
 
+    def encoded(chat: Chat) -> tuple[bytes, list[Row]]:
+        return _identity(chat), _rows(fitting.fitted(chat), template, task, settings.seq_len, account)
 
-def encode_all(train: list[Chat], validation: list[Chat], template: Template, settings: Settings) -> ChatData:
-    training = _encoded(train, template, settings.seq_len)
-    candidates = _encoded(validation, template, settings.seq_len) if validation else training
-    if not validation and len(training) < 2:
-        raise InputError(f"{settings.data} has one chat to learn from, which leaves none to validate on. Add chats.")
-    _note(list(template.altered), "have a reply that the chat template shortens or changes")
+    train, validation = ([each for each in account.each(encoded, chats) if each[1]] for chats in splits)
+    account.report()
+    if not train or (files.validation and not validation):
+        remedy = "Raise --seq-len, or see the notes above" if settings.seq_len else "See the notes above"
+        raise InputError(f"No {'validation ' * bool(train)}chat in {settings.data} has a token to learn. {remedy}.")
+    task.train, task.validation = _split(train, validation, settings.eval_tokens)
 
-    held, tokens = set(), 0
-    for index in range(len(candidates) if validation else math.ceil(len(candidates) / HOLD_OUT_EVERY)):
-        if tokens >= settings.eval_tokens:
-            break
-        held.add(chosen := shuffled_index(index, len(candidates), "held out"))  # the same whatever --seed is
-        tokens += sum(len(row["labels"]) for row in candidates[chosen])
-    train_rows = [row for index, rows in enumerate(training) if validation or index not in held for row in rows]
-    validation_rows = [row for index in sorted(held) for row in candidates[index]]
-
-    digest = hashlib.sha256(str(len(train_rows)).encode())
-    for row in train_rows + validation_rows:
+    digest, present = hashlib.sha256(str(len(task.train)).encode()), set()
+    for row in task.train + task.validation:
         digest.update(row["input_ids"].numpy().tobytes() + row["labels"].numpy().tobytes())
-    every, learnt = sum(len(row["labels"]) for row in train_rows), sum(map(trained_tokens, train_rows))
-    first = train_rows[0]["labels"]
-    examples = f"{len(train_rows):,} examples, and validating on {len(validation_rows):,}"
+        present.update(row["input_ids"].tolist())
+    task.digest, task.collator, task.end_id = digest.hexdigest(), padded, template.end_id
+    task.control_ids = sorted(present & task.tokenizer.added_tokens_decoder.keys() | {template.end_id})
+    every, learnt = sum(len(row["labels"]) for row in task.train), sum(map(learnt_tokens, task.train))
+    examples = f"{len(task.train):,} examples, and validating on {len(task.validation):,}"
     print(f"Training on {learnt:,} of {every:,} tokens in {examples}.")
-    print(f"Learnt in the first: {template.tokenizer.decode(first[first != IGNORED][:60].tolist())!r}", flush=True)
-    return ChatData(train_rows, validation_rows, template.end_id, digest.hexdigest())
+    first = task.train[0]["labels"]
+    print(f"Learnt in the first: {task.tokenizer.decode(first[first != IGNORED][:60].tolist())!r}", flush=True)
+    return task
 
 
-def _encoded(chats: list[Chat], template: Template, seq_len: int) -> list[list[Row]]:
-    """The examples of each chat that has any."""
-    kept, cut, too_long = [], list[str](), list[str]()
-    for chat in chats:
-        rows, is_cut = template.rows(chat, seq_len)
-        kept += [rows] if rows else []
-        if is_cut:
-            (cut if rows else too_long).append(chat.place)
-    _note([chat.place for chat in chats if not chat.trained], "have no reply to learn, and are left out")
-    _note(cut, f"are longer than --seq-len {seq_len}, and end there")
-    _note(too_long, f"have no reply within --seq-len {seq_len}, and are left out")
-    if not kept:
-        remedy = "Raise --seq-len." if too_long else "Each needs an assistant's turn after a user's."
-        raise InputError(f"No chat from {chats[0].place} on has a token to learn. {remedy}")
-    return kept
+def _read(paths: list[Path], settings: Settings, account: Account) -> list[Chat]:
+    chats = []
+    for path in paths:
+        if not (records := list(read_records(path, is_chat, settings.encoding))):
+            raise InputError(f"{path} has no rows. Add chats, or leave the file out.")
+        chats += account.each(lambda record: read_chat(record, account), records)
+    return chats
 
 
-def _note(places: Sequence[str], fault: str) -> None:
-    if places:
-        print(f"Note: {len(places):,} of the chats {fault}. The first is {places[0]}.")
-
-
-def open_template(tokenizer: Any, settings: Settings, now: datetime) -> Template:
+def _open_template(tokenizer: Any, settings: Settings, now: datetime) -> Template:
     """--chat-template becomes the tokenizer's own, so the saved model keeps it."""
     if (name := settings.chat_template) and Path(name).is_file():
         with open_text(Path(name)) as file:
             tokenizer.chat_template = file.read()
     elif name:
-        tokenizer.chat_template = tokenization.load_tokenizer(name, "--chat-template").chat_template
+        tokenizer.chat_template = load_tokenizer(name, "--chat-template").chat_template
     if not tokenizer.chat_template:
         raise InputError(
             f"{name or settings.model_name} has no chat template. Take the model's instruction-tuned version, or "
@@ -119,29 +99,78 @@ def open_template(tokenizer: Any, settings: Settings, now: datetime) -> Template
         )
     if not tokenizer.is_fast:
         raise InputError(f"--model {settings.model_name} has no tokenizer.json, which chats need. Choose another.")
-    stop_ids = [tokenizer.eos_token_id]
+    ids = [tokenizer.eos_token_id]
     with suppress(OSError):  # not every model has this file
-        stop_ids += _stop_ids(transformers.GenerationConfig.from_pretrained(settings.model_name))
-    return Template(tokenizer, stop_ids, now)
+        ids += stop_ids(transformers.GenerationConfig.from_pretrained(settings.model_name))
+    return Template(tokenizer, ids, now)
 
 
-def stop_generating_at(model: Any, end_id: int) -> None:
-    """A base model's own end token may not be the template's."""
-    if end_id not in (stop_ids := _stop_ids(model.generation_config)):
-        model.generation_config.eos_token_id = [*stop_ids, end_id]
-
-
-def _stop_ids(generation_config: Any) -> list[int]:
+def stop_ids(generation_config: Any) -> list[int]:
     ids = generation_config.eos_token_id
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def trained_tokens(row: Row) -> int:
+def _identity(chat: Chat) -> bytes:
+    """The same for copies that differ only in their form, ids, spacing or case."""
+    said = [[turn["content"].split(), [call["function"] for call in turn.get("tool_calls", ())]] for turn in chat.turns]
+    return hashlib.sha256(json.dumps(said, sort_keys=True, ensure_ascii=False).casefold().encode()).digest()
+
+
+def _rows(chat: Chat, template: Template, task: Task, seq_len: int | None, account: Account) -> list[Row]:
+    if not chat.learnt:
+        account.note("are marked as not to be learnt, and are left out", chat.place)
+        return []
+    check_written(chat, template)
+    rows, lengths = [], []
+    for text in template.texts(chat):
+        ids, labels = _labelled(text, template)
+        lengths.append(len(ids))
+        if len(learnt := (labels[:seq_len] != IGNORED).nonzero()):
+            end = int(learnt[-1]) + 1 if len(ids) > (seq_len or len(ids)) else len(ids)
+            task.count_in(end, chat.place)
+            rows.append({"input_ids": ids[:end], "labels": labels[:end]})
+    if seq_len and max(lengths) > seq_len:
+        fact = "are longer than --seq-len {}, and end there" if rows else "have no reply within --seq-len {}"
+        account.note(fact.format(seq_len), chat.place)
+    return rows
+
+
+def _labelled(text: Text, template: Template) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids, and as labels those of the tokens that overlap a reply."""
+    tokens, offsets = template.tokens(text.text)
+    ids, (starts, ends) = torch.tensor(tokens, dtype=torch.int32), torch.tensor(offsets).T.contiguous()
+    reply_starts, reply_ends = torch.tensor(text.replies).T.contiguous()
+    is_learnt = torch.searchsorted(reply_starts, ends) > torch.searchsorted(reply_ends, starts, right=True)
+    is_learnt[0] = False  # nothing predicts it
+    return ids, ids.where(is_learnt, IGNORED)
+
+
+def _split(
+    train: list[tuple[bytes, list[Row]]], validation: list[tuple[bytes, list[Row]]], most_tokens: int
+) -> tuple[list[Row], list[Row]]:
+    """Each chat comes with its identity, and its copies stay on its side."""
+    trained = {identity for identity, _ in train}
+    candidates = [each for each in validation if each[0] not in trained] or validation or train
+    held, tokens = list[int](), 0
+    for group in shuffled_groups((identity for identity, _ in candidates), is_held_out=not validation):
+        if tokens < most_tokens:
+            held += group
+            tokens += sum(len(row["labels"]) for index in group for row in candidates[index][1])
+    apart = {candidates[index][0] for index in held}
+    if not (kept := train if validation else [each for each in train if each[0] not in apart]) or (
+        validation and apart & trained
+    ):
+        print("Note: every validation chat is also trained on, so its score says little. Add other chats.")
+    rows = [row for _, rows in kept or train for row in rows]
+    return rows, [row for index in sorted(held) for row in candidates[index][1]]
+
+
+def learnt_tokens(row: Row) -> int:
     return int((row["labels"] != IGNORED).sum())
 
 
 def padded(rows: list[Row]) -> Row:
-    """On the right, where no trained token can see the padding, so any token serves for it."""
+    """On the right, where no learnt token can see the padding, so any token serves for it."""
 
     def pad(tensors: list[torch.Tensor], value: int) -> torch.Tensor:
         return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value).long()

@@ -1,159 +1,270 @@
-"""Reads chats in OpenAI's form, in ShareGPT's and as prompts with completions, into the form that templates take."""
+"""Turns a record of any chat form into the one form that templates take, which is OpenAI's."""
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
-from common.errors import InputError
-from corpus.readers import clean
+from common.errors import InputError, explained
+from corpus.records import Record, encodable
 
-from .tables import LONGEST_TEXT, kind_of, read_records
+from .account import LONGEST_TEXT, Account, field_name, texts_in
 
-SUPPORTED = "JSON Lines or a JSON list (.jsonl, .ndjson, .json), their .gz, or Parquet"
-# Each reply is rendered with all that comes before it, so the time grows with the square of this.
 MOST_TURNS = 1_000
-FORMS = "'messages', 'conversations', or 'prompt' with 'completion'"
+FORMS = "'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output'"
 
+# Each thing's names, in the order in which they are looked for.
 _TURN_LISTS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem")
+_INPUTS = ("input", "context")
+_COMPLETIONS = ("completion", "output", "response", "solution", "answer")
+_CONTENTS = ("content", "value", "text", "parts", "refusal")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_CALLS = ("tool_calls", "function_call", "tool_call")
+_CALL_IDS = ("tool_call_id", "call_id", "id")
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
-    "tool": ("tool", "observation", "function", "ipython"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", *_CALLS),
+    "tool": ("tool", "observation", "function", "ipython", "tool_response", "tool_result", "function_response"),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_LEARNT_IF = ("weight", "loss", "train", "training", "loss_mask", "loss_scale", "label", "kto_tag", "correct")
+_LEFT_IF = ("mask", "masked", "bad")
+_YES = {"1", "1.0", "true", "yes", "good", "desirable"}
+_NO = {"0", "0.0", "-1", "false", "no", "bad", "undesirable"}
+_PAIRS = {"chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages", "non_preferred_output"}
+_MEDIA = {name + end for name in ("image", "video", "audio") for end in ("", "s", "_url", "_path")}
 _TURN = '{"role": "user", "content": "..."}'
 
-Turn = dict[str, Any]
+Turn = dict[str, Any]  # as OpenAI's, and `learnt` in a reply to learn
 
 
 class Chat(NamedTuple):
     turns: list[Turn]
-    trained: list[int]  # the numbers of the turns to learn, from 0
-    tools: list[Any] | None
     place: str  # the file and the line, for messages
+    tools: list[Any] | None = None
+    options: Mapping[str, Any] = {}  # the template's own variables
+
+    @property
+    def learnt(self) -> list[int]:
+        return [number for number, turn in enumerate(self.turns) if turn.get("learnt")]
 
 
-def chat_kind_of(path: Path) -> str | None:
-    return kind if (kind := kind_of(path)) in ("json", "parquet") else None
+def is_chat(names: Collection[Any]) -> bool:
+    """Preference pairs count too, so that they get the right message."""
+    has = set(map(field_name, names)).intersection
+    return bool(has([*_TURN_LISTS, *_PAIRS]) or (has([*_PROMPTS, *_INPUTS]) and has(_COMPLETIONS)))
 
 
-def is_chat(record: Any) -> bool:
-    fields = _fields(record) if isinstance(record, Mapping) else {}
-    return any(name in fields for name in _TURN_LISTS) or fields.keys() >= {"prompt", "completion"}
-
-
-def read_chats(path: Path, encoding: str | None = None) -> list[Chat]:
-    if not chat_kind_of(path):
-        raise InputError(f"{path}: chats are read from {SUPPORTED}. Save the file as one of those.")
-    records = read_records(path, encoding)
-    if kind_of(path) == "parquet":
-        records = ((place, _without_nulls(record)) for place, record in records)
-    if not (chats := [_chat(record, place) for place, record in records]):
-        raise InputError(f"{path} has no rows. Add chats, or leave the file out.")
-    return chats
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the fields of all the others, so one tool's call would get another's arguments."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(name).strip().casefold(): value for name, value in record.items() if value is not None}
-
-
-def _chat(record: Any, place: str) -> Chat:
-    if not is_chat(record):
-        found = (
-            f"the fields {list(_fields(record))[:20]}" if isinstance(record, Mapping) else f"a {type(record).__name__}"
-        )
-        raise InputError(f"{place} is not a chat: it holds {found}. It needs {FORMS}. Correct the row, or delete it.")
-    fields = _fields(record)
-    if name := next((name for name in _TURN_LISTS if name in fields), None):
-        context, rest = [], _list(fields[name], name, place)
-    else:
-        context, rest = _as_turns(fields["prompt"], "user"), _as_turns(fields["completion"], "assistant")
-    given = [*context, *rest]
+def read_chat(record: Record, account: Account) -> Chat:
+    """Every field is read, passed over in `account` or refused."""
+    place, row = record
+    fields = {name: value for name, value in account.fields(row).items() if value not in ("", [], {})}
+    _refuse_other_kinds(fields, place)
+    if not is_chat(row):
+        raise InputError(f"{place} is not a chat: its fields are {list(row)[:20]}. It needs {FORMS}.")
+    is_wanted = _is_switched_on(fields, place)
+    given = [turn for pair in _list(fields, ("history",), place) for turn in _from_history(pair)]
+    given += _list(fields, _TURN_LISTS, place) or _from_prompt(fields, place)
     if len(given) > MOST_TURNS:
         raise InputError(f"{place} has {len(given):,} turns, and the limit is {MOST_TURNS:,}. Split the chat.")
-    turns = [_turn(turn, f"{place}, turn {number}") for number, turn in enumerate(given, 1)]
-    is_wanted = [turn.pop("weight") and number >= len(context) for number, turn in enumerate(turns)]
-    if fields.get("system") and not any(turn["role"] == "system" for turn in turns):
-        turns.insert(0, {"role": "system", "content": _text(fields["system"], f"{place}, 'system'")})
-        is_wanted.insert(0, False)
-    tools = _list(fields.get("tools") or [], "tools", place) or None
-    if (size := len(json.dumps([turns, tools], ensure_ascii=False, default=str))) > LONGEST_TEXT:
-        raise InputError(f"{place} holds {size:,} characters, and the limit is {LONGEST_TEXT:,}. Split the chat.")
+    turns = _with_calls_joined([_turn(turn, f"{place}, turn {at}", account) for at, turn in enumerate(given, 1)])
+    if (system := _take(fields, ("system", "system_prompt", "system_message"))) is not None:
+        turn = _turn({"role": "system", "content": system}, f"{place}, 'system'", account)
+        turns = turns if turn in turns[:1] else [turn, *turns]
+
     # A greeting before the user has spoken answers nothing, and many templates cannot ask for one.
-    first = next((number for number, turn in enumerate(turns) if turn["role"] == "user"), len(turns))
-    trained = [at for at in range(first, len(turns)) if is_wanted[at] and turns[at]["role"] == "assistant"]
-    return Chat(turns, trained, tools, place)
+    first = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), len(turns))
+    if all(turn["role"] != "assistant" for turn in turns[first:]):
+        raise InputError(f"{place} has no reply to a user's turn. Add one, or delete the row.")
+    for turn in turns[:first] if is_wanted else turns:
+        turn.pop("learnt", None)
+    tools = [_tool(tool, place) for tool in _list(fields, ("tools",), place) + _list(fields, ("functions",), place)]
+    options = _parsed(fields.pop("chat_template_kwargs", {}), "'chat_template_kwargs'", place, dict)
+    with explained(f"{place} is nested too deeply", "Correct the row.", RecursionError):
+        content = json.dumps([turns, tools], ensure_ascii=False, default=str)
+    if len(content) > LONGEST_TEXT:
+        raise InputError(f"{place} holds {len(content):,} characters, and the limit is {LONGEST_TEXT:,}. Split it.")
+    turns, tools = json.loads(encodable(content))
+
+    # Many data sets repeat a turn in a field of its own, or the whole chat as one text.
+    said = "\n\n".join(turn["content"] for turn in turns)
+    words = iter(str(fields.get("text")).split())
+    is_rendered = all(any(word in each for each in words) for word in said.split())
+    copies = {turn["content"].strip() for turn in turns} | set(texts_in(fields.get("text") if is_rendered else None))
+    account.close(fields, place, "Move it into a turn", is_spare=lambda text: text in copies or text in said)
+    return Chat(turns, place, tools or None, options)
 
 
-def _as_turns(value: Any, role: str) -> list[Any]:
-    """A prompt or a completion is one turn's content, or a list of turns."""
-    are_turns = isinstance(value, list) and any(isinstance(each, Mapping) and "type" not in each for each in value)
-    return value if are_turns else [{"role": role, "content": value}]
+def _refuse_other_kinds(fields: Mapping[str, Any], place: str) -> None:
+    for names, kind, trainer in ((_PAIRS, "preference pairs", "DPO"), (_MEDIA, "pictures or sound", "SFT")):
+        if found := [name for name, value in fields.items() if name in names and value not in ("", [])]:
+            raise InputError(
+                f"{place} has {found[0]!r}, and this recipe cannot train on {kind}. TRL's {trainer}Trainer can, and "
+                "frugal_opt.configure_trainer gives it these optimizers: see docs/frameworks.md."
+            )
 
 
-def _turn(given: Any, place: str) -> Turn:
+def _take(fields: dict[str, Any], names: Collection[str]) -> Any:
+    """Removes the first of `names` that is there, and returns its value."""
+    return next((fields.pop(name) for name in names if name in fields), None)
+
+
+def _is_switched_on(fields: dict[str, Any], place: str) -> bool:
+    is_on = True
+    for name in [name for name in fields if name.removeprefix("is_") in (*_LEARNT_IF, *_LEFT_IF)]:
+        word = str(fields.pop(name)).strip().casefold()
+        # Some tools write a mask of 1 for what they learn, and others for what they leave.
+        if word not in _YES | _NO or (name == "mask" and word not in ("true", "false")):
+            raise InputError(
+                f"{place} has {name!r} set to {word[:40]!r}. Use true or false to say whether a reply is learnt, or "
+                f"pass over it with --ignore-fields {name}."
+            )
+        is_on &= word in (_NO if name.removeprefix("is_") in _LEFT_IF else _YES)
+    return is_on
+
+
+def _from_history(pair: Any) -> list[Any]:
+    """Alpaca's history is pairs of a question and a reply."""
+    is_pair = isinstance(pair, list) and len(pair) == 2
+    return [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}] if is_pair else [pair]
+
+
+def _from_prompt(fields: dict[str, Any], place: str) -> list[Any]:
+    """A prompt or a completion is one turn's content, or a list of turns. Only the completion is learnt."""
+
+    def as_turns(value: Any, role: str) -> list[Any]:
+        are_turns = isinstance(value, list) and all(isinstance(each, Mapping) and "type" not in each for each in value)
+        return value if are_turns else [{"role": role, "content": value}]
+
+    asked = [value for value in (_take(fields, _PROMPTS), *(fields.pop(n, None) for n in _INPUTS)) if value is not None]
+    if (completion := _take(fields, _COMPLETIONS)) is None or not asked:
+        raise InputError(f"{place} has no {'reply' if asked else 'prompt'}. Fill it in, or delete the row.")
+    if len(asked) > 1:  # as parts, which are joined
+        asked = [[{"type": "text", "text": text} for each in asked for text in ("\n\n", each)][1:]]
+    *replies, last = as_turns(completion, "assistant")
+    reasoning = {name: fields.pop(name) for name in _REASONING if name in fields and name not in last}
+    return [*({**turn, "learnt": False} for turn in as_turns(asked[0], "user")), *replies, {**last, **reasoning}]
+
+
+def _turn(given: Any, place: str, account: Account) -> Turn:
     if not isinstance(given, Mapping):
         raise InputError(f"{place} is a {type(given).__name__}. Write each turn as {_TURN}.")
-    turn = _fields(given)  # a template may read any other field, such as `name` or `reasoning_content`
-    speaker = turn.pop("role", turn.pop("from", None))
-    if (spelling := str(speaker).strip().casefold()) not in _ROLES:
+    _refuse_other_kinds(fields := account.fields(given), place)
+    if (spelling := field_name(speaker := _take(fields, ("role", "from", "speaker")))) not in _ROLES:
         problem = "no role" if speaker is None else f"the role {str(speaker)[:40]!r}"
         raise InputError(f"{place} has {problem}. Use one of {', '.join(_SPELLINGS)}, as in {_TURN}.")
-    content, calls = turn.pop("content", turn.pop("value", None)), turn.pop("tool_calls", None)
-    if spelling == "function_call":
-        content, calls = None, content
-    elif "function_call" in turn:
-        calls = turn.pop("function_call")
-    if calls := _parsed(calls or [], "its tool call", place):
-        turn["tool_calls"] = [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
-    role, text = _ROLES[spelling], "" if content is None else _text(content, place)
-    if not calls and (content is None or (role == "assistant" and not text.strip())):
+    role, content = _ROLES[spelling], _take(fields, _CONTENTS)
+    is_wanted = _is_switched_on(fields, place) & fields.pop("learnt", True)
+    parts = {"text": [], "thought": [_take(fields, _REASONING) or ""], "call": [fields.pop(n, 0) for n in _CALLS]}
+    are_parts = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
+    if spelling in _CALLS:
+        parts["call"].append(content)
+    elif are_parts and (role != "tool" or {part.get("type") for part in content} & {"text", *_MEDIA}):
+        for kind, value in (_part(part, place, account) for part in content):
+            parts[kind].append(value)
+    elif content is not None:
+        is_data = role == "tool" and not isinstance(content, str)
+        parts["text"].append(json.dumps(content, ensure_ascii=False, default=str) if is_data else content)
+
+    turn: Turn = {"role": role, "content": _text(parts["text"], place)}
+    if thought := _text(parts["thought"], place).strip():
+        turn["reasoning_content"] = thought
+    listed = [_parsed(calls, "its tool call", place, list | dict) for calls in parts["call"] if calls]
+    if calls := [call for each in listed for call in (each if isinstance(each, list) else [each])]:
+        call_id = _take(fields, _CALL_IDS) if spelling in _CALLS and len(calls) == 1 else None
+        turn["tool_calls"] = [_call(call, call_id, place, account) for call in calls]
+    elif content is None or (role == "assistant" and is_wanted and not turn["content"].strip()):
         raise InputError(f"{place} has no content. Fill it in, or delete the turn.")
-    if (weight := turn.get("weight", 1)) not in (0, 1, "0", "1"):
-        raise InputError(f"{place} has the weight {str(weight)[:40]!r}. Use 1 to learn a reply, or 0 not to.")
-    return turn | {"role": role, "content": text, "weight": int(weight)}
+    if role == "assistant":
+        turn |= {"learnt": is_wanted, "is_call": spelling in _CALLS}
+    elif name := fields.pop("name", None):
+        turn["name"] = str(name)
+    if role == "tool" and (call_id := _take(fields, _CALL_IDS)) is not None:
+        turn["tool_call_id"] = str(call_id)
+    # A template may read any other field, and the run stops if it does not.
+    return account.unread(fields, is_spare=lambda text: text in (thought, turn["content"].strip())) | turn
 
 
-def _text(content: Any, place: str) -> str:
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        fields = _fields(part) if isinstance(part, Mapping) else {"text": part}
-        if not isinstance(text := fields.get("text"), str | int | float) or isinstance(text, bool) or text != text:
-            kind = f"a part of type {str(fields['type'])[:40]!r}" if "type" in fields else f"a {type(part).__name__}"
-            raise InputError(f"{place} holds {kind}, and only text can be trained on. Write it as text, or delete it.")
-        texts.append(str(text))
-    return clean("".join(texts))
+def _part(given: Mapping[str, Any], place: str, account: Account) -> tuple[str, Any]:
+    """Its kind, which is text, thought or call, and its value."""
+    fields = account.fields(given)
+    kind = str(fields.pop("type", "text")).removeprefix("input_").removeprefix("output_")
+    _refuse_other_kinds(fields | {kind: True}, place)
+    if kind in (*_CALLS, "tool_use"):
+        return "call", _take(fields, _CONTENTS) or fields
+    if kind not in ("text", "refusal", *_REASONING) or not _is_switched_on(fields, place):
+        raise InputError(f"{place} holds a part of type {kind[:40]!r} that cannot be learnt. Rewrite it, or delete it.")
+    value = _take(fields, (*_CONTENTS, *_REASONING))
+    account.close(fields, place, "Move it into the part's text")
+    return "thought" if kind in _REASONING else "text", value
 
 
-def _call(given: Any, place: str) -> dict[str, Any]:
-    """OpenAI writes the arguments as JSON in a string, and templates want them as an object."""
-    call = _fields(given) if isinstance(given, Mapping) else {}
-    if "function" not in call:
-        call = {"function": call}
-    if not isinstance(function := call["function"], Mapping) or not function.get("name"):
+def _text(values: list[Any], place: str) -> str:
+    for value in values:
+        if not isinstance(value, str | int | float) or isinstance(value, bool):
+            raise InputError(f"{place} holds a {type(value).__name__} where a text should be. Write it as one text.")
+    return "".join(map(str, values))
+
+
+def _call(given: Any, call_id: Any, place: str, account: Account) -> dict[str, Any]:
+    call = account.fields(_parsed(given, "its tool call", place, dict))
+    call |= account.fields(_parsed(call.pop("function", {}), "its tool call", place, dict))
+    if not (name := call.pop("name", None)):
         raise InputError(f'{place} has a tool call with no name. Write it as {{"name": "...", "arguments": {{...}}}}.')
-    arguments = _parsed(function.get("arguments") or {}, "the arguments of its tool call", place)
-    return call | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    given = _take(call, ("arguments", "parameters", "args", "input")) or {}
+    function = {"name": str(name), "arguments": _parsed(given, "the arguments of its tool call", place, dict)}
+    call_id, _ = _take(call, _CALL_IDS) or call_id, call.pop("type", None)
+    account.close(call, place, "Move it into the call's arguments")
+    return {"type": "function", "function": function} | ({} if call_id is None else {"id": str(call_id)})
 
 
-def _list(value: Any, name: str, place: str) -> list[Any]:
-    if not isinstance(value := _parsed(value, repr(name), place), list):
-        raise InputError(f"{place}: {name!r} holds a {type(value).__name__}. It must be a list.")
+def _with_calls_joined(given: list[Turn]) -> list[Turn]:
+    """Calls that stand as turns of their own join the reply before them. Each result gets its call's id and name."""
+    turns: list[Turn] = []
+    calls: dict[str, str] = {}  # the last turn's, in order
+    numbers = count(1)
+    for is_result, group in groupby(given, lambda turn: turn["role"] == "tool"):
+        if is_result:
+            results = list(group)
+            for result, call_id in zip(results, calls, strict=False):
+                result.setdefault("tool_call_id", call_id)
+            order = {call_id: at for at, call_id in enumerate(calls)}  # few templates write the ids
+            for result in sorted(results, key=lambda turn: order.get(turn.get("tool_call_id", ""), len(order))):
+                name = calls.get(result.get("tool_call_id", ""))
+                turns.append(({"name": name} if name else {}) | result)
+            continue
+        for turn in group:
+            for call in turn.get("tool_calls", ()):
+                call.setdefault("id", f"call{next(numbers):05}")
+            is_bare = turn.pop("is_call", False) and turn.keys() == {"role", "content", "tool_calls", "learnt"}
+            if is_bare and turns and turns[-1].get("learnt") == turn["learnt"] and turns[-1]["role"] == "assistant":
+                turns[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])
+            else:
+                turns.append(turn)
+        calls = {call["id"]: call["function"]["name"] for call in turns[-1].get("tool_calls", ())}
+    return turns
+
+
+def _tool(given: Any, place: str) -> dict[str, Any]:
+    """The older `functions`, and ShareGPT's tools, lack the wrapping that templates expect."""
+    tool = _parsed(given, "a tool", place, dict)
+    if "function" in tool or "name" not in tool:
+        return tool
+    return {"type": "function", "function": {name: each for name, each in tool.items() if name != "type"}}
+
+
+def _list(fields: dict[str, Any], names: Collection[str], place: str) -> list[Any]:
+    name = next((name for name in names if name in fields), "")
+    return _parsed(fields.pop(name), repr(name), place, list) if name else []
+
+
+def _parsed(value: Any, what: str, place: str, kind: Any) -> Any:
+    """Many data sets keep nested values as JSON in a string, and some encode that once more."""
+    with explained(f"{place}: cannot read {what} as JSON", "Correct the row.", (ValueError, RecursionError)):
+        while isinstance(value, str):
+            value = json.loads(value, strict=False)
+    if not isinstance(value, kind):
+        raise InputError(f"{place}: {what} must be {'a list' if kind is list else 'an object'}, not {value!r:.40}.")
     return value
-
-
-def _parsed(value: Any, what: str, place: str) -> Any:
-    """Many data sets keep nested values as JSON in a string."""
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: cannot read {what} as JSON ({error}). Correct the row, or delete it.") from error

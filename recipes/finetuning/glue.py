@@ -38,11 +38,12 @@ TASKS = {
 }
 
 
-def load_splits(task: str) -> tuple[Any, Any]:
-    """The training and the validation split. The test split has no labels."""
+def load_splits(task: str) -> list[Any]:
+    """The records of the training and of the validation split. The test split has no labels."""
     import datasets
 
     remedy = "To use a local copy, name its folder with --data."
     with explained(f"Cannot load {task} from the hub's {HUB_NAME}", remedy):
         splits = datasets.load_dataset(HUB_NAME, task)
-        return splits["train"], splits[TASKS[task].validation_split]
+        names = ("train", TASKS[task].validation_split)
+        return [[(f"{task}, {name} row {at}", row) for at, row in enumerate(splits[name], 1)] for name in names]

@@ -1,69 +1,110 @@
-"""Loads the pretrained model, and adds adapters to it."""
+"""Loads the pretrained model, chooses what of it is trained, and saves the result."""
 
+import hashlib
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils import cached_file
 
 import frugal_opt
-from common.errors import InputError, explained
-from corpus import tokenization
-from frugal_opt.reports.estimate.config_checks import checked_fields
+from common import storage
+from common.errors import InputError
 
-from .settings import CHAT, LANGUAGE_MODELLING, Settings
+from .chat_data import stop_ids
+from .settings import Settings
+from .task import Task
 
-
-def load_tokenizer(settings: Settings) -> Any:
-    # Loading even the tokenizer builds the config, however many layers it has.
-    if (path := Path(settings.model_name, "config.json")).is_file():
-        with explained("Cannot use --model", kinds=ValueError):
-            checked_fields(str(path))
-    return tokenization.load_tokenizer(settings.model_name, "--model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
-def load_model(auto_class: Any, settings: Settings, **config: Any) -> Any:
-    dtype = getattr(torch, settings.weights_dtype)
+def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -> tuple[Any, str | None]:
+    """Ready to train. With LoRA it also returns a digest of the weights below, which no checkpoint holds."""
+    # Trainer would load a checkpoint by its tensors' names, and lose those that are saved under others, as experts are.
+    source = checkpoint if checkpoint and not settings.lora_rank else settings.model_name
+    model, new = _pretrained(task, settings, str(source))
+    is_new_end = task.end_id is not None and task.end_id not in stop_ids(model.generation_config)
+    if is_new_end:  # a base model's own end token may not be the template's
+        model.generation_config.eos_token_id = [*stop_ids(model.generation_config), task.end_id]
+    inner, digest = model, None
+    if settings.lora_rank:
+        content = hashlib.sha256()
+        for param in (param for name, param in model.named_parameters() if name not in new):
+            content.update(param.detach().flatten().view(torch.uint8).numpy().data)
+        model, digest = _with_adapters(model, task, settings, checkpoint, new, is_new_end), content.hexdigest()
+    _freeze(model, settings.freeze)
+    if settings.chunked_loss and settings.generates:
+        try:
+            frugal_opt.chunk_loss(inner)
+        except ValueError as error:  # a preset asks for it whatever the model, and only the memory differs
+            print(f"Note: {error} The run goes on with the ordinary loss, which holds all the logits.")
+    return model, digest
+
+
+def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[str]]:
+    """Also the names of the weights that `source` lacks, such as a new head's."""
+    sees = type(task.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not task.is_older
+    auto_class: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    auto_class = auto_class if settings.generates else transformers.AutoModelForSequenceClassification
+    if quantization := getattr(task.config, "quantization_config", None):
+        if quantization.get("quant_method") not in ("mxfp4", "fp8"):
+            raise InputError(f"--model {settings.model_name} is quantized, and cannot be trained. Take the original.")
+        task.config.quantization_config = quantization | {"dequantize": True}
+        if source != settings.model_name:
+            del task.config.quantization_config
     # Or transformers would fetch binaries from the hub and run them, and ask the hub to convert a model's files.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "YES")
-    local_code = {"use_kernels": False, "attn_implementation": None, "trust_remote_code": False}
-    try:
-        return auto_class.from_pretrained(settings.model_name, dtype=dtype, **local_code, **config)
+    options: dict[str, Any] = {"use_kernels": False, "attn_implementation": None, "trust_remote_code": False}
+    options |= {"config": task.config, "dtype": getattr(torch, settings.weights_dtype), "output_loading_info": True}
+    try:  # a head for another number of labels is replaced
+        model, found = auto_class.from_pretrained(source, ignore_mismatched_sizes=not settings.generates, **options)
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # the rest lists every kind of model
-        raise InputError(f"Cannot load --model {settings.model_name} for --task {settings.task}: {reason}") from error
+        raise InputError(f"Cannot load --model {source} for --task {settings.task}: {reason}") from error
+    new = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
+    if new and source != settings.model_name:
+        raise InputError(f"Cannot resume: {source} has no weights for {min(new)}. Has --model changed? Restore it.")
+    if sees and settings.generates:  # text gives the vision tower no gradient
+        model.requires_grad_(False)
+        for part in (model.get_decoder(), model.get_output_embeddings()):
+            part.requires_grad_(True)
+    transformers.logging.disable_progress_bar()
+    return model, new
 
 
-def load_language_model(settings: Settings) -> Any:
-    model = load_model(transformers.AutoModelForCausalLM, settings)
-    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
-        raise InputError(f"--model {settings.model_name} is an encoder, which sees the tokens that it should predict.")
-    if settings.chunked_loss:
-        try:
-            frugal_opt.chunk_loss(model)
-        except ValueError as error:  # a preset asks for it whatever the model, and only the memory differs
-            print(f"Note: {error} The run goes on with the ordinary loss, which holds all the logits.")
-    return model
+def _with_adapters(
+    model: Any, task: Task, settings: Settings, checkpoint: Path | None, new: set[str], is_new_end: bool
+) -> Any:
+    """LoRA on every linear layer. What the pretrained model never learnt is trained in full."""
+    import peft
+
+    if checkpoint:
+        return peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True, torch_device="cpu")
+    frozen = [name.removesuffix(".weight") for name, param in model.named_parameters() if not param.requires_grad]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM" if settings.generates else "SEQ_CLS",
+        r=settings.lora_rank,
+        lora_alpha=2 * settings.lora_rank,
+        target_modules="all-linear",
+        exclude_modules=frozen or None,
+        modules_to_save=sorted({name.rpartition(".")[0] for name in new}) or None,
+    )
+    if task.end_id is not None:
+        names = {layer: name for name, layer in model.named_modules()}
+        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+        norms = [layer.weight.detach().norm(dim=1) for layer in ends]
+        # No adapter of the layers can point at a token whose row was never trained.
+        if is_new_end or settings.chat_template or any(each[task.end_id] < each.median() / 2 for each in norms):
+            config.trainable_token_indices = {names[layer]: list(task.control_ids) for layer in ends}
+    return peft.get_peft_model(model, config)
 
 
-def in_the_models_order(names: list[str], config: Any) -> list[str]:
-    """A classifier that already has these labels keeps its head, so each must keep its output."""
-    outputs = {str(name).casefold(): number for number, name in (config.id2label or {}).items()}
-    if outputs.keys() != {name.casefold() for name in names}:
-        return names
-    return sorted(names, key=lambda name: outputs[name.casefold()])
-
-
-def check_length(model: Any, tokenizer: Any, longest: int, settings: Settings) -> None:
-    limit = min(getattr(model.config, "max_position_embeddings", None) or longest, tokenizer.model_max_length)
-    if longest > limit:
-        raise InputError(f"--model {settings.model_name} takes at most {limit} tokens. Lower --seq-len to that.")
-
-
-def freeze(model: Any, parts: Sequence[str]) -> None:
+def _freeze(model: Any, parts: Sequence[str]) -> None:
     """A part is whole words of a parameter's name, so layer.1 does not reach layer.10."""
     named = list(model.named_parameters(remove_duplicate=False))
     for part in parts:
@@ -76,11 +117,25 @@ def freeze(model: Any, parts: Sequence[str]) -> None:
         raise InputError("--freeze leaves nothing to train. Name fewer parts.")
 
 
-def with_adapters(model: Any, settings: Settings) -> Any:
-    """LoRA on every linear layer. A classifier's head is trained in full."""
-    import peft
+def save_model(model: Any, task: Task, settings: Settings, folder: Path, replaces: bool = False) -> None:
+    """With its tokenizer and its processor's files. A model with adapters is saved as those."""
+    with storage.atomic(folder) as partial:
+        # Trainer has turned the cache off, which would make the saved model generate slowly.
+        model.config.use_cache = getattr(task.config.get_text_config(), "use_cache", True)
+        model.save_pretrained(partial)
+        model.config.use_cache = False
+        task.tokenizer.save_pretrained(partial)
+        if model.can_generate():
+            model.generation_config.save_pretrained(partial)
+        for name in _PROCESSOR_FILES if task.config.sub_configs else ():
+            if path := cached_file(settings.model_name, name, _raise_exceptions_for_missing_entries=False):
+                shutil.copyfile(path, partial / name)
+        if replaces:
+            storage.remove_files(folder, [path.name for path in partial.iterdir()])
 
-    task_type = "CAUSAL_LM" if settings.task in (LANGUAGE_MODELLING, CHAT) else "SEQ_CLS"
-    rank = settings.lora_rank
-    config = peft.LoraConfig(task_type=task_type, r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    return peft.get_peft_model(model, config)
+
+def save_result(model: Any, task: Task, settings: Settings, run: Path) -> None:
+    if settings.lora_rank:
+        save_model(model, task, settings, run / "adapter")
+        model = model.cpu().float().merge_and_unload()  # 16-bit weights would round most of the change away
+    save_model(model, task, settings, run / "model")

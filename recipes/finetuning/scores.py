@@ -1,8 +1,15 @@
 """Validation scores, from a model's outputs and the targets."""
 
+from typing import Any
+
 import numpy as np
 from scipy import stats
 from sklearn import metrics
+
+
+def scores_of(result: Any, is_regression: bool) -> dict[str, float]:
+    outputs = result.predictions[0] if isinstance(result.predictions, tuple) else result.predictions
+    return (regression_scores if is_regression else classification_scores)(outputs, result.label_ids)
 
 
 def classification_scores(logits: np.ndarray, targets: np.ndarray) -> dict[str, float]:

@@ -10,11 +10,16 @@ from .glue import TASKS
 
 LANGUAGE_MODELLING = "causal-lm"
 CHAT = "chat"
-FREE_ON_RESUME = ("checkpoint_every", "cache_dir", "device")
+FREE_ON_RESUME = ("checkpoint_every", "eval_every", "report_to", "cache_dir", "device")
 
 _HALVES = ("bfloat16", "float16")
-_ONLY_FOR_TABLES = ("validation", "text_column", "label_column", "labels", "encoding")
-_ALSO_FOR_CHATS = ("validation", "encoding")
+_FOR_SOME_DATA = {
+    **dict.fromkeys(("validation", "encoding", "ignore_fields"), ("labelled files", "chats")),
+    **dict.fromkeys(("text_column", "label_column"), ("labelled files",)),
+    **dict.fromkeys(("chat_template", "skip_invalid"), ("chats",)),
+    **dict.fromkeys(("text_field", "data_config"), (LANGUAGE_MODELLING,)),
+    "labels": ("labelled files", "GLUE from the hub"),
+}
 _DEFAULT_MODELS = {LANGUAGE_MODELLING: "distilbert/distilgpt2", CHAT: "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
@@ -54,6 +59,10 @@ class Settings:
     labels: tuple[str, ...] = setting(
         (), "data", "every label, in the order of the outputs (default: those in training)", nargs="+", metavar="LABEL"
     )
+    ignore_fields: tuple[str, ...] = setting(
+        (), "data", "fields that the model need not see; '*': all that are not known", nargs="+", metavar="NAME"
+    )
+    skip_invalid: bool = setting(False, "data", "leave out the chats that would stop the run, and count them")
     encoding: str | None = setting(None, "data", "of files that are not Unicode, such as cp1252", metavar="NAME")
     text_field: str = setting("text", "data", "for causal-lm, the field that holds the text", metavar="NAME")
     data_config: str | None = setting(None, "data", "for causal-lm, a hub data set's configuration", metavar="NAME")
@@ -75,26 +84,32 @@ class Settings:
     epochs: float = setting(1.0, "training", "passes over the data", POSITIVE)
     steps: int = setting(0, "training", "optimizer steps, in place of --epochs", NOT_NEGATIVE)
     batch_size: int = setting(32, "training", "examples in one optimizer step", POSITIVE)
-    seq_len: int = setting(128, "training", "most tokens in an example", POSITIVE)
-    grad_accumulation: int = setting(1, "training", "micro-batches that a batch is split into", POSITIVE)
+    seq_len: int | None = setting(
+        None, "training", "cut examples at this many tokens (default: cut nothing)", POSITIVE, type=int
+    )
+    grad_accumulation: int | None = setting(
+        None, "training", "passes that a step is split into (default: as few as fit)", POSITIVE, type=int
+    )
     warmup_ratio: float = setting(0.1, "training", "share of the steps that warm up, before a linear decay", FRACTION)
     clip: float = setting(1.0, "training", "largest global gradient norm; 0 turns clipping off", NOT_NEGATIVE)
-    seed: int = setting(0, "training", "seed of new weights, the batches, dropout and the optimizer", SEED)
+    seed: int = setting(0, "training", "seed of new weights, the examples' order, dropout and the optimizer", SEED)
     eval_tokens: int = setting(32_768, "training", "for causal-lm and chats, the tokens in a validation", POSITIVE)
+    eval_every: int | None = setting(
+        None, "training", "steps between validations; 0: first and last (default: five a run)", NOT_NEGATIVE, type=int
+    )
+    report_to: tuple[str, ...] = setting((), "training", "Trainer's loggers: tensorboard wandb", nargs="+")
     checkpoint_every: int = setting(500, "training", "steps between checkpoints; 0: only on stopping", NOT_NEGATIVE)
 
     device: str | None = setting(None, "hardware", "(default: cuda if there is one)", choices=("cpu", "cuda"))
     weights_dtype: str = setting("float32", "hardware", "of weights and gradients", choices=("float32", *_HALVES))
     mixed_precision: str = setting("no", "hardware", "compute in this over float32 weights", choices=("no", *_HALVES))
     step_in_backward: bool = setting(False, "hardware", "update each parameter as its gradient arrives, and free that")
-    micro_steps: bool = setting(False, "hardware", "step in backward in each micro-batch, as --step-in-backward does")
+    micro_steps: bool = setting(False, "hardware", "step in backward in each pass, as --step-in-backward does")
     activation_checkpointing: bool = setting(False, "hardware", "recompute activations in the backward pass")
     chunked_loss: bool = setting(False, "hardware", "compute a language model's loss in pieces, to hold no logits")
 
     def __post_init__(self) -> None:
         check_values(self)
-        if self.batch_size % self.grad_accumulation:
-            raise InputError(f"--grad-accumulation {self.grad_accumulation} must divide --batch-size.")
         if self.weights_dtype != "float32" and self.mixed_precision not in ("no", self.weights_dtype):
             raise InputError(f"{self.weights_dtype} weights cannot go with --mixed-precision {self.mixed_precision}.")
         if self.micro_steps:
@@ -107,15 +122,12 @@ class Settings:
             raise InputError(f"--text-column takes one column or two, not {len(self.text_column)}.")
         if self.labels and self.is_regression:
             raise InputError(f"--labels has no meaning with --task {self.task}. Leave it out.")
-        if self.chat_template and self.task != CHAT:
-            raise InputError(f"--chat-template is only for chats, and the task is {self.task}. Add --task chat.")
-        for name in _ONLY_FOR_TABLES:
-            if getattr(self, name) and self.task == CHAT and name not in _ALSO_FOR_CHATS:
-                raise InputError(f"{flag(name)} is only for labelled files, and not for chats. Leave it out.")
-            if getattr(self, name) and (self.task == LANGUAGE_MODELLING or (self.data is None and name != "labels")):
-                raise InputError(f"{flag(name)} is only for labelled files in --data. Leave it out.")
-        if self.task != LANGUAGE_MODELLING and (self.text_field != "text" or self.data_config):
-            raise InputError("--text-field and --data-config are for causal-lm. Name columns with --text-column.")
+        labelled = "labelled files" if self.data else "GLUE from the hub"
+        data = {CHAT: "chats", LANGUAGE_MODELLING: LANGUAGE_MODELLING}.get(self.task, labelled)
+        for name, kinds in _FOR_SOME_DATA.items():
+            if getattr(self, name) != getattr(Settings, name) and data not in kinds:
+                problem = f"{flag(name)} is only for {' and '.join(kinds)}, and not for {data}"
+                raise InputError(f"{problem}. Leave it out, or change --task.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -124,6 +136,10 @@ class Settings:
     @property
     def is_regression(self) -> bool:
         return self.task in ("regression", "stsb")
+
+    @property
+    def generates(self) -> bool:
+        return self.task in (CHAT, LANGUAGE_MODELLING)
 
     @property
     def scales_loss(self) -> bool:

@@ -22,7 +22,7 @@ from common.errors import RESTORE_OR_MOVE, explained
 from common.run_folder import RunFolder
 
 FORMAT_VERSION = 1
-_OWN_FILE = re.compile(r"progress\.json|\.metadata|__\d+_\d+\.distcp")
+_OWN_FILE = re.compile(r"(progress|checksums)\.json|\.metadata|__\d+_\d+\.distcp")
 
 
 @dataclass
@@ -57,6 +57,7 @@ def _publishing(run: RunFolder, progress: Progress, target: Path, replaced: Path
         fields = {"progress": asdict(progress), "metrics_bytes": run.sync_metrics()}
         storage.write_json(partial / "progress.json", fields, FORMAT_VERSION)
         yield
+        storage.write_checksums(partial)
     storage.remove_files(replaced, [path.name for path in replaced.glob("*") if _OWN_FILE.fullmatch(path.name)])
 
 
@@ -90,6 +91,7 @@ def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) 
 
 def _read_progress(folder: Path) -> tuple[Progress, int]:
     """Also the size that the metrics log had."""
+    storage.check_checksums(folder)
     with _reading(folder):
         fields = json.loads((folder / "progress.json").read_bytes())
         storage.check_version(fields, FORMAT_VERSION, folder / "progress.json")

@@ -52,8 +52,8 @@ def check_parallel(settings: Settings, given: dict[str, Any]) -> None:
         raise InputError(f"FSDP2 of torch {torch.__version__} runs only on GPUs. Upgrade torch, or use --parallel ddp.")
     if settings.batch_size < ranks.count() * settings.grad_accumulation:
         raise InputError(
-            f"--batch-size {settings.batch_size} counts the sequences of all ranks, and is too few for {ranks.count()} "
-            f"ranks with --grad-accumulation {settings.grad_accumulation}. Use fewer of either, or a larger batch."
+            f"--batch-size {settings.batch_size} counts a step's sequences, and is too few for {ranks.count()} "
+            f"ranks with --grad-accumulation {settings.grad_accumulation}. Use fewer of either, or raise --batch-size."
         )
     for spec in settings.optimizer:
         own = settings_of(spec, settings)

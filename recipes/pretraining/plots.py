@@ -1,57 +1,15 @@
-"""The loss plot of a run and the plot of a comparison."""
+"""The plot of a comparison."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import storage
+from common.plots import Metrics, figure_at, label_count, series
 from common.run_folder import Summary
 from frugal_opt.reports.render.text import format_bytes
 
 from .summary import format_perplexity
-
-Metrics = list[dict[str, Any]]
-
-
-@contextmanager
-def figure_at(path: Path, width: float, height: float) -> Iterator[Any]:
-    # Imported late, to stay out of the measured peak. Figure needs no display, unlike pyplot.
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    style: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style):
-        figure = Figure(figsize=(width, height), layout="constrained")
-        yield figure
-        with storage.atomic(path) as partial:
-            figure.savefig(partial, format="png", dpi=120)
-
-
-def _series(metrics: Metrics, key: str) -> tuple[list[int], list[float]]:
-    rows = [row for row in metrics if row.get(key) is not None]
-    return [row["tokens"] for row in rows], [row[key] for row in rows]
-
-
-def label_tokens(axes: Any) -> None:
-    from matplotlib.ticker import EngFormatter
-
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set_xlabel("Training tokens")
-    axes.grid(alpha=0.25)
-
-
-def plot_loss(metrics: Metrics, summary: Summary, path: Path) -> None:
-    with figure_at(path, 7, 4.2) as figure:
-        axes = figure.subplots()
-        axes.plot(*_series(metrics, "loss"), linewidth=0.8, alpha=0.6, label="Training")
-        axes.plot(*_series(metrics, "validation_loss"), marker="o", label="Validation")
-        outcome = f"validation perplexity {format_perplexity(summary['validation_perplexity'])}"
-        title = f"{summary['label']}: {outcome if summary['status'] == 'finished' else summary['status']}"
-        axes.set(title=textwrap.fill(title, 70), ylabel="Loss (nats a token)")
-        label_tokens(axes)
-        axes.legend(frameon=False)
 
 
 def plot_comparison(runs: Sequence[tuple[Summary, Metrics]], path: Path) -> None:
@@ -83,11 +41,11 @@ def _plot_curves(axes: Any, runs: Sequence[tuple[Summary, Metrics]], labels: lis
     for index, (summary, metrics) in enumerate(runs):
         if summary["status"] == "finished":
             # The untrained model's perplexity would flatten the rest.
-            curve = _series([row for row in metrics if row["step"]], "validation_perplexity")
+            curve = series([row for row in metrics if row["step"]], "tokens", "validation_perplexity")
             style = "-" if index < 10 else "--"
             axes.plot(*curve, style, marker="o", markersize=4, color=colours[index], label=labels[index])
     axes.set_title("Validation perplexity (lower is better)", loc="left")
-    label_tokens(axes)
+    label_count(axes, "Training tokens")
     if axes.lines:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(LogFormatter())

@@ -13,7 +13,7 @@ from common.devices import check_device
 from common.errors import InputError, explained
 from common.flags import resumed_settings
 from common.paths import with_absolute_paths
-from common.run_folder import RunFolder, installed_versions
+from common.run_folder import SETTINGS_VERSION, RunFolder, installed_versions
 from corpus.sources import Source, open_source
 from corpus.token_cache import Corpus, tokenize_once
 from corpus.tokenization import load_tokenizer
@@ -83,8 +83,9 @@ def _check(given: dict[str, Any]) -> tuple[RunPlan, Source, Any]:
     return RunPlan(settings, config, installed_versions()), source, tokenizer
 
 
-def _open_text(settings: Settings) -> tuple[Source, Any]:
-    source = open_source(settings.data, settings.data_config, settings.text_field)
+def _open_text(settings: Settings, version: int = SETTINGS_VERSION) -> tuple[Source, Any]:
+    # Before version 3 a run's tokenizer was trained without blank lines, and its weights are of no use with another.
+    source = open_source(settings.data, settings.data_config, settings.text_field, keeps_blank_lines=version >= 3)
     return source, None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
 
 
@@ -102,7 +103,7 @@ def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
             print(f"Note: the run began with {name} {plan.versions.get(name)}, and this is {version}.")
     if corpus := _cached_tokens(plan):
         return plan, corpus
-    return _tokenize(run, plan, *_open_text(plan.settings))
+    return _tokenize(run, plan, *_open_text(plan.settings, plan.format_version))
 
 
 def tokens_on_this_node(plan: RunPlan) -> Corpus:
@@ -111,7 +112,7 @@ def tokens_on_this_node(plan: RunPlan) -> Corpus:
         return corpus
     remedy = "Put --cache-dir on a file system that all nodes share, or give this node the same data."
     try:
-        corpus = _tokens(plan, *_open_text(plan.settings))
+        corpus = _tokens(plan, *_open_text(plan.settings, plan.format_version))
     except InputError as error:
         raise InputError(f"{error} {remedy}") from error
     if plan.tokens and plan.tokens["digest"] != corpus.digest:
@@ -147,7 +148,7 @@ def _tokenize(run: RunFolder, plan: RunPlan, source: Source, tokenizer: Any) -> 
     train, validation = corpus.counts["train"], corpus.counts["validation"]
     if train <= settings.tokens_per_step:
         raise InputError(
-            f"Too little text in {source.name}: it gives {train:,} training tokens, and one batch needs "
+            f"Too little text in {source.name}: it gives {train:,} training tokens, and one step needs "
             f"{settings.tokens_per_step + 1:,}. Add text, or lower --batch-size or --seq-len."
         )
     if validation < 2:

@@ -35,7 +35,7 @@ class Settings:
         None, "model", "a Hugging Face tokenizer by name or folder (default: train a BPE on the corpus)", metavar="NAME"
     )
     vocab_size: int | None = setting(
-        None, "model", "vocabulary size (default: --tokenizer's, or else the model's)", POSITIVE, type=int, metavar="N"
+        None, "model", "vocabulary size (default: --tokenizer's, or else the model's)", POSITIVE, type=int
     )
 
     data: str | None = setting(
@@ -54,7 +54,7 @@ class Settings:
     steps: int = setting(500, "training", "optimizer steps", POSITIVE)
     batch_size: int = setting(32, "training", "sequences in one optimizer step, over all ranks", POSITIVE)
     seq_len: int = setting(64, "training", "tokens in a sequence", POSITIVE)
-    grad_accumulation: int = setting(1, "training", "micro-batches that each rank splits its share into", POSITIVE)
+    grad_accumulation: int = setting(1, "training", "passes that each rank splits a step into", POSITIVE)
     warmup_ratio: float = setting(0.1, "training", "share of the steps that warm up", FRACTION)
     final_lr_ratio: float = setting(0.1, "training", "share of --lr at which the cosine decay ends", FRACTION)
     lr_cycle: int = setting(0, "training", "steps after which warm-up and decay begin again; 0: never", NOT_NEGATIVE)
@@ -74,7 +74,7 @@ class Settings:
         None, "memory", "dtype of the state (default: follows the weights)", choices=("float32", "bfloat16", "8bit")
     )
     step_in_backward: bool = setting(False, "memory", "update each parameter as its gradient arrives, and free that")
-    micro_steps: bool = setting(False, "memory", "step in backward in each micro-batch, and accumulate no gradient")
+    micro_steps: bool = setting(False, "memory", "step in backward in each pass, and accumulate no gradient")
     backward_clip: str = setting(
         "global",
         "memory",
@@ -101,10 +101,9 @@ class Settings:
         "compared runs that train at once (default: one for each core with a small model on a CPU, or else 1)",
         POSITIVE,
         type=int,
-        metavar="N",
     )
     threads: int | None = setting(
-        None, "hardware", "CPU threads of a run (default: the cores over --jobs)", POSITIVE, type=int, metavar="N"
+        None, "hardware", "CPU threads of a run (default: the cores over --jobs)", POSITIVE, type=int
     )
 
     def __post_init__(self) -> None:

@@ -45,7 +45,8 @@ def micro(tmp_path_factory):
 @pytest.fixture
 def no_plots(monkeypatch, request):
     """Drawing takes longer than a micro run does."""
-    monkeypatch.setattr("pretrain_llama.plot_loss", lambda *arguments: None)
+    for recipe in ("pretrain_llama", "finetune"):
+        monkeypatch.setattr(f"{recipe}.plot_loss", lambda *arguments: None)
     if "memory_page" not in request.fixturenames:
         for name in ("measure_memory", "write_run_page"):
             monkeypatch.setattr(f"pretrain_llama.{name}", lambda *arguments: None)

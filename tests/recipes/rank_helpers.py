@@ -20,7 +20,7 @@ from recipe_helpers import SCRIPT, flags, signal_after
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "MASTER_ADDR": "127.0.0.1"}
 _STEPS = {
     "pretrain_llama": "pretraining.loop.Loop.training_step",
-    "finetune": "finetuning.training.Watcher.on_step_begin",
+    "finetune": "finetuning.watching.Watcher.on_step_begin",
 }
 
 
@@ -55,7 +55,8 @@ def _be_rank(recipe, rank, count, port, commands, report, slot):
     os.environ.update(LOOPBACK, MASTER_PORT=str(port), WORLD_SIZE=str(count), RANK=str(rank), LOCAL_RANK=str(rank))
     pretrain_llama.plot_loss = comparison.plot_comparison = lambda *arguments: None
     let_fsdp_run_on_cpus()
-    main = importlib.import_module(recipe).main
+    script = importlib.import_module(recipe)
+    main, script.plot_loss = script.main, pretrain_llama.plot_loss
     gc.freeze()
     outcomes = []
     with ranks.joined():

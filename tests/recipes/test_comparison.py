@@ -8,10 +8,11 @@ import pytest
 from matplotlib.image import imread
 from recipe_helpers import LEAN, SCRIPT, assert_same_run, flags, metrics, strict_json, train_unless_adamw
 
+from common.plots import plot_loss
 from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
 from pretraining.comparison import compare, folder_names
-from pretraining.plots import plot_comparison, plot_loss
+from pretraining.plots import plot_comparison
 from pretraining.preparation import open_run
 from pretraining.summary import format_table
 
@@ -84,6 +85,6 @@ def test_labels_stay_text_and_diverged_runs_are_drawn(unbroken, tmp_path):
     odd = run.read_summary() | {"label": r"BAdam:blocks=$\nonsense$|<b>"}
     diverged = odd | {"status": "diverged", "reason": "why", "validation_perplexity": None}
     assert r"$\|\<b>" in format_table([odd]) and "| " + "diverged".rjust(10) in format_table([diverged])
-    plot_loss(run.read_metrics(), diverged, tmp_path / "loss.png")
+    plot_loss(run.read_metrics(), "tokens", "validation_loss", diverged["label"], tmp_path / "loss.png")
     plot_comparison([(diverged, [])], tmp_path / "comparison.png")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["comparison.png", "loss.png"]

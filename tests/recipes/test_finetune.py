@@ -2,24 +2,28 @@ import json
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import pytest
 import tokenizers
 import torch
 import transformers
+from chat_helpers import write_rows
 from rank_helpers import on_ranks
-from recipe_helpers import MICRO_LLAMA, contents, flags, sentences, signal_after
+from recipe_helpers import MICRO_LLAMA, contents, flags, metrics, sentences, signal_after
 
 from common.flags import presets
+from common.plots import plot_loss
 from corpus.sources import open_source
 from corpus.tokenization import train_bpe
 from finetune import finetune, main
 from finetuning.settings import Settings
-from finetuning.tasks import open_task
+from finetuning.text_data import open_text_task
 
-pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+pytestmark = [pytest.mark.filterwarnings("ignore:fan_in_fan_out"), pytest.mark.usefixtures("no_plots")]
 
 STORED_RUN = Path(__file__).parent / "format_1" / "finetune"
 
@@ -46,12 +50,13 @@ def files(micro, tmp_path_factory):
 @pytest.fixture
 def classifying(files):
     settings = {"model": str(files / "bert"), "data": str(files / "data"), "device": "cpu"}
-    return settings | {"lr": 3e-3, "batch_size": 16, "epochs": 6}
+    return settings | {"eval_every": 0, "lr": 3e-3, "batch_size": 16, "epochs": 6}
 
 
 @pytest.fixture
 def modelling(files, micro):
     settings = {key: micro[key] for key in ("data", "cache_dir", "seq_len", "eval_tokens", "device")}
+    settings["eval_every"] = 0
     return settings | {"task": "causal-lm", "model": str(files / "llama"), "lr": 5e-3, "steps": 8, "batch_size": 4}
 
 
@@ -89,6 +94,7 @@ def test_a_classifier_learns_and_its_saved_model_gives_the_score(classifying, tm
         {"mixed_precision": "bfloat16"},
         {"mixed_precision": "float16"},
         {"weights_dtype": "float16"},
+        {"weights_dtype": "float16", "preset": "7b-24gb"},
         *({"preset": name} for name in presets("finetune") if "cola" not in name),
     ],
     ids=str,
@@ -106,7 +112,7 @@ def test_the_7b_preset_frees_each_gradient_and_keeps_bfloat16(modelling, tmp_pat
         held.extend(param.grad is not None for param in model.parameters())
         assert model.model.gradient_checkpointing
 
-    monkeypatch.setattr("finetuning.training.Watcher.on_pre_optimizer_step", note)
+    monkeypatch.setattr("finetuning.watching.Watcher.on_pre_optimizer_step", note)
     finetune(tmp_path, **modelling, preset="7b-24gb")
     assert held and not any(held)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
@@ -179,21 +185,6 @@ def test_a_model_that_cannot_be_chunked_trains_with_a_note(modelling, tmp_path, 
     assert "it is odd" in capsys.readouterr().out
 
 
-def test_a_preset_run_from_before_the_chunked_loss_resumes_without_it(modelling, tmp_path, monkeypatch, capsys):
-    settings = modelling | {"preset": "7b-24gb"}
-    finetune(tmp_path / "whole", **settings, chunked_loss=False)
-    with monkeypatch.context() as patch:
-        signal_after("transformers.Trainer.training_step", 3, signal.SIGTERM, patch.setattr)
-        assert main(flags(settings | {"out": tmp_path / "run", "no_chunked_loss": True})) == 143
-    stored = json.loads((path := tmp_path / "run" / "settings.json").read_text())
-    del stored["settings"]["chunked_loss"]
-    path.write_text(json.dumps(stored))
-    command = flags(settings | {"out": tmp_path / "run", "resume": True})
-    assert main([*command, "--chunked-loss"]) == 2 and "--chunked-loss True" in capsys.readouterr().err
-    assert main(command) == 0
-    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
-
-
 @pytest.mark.parametrize("switch", [{"preset": "7b-24gb"}, {"micro_steps": True}])
 def test_accumulation_with_steps_in_backward_holds_no_gradients(modelling, tmp_path, monkeypatch, switch):
     held, training_step = [], transformers.Trainer.training_step
@@ -239,16 +230,61 @@ def test_two_ranks_step_in_backward_as_one_process_does_and_resume_bit_for_bit(m
 
 
 def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):
-    plain = open_task(Settings(**modelling))
+    plain = open_text_task(Settings(**modelling))
     tokenizer, folder = plain.tokenizer, shutil.copytree(modelling["model"], tmp_path / "model")
     tokenizer.bos_token = tokenizer.eos_token
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         f"{tokenizer.bos_token} $A", special_tokens=[(tokenizer.bos_token, tokenizer.bos_token_id)]
     )
     tokenizer.save_pretrained(folder)
-    marked = open_task(Settings(**modelling | {"model": str(folder)}))
+    marked = open_text_task(Settings(**modelling | {"model": str(folder)}))
     for before, after in ((plain.train[0], marked.train[0]), (plain.validation[0], marked.validation[0])):
         assert after["input_ids"].tolist() == [tokenizer.bos_token_id, *before["input_ids"][:-1].tolist()]
+
+
+def test_with_no_seq_len_the_windows_are_the_models_and_reach_the_end_of_the_text(modelling):
+    task = open_text_task(Settings(**modelling | {"seq_len": None}))
+    tokens = task.train.corpus.tokens("train").tolist()
+    windows = [task.train[index]["input_ids"].tolist() for index in range(len(task.train))]
+    assert len(tokens) % 64 and windows[-1] == tokens[-64:]
+    assert [token for window in windows[:-1] for token in window] == tokens[: len(tokens) // 64 * 64]
+
+
+def test_a_classifiers_text_is_cut_only_when_asked(classifying, tmp_path, capsys):
+    rows = [*labelled(9, 0), {"text": " ".join(sentences(20)), "label": "cat"}]
+    settings = classifying | {"data": write_rows(tmp_path / "long.jsonl", rows), "out": tmp_path / "run", "steps": 1}
+    assert main(flags(settings)) == 2
+    assert re.search(r"line 10 has \d+ tokens, .* at most 64.*--seq-len 64", capsys.readouterr().err)
+    assert main(flags(settings | {"seq_len": 64})) == 0
+
+
+def test_the_best_model_is_kept_beside_the_last_and_the_log_grows_with_the_run(classifying, tmp_path, monkeypatch):
+    lines = []
+
+    def spoil(self, args, state, control, model, **kwargs):
+        lines.append(len(metrics(tmp_path)))
+        if state.global_step == 30:
+            model.classifier.weight.data.neg_()
+
+    monkeypatch.setattr("finetuning.watching.Watcher.on_optimizer_step", spoil)
+    monkeypatch.setattr("finetune.plot_loss", plot_loss)
+    summary = finetune(tmp_path, **classifying | {"eval_every": None})
+    assert [row["step"] for row in metrics(tmp_path) if "eval_loss" in row] == [0, 8, 16, 24, 32, 36]
+    assert lines[:10] == [*range(1, 9), 10, 11] and (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert summary["best"]["step"] == 24 and summary["validation"]["accuracy"] < 0.5
+    again = finetune(tmp_path / "again", **classifying | {"model": str(tmp_path / "best"), "steps": 1})
+    assert again["initial_validation"] == summary["best"]["validation"]
+    assert not list(tmp_path.glob("best.*"))
+
+
+def test_a_logger_gets_every_step_and_writes_in_the_runs_folder(modelling, tmp_path, monkeypatch):
+    writer = Mock()
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", Mock(SummaryWriter=writer))
+    monkeypatch.setattr("transformers.integrations.integration_utils.is_tensorboard_available", lambda: True)
+    finetune(tmp_path, **modelling | {"steps": 2}, report_to=["tensorboard"])
+    writer.assert_called_once_with(log_dir=str(tmp_path / "tensorboard"))
+    logged = {(call.args[0], call.args[2]) for call in writer().add_scalar.call_args_list}
+    assert logged >= {("train/loss", 1), ("train/loss", 2), ("eval/loss", 2)}
 
 
 def test_a_classifier_that_has_the_labels_keeps_their_order(classifying, tmp_path, capsys):
@@ -260,7 +296,8 @@ def test_a_classifier_that_has_the_labels_keeps_their_order(classifying, tmp_pat
 
 def test_a_head_for_another_number_of_labels_is_replaced(classifying, tmp_path):
     finetune(tmp_path, **classifying | {"steps": 1}, labels=["other", "cat", "dog"])
-    model = open_task(Settings(**classifying | {"model": str(tmp_path / "model")})).model
+    finetune(tmp_path / "again", **classifying | {"model": str(tmp_path / "model"), "steps": 1})
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "again" / "model")
     assert (model.config.id2label, model.classifier.out_features) == ({0: "cat", 1: "other"}, 2)
 
 
@@ -296,7 +333,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(request, tmp_path, monkeypatc
     unbroken = finetune(tmp_path / "unbroken", **settings)
     out = tmp_path / "stopped"
     with monkeypatch.context() as patch:
-        signal_after("finetuning.training.Watcher.on_step_begin", 8, signal.SIGTERM, patch.setattr)
+        signal_after("finetuning.watching.Watcher.on_step_begin", 8, signal.SIGTERM, patch.setattr)
         assert main(flags(settings | {"out": out})) == 128 + signal.SIGTERM
     cut_short = shutil.copytree(out / "checkpoints" / "checkpoint-8", out / "checkpoints.partial" / "checkpoint-9")
     (cut_short / "trainer_state.json").write_text('{"global_')
@@ -313,7 +350,7 @@ def stopped(modelling, tmp_path, monkeypatch):
 
     def stopped(**own):
         with monkeypatch.context() as patch:
-            signal_after("finetuning.training.Watcher.on_step_begin", 2, signal.SIGTERM, patch.setattr)
+            signal_after("finetuning.watching.Watcher.on_step_begin", 2, signal.SIGTERM, patch.setattr)
             assert main(flags(modelling | own | {"out": tmp_path})) == 128 + signal.SIGTERM
         return tmp_path / "checkpoints" / "checkpoint-2"
 
@@ -342,7 +379,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(stopped, tmp_path, capsys, lora_
         stored if lora_rank else (*stored, "trainer_state.json", "optimizer.pt", "scheduler.pt", "rng_state.pth")
     ):
         whole = (folder / name).read_bytes()
-        for damaged in (None, whole[:-20]):
+        for damaged in (None, whole[:-20], whole[:-20] + b" " * 20):
             (folder / name).unlink() if damaged is None else (folder / name).write_bytes(damaged)
             before = contents(tmp_path)
             assert main(["--resume", "--out", str(tmp_path)]) == 2
@@ -350,6 +387,14 @@ def test_a_damaged_checkpoint_is_named_and_kept(stopped, tmp_path, capsys, lora_
             assert contents(tmp_path) == before
         (folder / name).write_bytes(whole)
     assert main(["--resume", "--out", str(tmp_path)]) == 0
+
+
+def test_adapters_do_not_resume_over_other_weights(stopped, modelling, tmp_path_factory, tmp_path, capsys):
+    folder = shutil.copytree(modelling["model"], tmp_path_factory.mktemp("base") / "model")
+    stopped(lora_rank=2, model=folder)
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-8] + bytes(8))
+    assert main(["--resume", "--out", str(tmp_path)]) == 2
+    assert f"the weights of {folder} have changed" in capsys.readouterr().err
 
 
 def test_a_failed_save_keeps_the_older_checkpoint(stopped, tmp_path, monkeypatch):
@@ -368,7 +413,7 @@ def test_weights_that_are_not_finite_replace_no_checkpoint(stopped, tmp_path, mo
         model.lm_head.weight.data[0, 0] = torch.nan
 
     before = contents(stopped(checkpoint_every=1).parent)
-    monkeypatch.setattr("finetuning.training.Watcher.on_optimizer_step", spoil)
+    monkeypatch.setattr("finetuning.watching.Watcher.on_optimizer_step", spoil)
     assert finetune(tmp_path, resume=True)["status"] == "diverged"
     assert contents(tmp_path / "checkpoints") == before
 
@@ -415,7 +460,8 @@ def test_a_run_that_diverges_writes_no_model(modelling, tmp_path):
         ({"optimizer": "LeanAdamW:rnak=4"}, "Did you mean 'rank'"),
         ({"optimizer": "BAdam:blocks=[nowhere]"}, "nowhere"),
         ({"optimizer": "AdamW", "step_in_backward": True}, "only for frugal_opt's optimizers"),
-        ({"grad_accumulation": 3}, "must divide --batch-size"),
+        ({"grad_accumulation": 3}, "a whole step, so it must be a multiple of the 3 passes"),
+        ({"report_to": "tensorbored"}, "Cannot use --report-to: tensorbored is not supported"),
         ({"preset": "70b"}, "--preset 70b is unknown"),
         ({"seq_len": 65}, "takes at most 64 tokens"),
         ({"label_column": "x"}, "--label-column is only for labelled files"),

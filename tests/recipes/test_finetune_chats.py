@@ -1,10 +1,14 @@
 """finetune.py on chats."""
 
+import re
 import shlex
 import signal
+from datetime import datetime
 from pathlib import Path
 
+import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from chat_helpers import DATED, PLAIN, byte_tokenizer, dialogue, turn, write_rows
@@ -12,11 +16,12 @@ from rank_helpers import on_ranks
 from recipe_helpers import MICRO_LLAMA, flags, metrics, sentences, signal_after, strict_json
 
 from finetune import finetune, main
-from finetuning.chat_data import padded
+from finetuning.chat_data import open_chat_task, padded
+from finetuning.models import load_model
 from finetuning.settings import Settings
-from finetuning.tasks import open_task
 from finetuning.training import build_trainer
 
+pytestmark = pytest.mark.usefixtures("no_plots")
 # Replies of very different lengths, so that a mean of means would show.
 CHATS = [{"messages": dialogue(text[:9], text[: 1 + number * 7 % 30])} for number, text in enumerate(sentences(30))]
 
@@ -36,7 +41,9 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def chatting(files):
-    return {"model": str(files / "chat"), "data": str(files / "chats.jsonl"), "device": "cpu", "batch_size": 4}
+    return {"model": str(files / "chat"), "data": str(files / "chats.jsonl"), "device": "cpu", "batch_size": 4} | {
+        "eval_every": 0
+    }
 
 
 def reply(folder, question):
@@ -57,16 +64,19 @@ def test_a_base_model_keeps_a_borrowed_template_and_learns_to_reply_and_stop(cha
 def test_every_trained_token_counts_alike_in_a_step_and_in_the_validation(chatting, files, tmp_path, own):
     changes = {"task": "chat", "batch_size": 30, "grad_accumulation": 5, "steps": 1, "clip": 0.0}
     settings = Settings(**chatting | changes | own, validation=(chatting["data"],))
-    task, model = open_task(settings), transformers.AutoModelForCausalLM.from_pretrained(files / "chat")
+    task, model = (
+        open_chat_task(settings, datetime.now()),
+        transformers.AutoModelForCausalLM.from_pretrained(files / "chat"),
+    )
     expected = model(**padded(task.train)).loss
     expected.backward()
     gradients = []
 
     class Note(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *arguments, **keywords):
-            gradients.extend(param.grad.clone() for param in task.model.parameters())
+            gradients.extend(param.grad.clone() for param in trainer.model.parameters())
 
-    trainer = build_trainer(task, settings, tmp_path)
+    trainer = build_trainer(load_model(task, settings)[0], task, settings, tmp_path)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
     trainer.add_callback(Note)
     assert trainer.train().training_loss == pytest.approx(expected.item(), rel=1e-5)
@@ -77,7 +87,7 @@ def test_every_trained_token_counts_alike_in_a_step_and_in_the_validation(chatti
 def test_a_run_resumes_bit_for_bit_though_its_template_writes_the_time(chatting, files, tmp_path, monkeypatch, own):
     settings = chatting | own | {"model": files / "dated", "steps": 10, "lr": 0.01, "out": tmp_path / "run"}
     with monkeypatch.context() as patch:
-        signal_after("finetuning.training.Watcher.on_step_begin", 8, signal.SIGTERM, patch.setattr)  # in epoch 2
+        signal_after("finetuning.watching.Watcher.on_step_begin", 8, signal.SIGTERM, patch.setattr)  # in epoch 2
         assert main(flags(settings)) == 143
     assert main(flags(settings | {"resume": True})) == 0
 
@@ -101,7 +111,7 @@ def test_two_ranks_weigh_the_tokens_as_one_batch_does(chatting, tmp_path):
     for name in ("initial_validation", "validation"):
         assert two[name] == pytest.approx(alone[name], rel=1e-4)
     for name in ("loss", "grad_norm"):
-        assert metrics(tmp_path / "two")[0][name] == pytest.approx(metrics(tmp_path / "one")[0][name], rel=1e-4)
+        assert metrics(tmp_path / "two")[1][name] == pytest.approx(metrics(tmp_path / "one")[1][name], rel=1e-4)
 
 
 @pytest.mark.slow
@@ -123,25 +133,13 @@ def test_every_saving_on_two_ranks_resumes_bit_for_bit_within_a_later_epoch(chat
     assert summary["validation"]["loss"] < summary["initial_validation"]["loss"]
 
 
-def test_chats_that_are_cut_or_left_out_are_named_and_the_validation_is_apart(chatting, tmp_path, capsys):
-    odd = [dialogue("Q"), dialogue("Q" * 99, "R"), dialogue("Q", "R" * 99)]
-    data = write_rows(tmp_path / "odd.jsonl", [*({"messages": turns} for turns in odd), *CHATS])
-    task = open_task(Settings(**chatting | {"task": "chat", "data": str(data), "seq_len": 64}))
-    printed = capsys.readouterr().out
-    for line, fault in enumerate(["have no reply to learn", "have no reply within --seq-len 64", "are longer than"], 1):
-        (note,) = [each for each in printed.splitlines() if each.startswith(f"Note: 1 of the chats {fault}")]
-        assert note.endswith(f"odd.jsonl, line {line}.")
-    train, validation = ({tuple(row["input_ids"].tolist()) for row in rows} for rows in (task.train, task.validation))
-    assert (len(task.train), len(task.validation)) == (27, 4) and not train & validation
-
-
 @pytest.mark.parametrize(
     ("own", "message"),
     [
         ({"model": "base"}, "has no chat template. Take the model's instruction-tuned version"),
         ({"chat_template": "base"}, "base has no chat template"),
-        ({"seq_len": 8}, "has a token to learn. Raise --seq-len."),
-        ({"text_column": "prompt"}, "--text-column is only for labelled files, and not for chats"),
+        ({"seq_len": 8}, "has a token to learn. Raise --seq-len"),
+        ({"task": "chat", "text_column": "prompt"}, "--text-column is only for labelled files, and not for chats"),
         ({"task": "regression", "chat_template": "chat"}, "--chat-template is only for chats"),
     ],
 )
@@ -155,36 +153,116 @@ def test_a_slip_in_the_data_gets_advice_that_suits_chats(chatting, tmp_path, cap
     settings = chatting | {"preset": "7b-24gb", "out": tmp_path / "run"}
     assert main(flags(settings | {"data": tmp_path / "rows.jsonl"})) == 2
     assert capsys.readouterr().err.endswith("rows.jsonl: no such file or folder. Check the path.\n")
-    data = write_rows(tmp_path / "rows.jsonl", [{"instruction": "Q", "output": "R"}])
+    data = write_rows(tmp_path / "rows.jsonl", [{"ask": "Q", "say": "R"}])
     assert main(flags(settings | {"data": data})) == 2
-    assert "rows have 'messages', 'conversations', or 'prompt' with 'completion'" in capsys.readouterr().err
+    assert "rows have 'messages', 'conversations', 'prompt' with 'completion', or" in capsys.readouterr().err
 
 
-def test_a_log_shows_the_steps_the_resume_and_the_gain(chatting, tmp_path, monkeypatch, capsys):
-    command = flags(chatting | {"steps": 10, "lr": 0.01, "out": tmp_path})
+def test_at_its_defaults_a_run_cuts_nothing_splits_its_one_step_and_learns_from_it(files, tmp_path, capsys):
+    rows = [{"instruction": f"Q{n}", "input": "ask " * 60, "output": "Yes. " * 20, "id": n} for n in range(12)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    summary = finetune(tmp_path / "run", model=files / "chat", data=data, device="cpu")
+    printed = capsys.readouterr().out
+    assert "Training on 1,010 of 3," in printed and "of up to 365 tokens, in 4 passes of 8." in printed
+    assert re.search(r"Estimated peak of a pass: [\d.]+ .B. Free on the CPU: [\d.]+ .B.", printed)
+    assert summary["steps"] == 1 and summary["validation"]["loss"] < summary["initial_validation"]["loss"]
+
+
+def test_chats_that_cannot_fit_stop_the_run_before_any_weights_load(chatting, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 1000}))
     with monkeypatch.context() as patch:
-        signal_after("finetuning.training.Watcher.on_step_begin", 3, signal.SIGTERM, patch.setattr)
+        patch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
+        assert main(flags(chatting | {"out": tmp_path})) == 2
+    assert "in 4 passes of 1." in (printed := capsys.readouterr()).out
+    assert (
+        main([*flags(chatting | {"out": tmp_path, "steps": 1}), *re.findall(r"(--seq-len) (\d+),", printed.err)[0]])
+        == 0
+    )
+
+
+def test_chats_that_are_cut_or_left_out_are_named(chatting, tmp_path, capsys):
+    odd = [dialogue("Q"), dialogue("Q" * 99, "R"), dialogue("Q", "R" * 99)]
+    rows = [*({"messages": turns} for turns in odd), CHATS[0] | {"label": False}, *CHATS]
+    own = {"task": "chat", "data": str(write_rows(tmp_path / "odd.jsonl", rows)), "seq_len": 64, "skip_invalid": True}
+    task = open_chat_task(Settings(**chatting | own), datetime.now())
+    printed = capsys.readouterr().out
+    for line, fact in enumerate(["are invalid", "have no reply within", "are longer than", "are marked as not"], 1):
+        assert re.search(rf"Note: 1 of the rows {fact}.*odd.jsonl, line {line}\b", printed)
+    assert len(task.train) + len(task.validation) == 31
+
+
+def test_a_log_shows_the_steps_the_resume_and_a_reply_before_and_after(chatting, tmp_path, monkeypatch, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{number}", "completion": "Ho"} for number in range(20)])
+    command = flags(
+        chatting | {"data": data, "steps": 20, "lr": 0.03, "eval_every": 10, "out": (out := tmp_path / "run")}
+    )
+    with monkeypatch.context() as patch:
+        signal_after("finetuning.watching.Watcher.on_step_begin", 3, signal.SIGTERM, patch.setattr)
         assert main(command) == 143
     printed = capsys.readouterr().out
-    assert "in 27 examples, and validating on 3." in printed and "Starting at step 0 of 10\n" in printed
+    assert "in 18 examples, and validating on 2." in printed and "Starting at step 0 of 20\n" in printed
     assert main([*command, "--resume"]) == 0
-    printed, summary = capsys.readouterr().out, strict_json((tmp_path / "summary.json").read_text())
-    assert f"Resuming at step 3 of 10\nStep 10 of 10: loss {metrics(tmp_path)[0]['loss']:.4g}, " in printed
+    printed, summary = capsys.readouterr().out, strict_json((out / "summary.json").read_text())
+    losses = {row["step"]: row["loss"] for row in metrics(out) if "loss" in row}
+    assert f"Resuming at step 3 of 20\nStep 10 of 20: loss {losses[10]:.4g}, " in printed and len(losses) == 20
     assert f"Before training: loss {summary['initial_validation']['loss']:.4f}" in printed
+    assert f"reply before training: {summary['sample']['before']!r}\nIts reply after training: 'Ho<|end|>'" in printed
 
 
-@pytest.mark.parametrize("is_tied", [True, False])
-def test_a_resume_warns_of_a_missing_head_unless_it_is_tied(chatting, tmp_path, monkeypatch, is_tied):
-    settings = Settings(**chatting, task="chat")
-    task, warned = open_task(settings), []
-    if is_tied:
-        task.model.lm_head.weight = task.model.get_input_embeddings().weight
-    trainer = build_trainer(task, settings, tmp_path)
-    saved = {name: value for name, value in task.model.state_dict().items() if name != "lm_head.weight"}
-    torch.save(saved, tmp_path / "pytorch_model.bin")
-    monkeypatch.setattr("transformers.trainer.logger.warning", warned.append)
-    trainer._load_from_checkpoint(str(tmp_path))
-    assert ["lm_head.weight" in text for text in warned] == ([] if is_tied else [True])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_lora_learns_an_untrained_end_token_and_its_adapter_and_merged_model_agree(chatting, files, tmp_path, is_tied):
+    config = transformers.LlamaConfig(**MICRO_LLAMA | {"initializer_range": 0.3}, tie_word_embeddings=is_tied)
+    base, tokenizer = transformers.LlamaForCausalLM(config), byte_tokenizer()
+    for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+        layer.weight.data[len(tokenizer) - 3 :] = 0
+    base.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{number}", "completion": "Ho"} for number in range(20)])
+    own = {"model": tmp_path / "base", "data": data, "steps": 30, "lr": 0.02, "lora_rank": 4, "preset": "7b-24gb"}
+    finetune(tmp_path / "run", **chatting | own)
+    assert reply(tmp_path / "run" / "model", "Q7") == "Ho"
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.bfloat16).float()
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run" / "adapter").merge_and_unload()
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
+    torch.testing.assert_close(merged.state_dict(), adapted.state_dict())
+
+
+TEXT = MICRO_LLAMA | {"num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+}
+RENAMED = {
+    "gemma3": {"text_config": TEXT, "vision_config": VISION | {"patch_size": 14}, "mm_tokens_per_image": 4},
+    "mixtral": TEXT | {"num_local_experts": 2},
+}
+
+
+@pytest.mark.parametrize(("family", "own"), [("gemma3", {}), ("gemma3", {"lora_rank": 2}), ("mixtral", {})], ids=str)
+def test_a_model_whose_files_rename_its_weights_resumes_and_is_saved_whole(
+    chatting, tmp_path, monkeypatch, family, own
+):
+    config = transformers.AutoConfig.for_model(family, **RENAMED[family])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base := tmp_path / "base")
+    byte_tokenizer().save_pretrained(base)
+    (base / "preprocessor_config.json").write_text("{}")
+    settings = chatting | own | {"model": base, "steps": 3, "lr": 0.01}
+    finetune(tmp_path / "whole", **settings)
+    with monkeypatch.context() as patch:
+        signal_after("finetuning.watching.Watcher.on_step_begin", 2, signal.SIGTERM, patch.setattr)
+        assert main(flags(settings | {"out": tmp_path / "run"})) == 143
+    finetune(tmp_path / "run", resume=True)
+    before, whole, resumed = (
+        safetensors.torch.load_file(folder / "model.safetensors")
+        for folder in (base, tmp_path / "whole/model", tmp_path / "run/model")
+    )
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    changed = [name for name in before if not before[name].equal(whole[name])]
+    assert changed and not any("vision" in name for name in changed)
+    assert (tmp_path / "run/model/preprocessor_config.json").exists() == (family == "gemma3")
 
 
 def manual_example():

@@ -11,10 +11,9 @@ import pytest
 
 from common.errors import InputError
 from finetuning import glue, labels, scores
-from finetuning.examples import load_examples
+from finetuning.labelled_data import load_examples, open_labelled_task
 from finetuning.labels import number_of
 from finetuning.settings import Settings
-from finetuning.tasks import open_task
 
 ROWS = [
     ("Plain", "1"),
@@ -48,11 +47,11 @@ def load(tmp_path, name, content, **settings):
 
 
 def class_names(splits, settings):
-    return labels.class_names(splits.train, splits.validation, settings)
+    return labels.class_names(*splits, settings)
 
 
 def rows_in(splits):
-    return [(*example.texts, example.label) for example in splits.train]
+    return [(*example.texts, example.label) for example in splits[0]]
 
 
 SAVED = {
@@ -111,8 +110,8 @@ def test_each_glue_task_finds_its_columns(tmp_path, task, layout):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "text,stars\nfine,1\n", r"a\.csv has no column 'label'\. Its columns: 'text', 'stars'"),
-        ("a.csv", "body;label\nfine;1\n", r"a\.csv has no column 'text'\. Its columns: 'body', 'label'"),
+        ("a.csv", "text,stars\nfine,1\n", r"a\.csv, line 2 has no column 'label'\. Its columns: 'text', 'stars'"),
+        ("a.csv", "body;label\nfine;1\n", r"a\.csv, line 2 has no column 'text'\. Its columns: 'body', 'label'"),
         ("a.csv", "My export\ntext,stars\nfine,1\n", r"no column 'label'\. Its columns: 'text', 'stars'"),
         ("a.csv", "My export,\ntext,stars\nfine,1\n", r"no column 'label'\. Its columns: 'text', 'stars'"),
         ("a.csv", "text,label,note\nfine,1,\ngood, but long,0,\n", r"a\.csv, line 3 has 4 cells"),
@@ -179,20 +178,20 @@ def test_training_rows_with_one_label_are_refused(tmp_path, own):
     (tmp_path / "train.csv").write_text("sentence1,sentence2,label\nx,y,1\ny,x,1\n")
     (tmp_path / "dev.csv").write_text("sentence1,sentence2,label\nx,y,0\ny,x,1\n")
     with pytest.raises(InputError, match="the training rows have only the label '1'"):
-        open_task(Settings(data=str(tmp_path), **own))
+        open_labelled_task(Settings(data=str(tmp_path), **own))
 
 
 @pytest.mark.parametrize(("task", "spare"), [("mrpc", "dev_ids.tsv"), ("mnli", "dev_mismatched.tsv")])
 def test_a_glue_folder_validates_on_the_hubs_split(tmp_path, task, spare):
     for name in ("train.tsv", "dev.tsv", spare):
         (tmp_path / name).write_text(delimited([("x", "y", 1)], "\t", ("sentence1", "sentence2", "gold_label")))
-    assert len(load_examples(Settings(task, data=str(tmp_path), label_column="gold_label")).validation) == 1
+    assert len(load_examples(Settings(task, data=str(tmp_path), label_column="gold_label"))[1]) == 1
 
 
 def test_an_unlabelled_file_in_a_folder_can_be_left_out(tmp_path):
     (tmp_path / "train.csv").write_text(delimited(ROWS))
     (tmp_path / "test.csv").write_text("id,text\n1,fine\n")
-    with pytest.raises(InputError, match=r"test\.csv has no column 'label'.*name the others with --data"):
+    with pytest.raises(InputError, match=r"test\.csv, line 2 has no column 'label'.*name the others with --data"):
         load_examples(Settings(data=str(tmp_path)))
 
 
@@ -230,9 +229,9 @@ def test_labels_are_sorted_and_spreadsheet_spellings_agree(tmp_path, labels, nam
 
 def test_regression_needs_numbers(tmp_path):
     splits, _ = load(tmp_path, "a.csv", "text;score\nx;3.5\ny;3,5\n", task="regression")
-    assert number_of(splits.train[0]) == 3.5
+    assert number_of(splits[0][0]) == 3.5
     with pytest.raises(InputError, match="line 3 has the label '3,5'"):
-        number_of(splits.train[1])
+        number_of(splits[0][1])
 
 
 def test_a_folder_is_split_by_name_and_its_copies_are_left_out(tmp_path):
@@ -240,14 +239,23 @@ def test_a_folder_is_split_by_name_and_its_copies_are_left_out(tmp_path):
     for name, count in {"train.tsv": 6, "dev_a.tsv": 1, "dev_b.tsv": 2, "test.tsv": 3, "original/train.tsv": 4}.items():
         (tmp_path / name).write_text(delimited(ROWS[:count], "\t"))
     splits = load_examples(Settings(data=str(tmp_path)))
-    assert (len(splits.train), len(splits.validation)) == (6, 3)
+    assert list(map(len, splits)) == [6, 3]
 
 
-def test_a_tenth_is_held_out_whatever_the_seed(tmp_path):
-    (path := tmp_path / "all.csv").write_text(delimited([(index, index // 25) for index in range(50)]))
+def test_a_tenth_is_held_out_with_its_copies_whatever_the_seed(tmp_path):
+    (path := tmp_path / "all.csv").write_text(delimited([(index, index // 25) for index in range(50)] * 2))
     first, second = (load_examples(Settings(data=str(path), seed=seed)) for seed in (0, 1))
     assert first == second
-    assert (len(first.validation), len({*first.train, *first.validation})) == (5, 50)
+    assert [len({example.texts for example in split}) for split in first] == [45, 5]
+
+
+def test_sentences_in_a_column_that_was_not_chosen_are_not_dropped_unasked(tmp_path, capsys):
+    content = "id,title,text,label\n1,Short,Fine,1\n2,Not what I hoped for,Poor,0\n"
+    with pytest.raises(InputError, match=r"line 3 has text in 'title'.*--text-column.*--ignore-fields title"):
+        load(tmp_path, "a.csv", content)
+    for own in ({"ignore_fields": ["title"]}, {"text_column": ["text"]}):
+        assert rows_in(load(tmp_path, "a.csv", content, **own)[0]) == [("Fine", "1"), ("Poor", "0")]
+        assert "'title'" in capsys.readouterr().out.partition("Fields passed over")[2]
 
 
 def test_scores_have_their_textbook_values():

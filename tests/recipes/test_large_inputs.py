@@ -1,6 +1,5 @@
 """Reading and tokenizing cost no more than the input is large."""
 
-import json
 import sys
 import tracemalloc
 
@@ -10,9 +9,10 @@ import transformers
 from recipe_helpers import json_lines, sentences
 
 from common.errors import InputError
-from corpus import readers
-from finetuning import encoding, labels, tables
-from finetuning.examples import load_examples
+from corpus import records
+from corpus.passages import read_passages
+from finetuning import labelled_data, labels, tables
+from finetuning.labelled_data import load_examples
 from finetuning.settings import Settings
 
 
@@ -47,8 +47,8 @@ def test_a_validation_file_under_another_name_is_not_trained_on(tmp_path):
     for name in ("a", "b"):
         (tmp_path / f"{name}.csv").write_text(f"text,label\n{name},1\n")
     (tmp_path / "held.txt").hardlink_to(tmp_path / "b.csv")
-    splits = load_examples(Settings(data=str(tmp_path), validation=[str(tmp_path / "held.txt")]))
-    assert [example.texts for example in splits.train] == [("a",)]
+    train, _ = load_examples(Settings(data=str(tmp_path), validation=[str(tmp_path / "held.txt")]))
+    assert [example.texts for example in train] == [("a",)]
 
 
 def test_a_dangling_link_is_named(tmp_path):
@@ -89,16 +89,14 @@ def test_json_that_python_cannot_parse_is_named(tmp_path, value):
     (path := tmp_path / "a.jsonl").write_text(f'{{"text": "x", "label": 1}}\n{{"text": {value}}}')
     with pytest.raises(InputError, match="line 2 is nested too deeply"):
         tables.read_table(path, [("text", "label")])
-    with pytest.raises(InputError, match="line 2 is nested too deeply"):
-        list(readers.read_file(path, "jsonl", "text"))
 
 
 def test_a_line_of_json_has_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "LONGEST_JSON_LINE", len(json.dumps({"text": "four"})))
-    (path := tmp_path / "a.jsonl").write_text(json_lines(["four", "five!"]))
-    passages = readers.read_file(path, "jsonl", "text")
+    monkeypatch.setattr(records, "LONGEST_RECORD", 100_000)
+    (path := tmp_path / "a.jsonl").write_text(json_lines(["four", "x" * 400_000]))
+    passages = read_passages(path, "text")
     assert next(passages).text == "four"
-    with pytest.raises(InputError, match="line 2 is longer than the limit of 16 characters"):
+    with pytest.raises(InputError, match="line 2 is longer than 100,000 characters"):
         next(passages)
 
 
@@ -112,12 +110,12 @@ def tokenizer():
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("seq_len", [8, 9])
 def test_a_long_pair_gives_the_tokens_that_it_would_whole(tokenizer, monkeypatch, side, seq_len):
-    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(labelled_data, "_BATCH_CHARACTERS", 1000)
     tokenizer.truncation_side = side
     texts = ["", "A", *(" 日本 ".join(sentences(count, count)) for count in (1, 2, 6, 9))]
     pairs = [(first, second) for first in texts for second in texts]
     whole = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=seq_len)["input_ids"]
-    assert [row["input_ids"] for row in encoding.encode(pairs, tokenizer, seq_len)] == whole
+    assert [row["input_ids"] for row in labelled_data.encode(pairs, tokenizer, seq_len)] == whole
 
 
 def test_what_is_cut_off_a_pair_does_not_grow_with_it(tokenizer, monkeypatch):
@@ -125,7 +123,7 @@ def test_what_is_cut_off_a_pair_does_not_grow_with_it(tokenizer, monkeypatch):
     monkeypatch.setattr(type(tokenizer), "__call__", lambda *a, **k: results.append(call(*a, **k)) or results[-1])
 
     def pieces(count):
-        list(encoding.encode([("the moon " * count,) * 2], tokenizer, 32))
+        list(labelled_data.encode([("the moon " * count,) * 2], tokenizer, 32))
         return len(results[-1].encodings[0].overflowing)
 
     assert pieces(400) == pieces(100)

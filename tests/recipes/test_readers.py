@@ -5,15 +5,15 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from recipe_helpers import json_lines
 
 from common.errors import InputError
-from corpus import readers
-from corpus.readers import kind_of, read_file, record_passages
+from corpus import records
+from corpus.passages import read_passages, record_passages
 
-TEXTS = ["First café.\nSecond line.", "  日本語 \u2028 text", "Third."]
+TEXTS = ["First café.\n\n \t\nSecond line.", "  日本語 \u2028 text", "Third."]
 SAVED_AS = {
     "plain": lambda text: text.encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -23,31 +23,30 @@ SAVED_AS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "blank-lines": lambda text: ("\n" + text.replace("\n", "\n\n \t\n")).encode(),
     "no-last-newline": lambda text: text.rstrip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig")),
 }
 
 
 def read(path, field="text"):
-    return list(read_file(path, kind_of(path), field))
+    return list(read_passages(path, field))
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_how_a_file_was_saved_changes_nothing(tmp_path, form):
     suffix = ".GZ" if form == "gzip" else ""
-    text, records = tmp_path / f"my text.TXT{suffix}", tmp_path / f"my text.JSONL{suffix}"
+    text, rows = tmp_path / f"my text.TXT{suffix}", tmp_path / f"my text.JSONL{suffix}"
     text.write_bytes(SAVED_AS[form]("\n".join(TEXTS) + "\n"))
-    records.write_bytes(SAVED_AS[form]("".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in TEXTS)))
+    rows.write_bytes(SAVED_AS[form]("".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in TEXTS)))
     assert read(text) == [("\n".join(TEXTS) + "\n", True)]
-    assert read(records) == [(text, True) for text in TEXTS]
+    assert read(rows) == [(text, True) for text in TEXTS]
 
 
 def test_parquet_gives_its_text_column_and_skips_nulls(tmp_path):
     table = pyarrow.table({"id": range(5), "body": [*TEXTS, None, " "]})
     pyarrow.parquet.write_table(table, tmp_path / "a.Parquet", row_group_size=2)
     assert read(tmp_path / "a.Parquet", "body") == [(text, True) for text in TEXTS]
-    with pytest.raises(InputError, match=r"a\.Parquet has no field 'text'.*'id', 'body'.*--text-field"):
+    with pytest.raises(InputError, match=r"a\.Parquet, row 1 has no field 'text'.*'id', 'body'.*--text-field"):
         read(tmp_path / "a.Parquet")
 
 
@@ -61,7 +60,7 @@ def test_a_records_text_is_cleaned_like_a_files():
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', r"line 3 has no field 'text'.*'body'.*--text-field"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": 5}', "line 1: the field 'text' holds int"),
-        ("a.json", b'[{"text": "a"}]', "one JSON object on each line"),
+        ("a.json", b'[{"text": "a"},\n', "line 2, item 2 is not JSON"),
         ("a.txt", "café au lait".encode("cp1252"), "not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "NUL bytes"),
         ("a.txt.gz", gzip.compress(b"cut short " * 50)[:-12], "Cannot read"),
@@ -76,12 +75,23 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     assert name in str(error.value)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(st.text("ab \n", max_size=30), max_size=6), st.integers(1, 12))
-def test_cutting_into_passages_loses_nothing(fragments, size):
-    pieces = list(readers._join(fragments, size))
-    assert "".join(pieces) == "".join(fragments)
-    assert all(0 < len(piece) <= size for piece in pieces)
+@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(text=st.text("ab \n", max_size=90), size=st.integers(1, 12))
+def test_cutting_into_passages_loses_nothing(tmp_path, monkeypatch, text, size):
+    monkeypatch.setattr("corpus.passages.TEXT_PASSAGE", size)
+    (path := tmp_path / "a.txt").write_text(f"{text}\n")
+    pieces = [passage.text for passage in read(path)]
+    assert "".join(pieces) == f"{text}\n" and all(0 < len(piece) <= size for piece in pieces)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+@pytest.mark.parametrize("form", ["{}\n\n{}", "[\n{},\n{}\n]\n", "[{},{}]", "{}{}"])
+def test_json_gives_the_same_rows_wherever_its_reading_pauses(tmp_path, monkeypatch, form, chunk):
+    monkeypatch.setattr(records, "_CHUNK", chunk)
+    rows = [{"a": [True, None, -1.5e-3, "é\U0001f600]"]}, {"b": {"c": float("-inf")}}]
+    (path := tmp_path / "a.json").write_text(text := form.format(*(json.dumps(row, indent=1) for row in rows)))
+    places, found = zip(*records.read_records(path, any), strict=True)
+    assert list(found) == rows and f"line {text[: text.index('b')].count(chr(10))}" in places[1]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +104,7 @@ def test_a_large_file_is_read_in_little_memory(tmp_path, name, unit):
     path.write_text(unit * (8_000_000 // len(unit)))
     tracemalloc.start()
     try:
-        characters = sum(len(passage.text) for passage in read_file(path, kind_of(path), "text"))
+        characters = sum(len(passage.text) for passage in read_passages(path, "text"))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

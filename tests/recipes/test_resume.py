@@ -8,7 +8,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 from recipe_helpers import LEAN, assert_same_run, flags, metrics, run_until_killed
 
-import frugal_opt
 from common.precision import LossScaler
 from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
@@ -90,6 +89,15 @@ def test_a_full_disk_keeps_the_older_checkpoint(micro, unbroken, stop, tmp_path,
     assert_same_run(tmp_path, unbroken("AdamW"))
 
 
+def test_weights_whose_content_has_changed_are_not_resumed(micro, stop, tmp_path, capsys):
+    stop(micro | {"out": tmp_path}, 2)
+    (path,) = tmp_path.glob("checkpoints/*/*.distcp")
+    content, weight = path.read_bytes(), torch.ones(1).numpy().tobytes()[2:]
+    path.write_bytes(content.replace(weight, bytes(2), 1))
+    assert resume(tmp_path) == 2
+    assert f"{path.name} is damaged (its content is not what was saved)" in capsys.readouterr().err
+
+
 def test_the_whole_command_with_resume_starts_continues_and_then_does_nothing(micro, unbroken, stop, tmp_path):
     settings = micro | {"out": tmp_path / "run", "resume": True}
     stop(settings, 4)
@@ -111,12 +119,6 @@ def test_a_change_of_backend_is_noted(tmp_path, capsys):
     for backend, is_noted in (("cpu", False), ("cpu", False), ("torch", True)):
         RunFolder(tmp_path).write_description(backend)
         assert ("has changed" in capsys.readouterr().out) == is_noted
-
-
-def test_the_first_releases_description_is_replaced_in_silence(tmp_path, capsys):
-    (tmp_path / "optimizer.txt").write_text("parameter  shape  role  method  backend  state")
-    RunFolder(tmp_path).write_description(frugal_opt.describe(frugal_opt.LeanAdamW([torch.zeros(1)])))
-    assert capsys.readouterr().out == ""
 
 
 def test_there_must_be_something_to_resume(tmp_path, capsys):
@@ -154,9 +156,9 @@ def test_a_run_of_format_1_resumes(stored, tmp_path):
 
 def test_a_newer_format_is_refused(stored, tmp_path, capsys):
     path = tmp_path / "run" / "settings.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 4'))
     assert stored() == 2
-    assert "format version 3" in capsys.readouterr().err
+    assert "format version 4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "progress.json"])

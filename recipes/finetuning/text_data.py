@@ -1,0 +1,68 @@
+"""From the settings to plain text, packed into windows of one length."""
+
+from pathlib import Path
+
+import torch
+
+from common.errors import InputError
+from common.paths import token_cache_folder
+from corpus.batches import validation_batches
+from corpus.passages import MissingField
+from corpus.records import kind_of
+from corpus.sources import open_source
+from corpus.token_cache import Corpus, tokenize_once
+
+from .chats import FORMS
+from .settings import Settings
+from .task import Task
+
+_USUAL_WINDOW = 1024
+
+
+class _Windows(torch.utils.data.Dataset):
+    """Each begins with `start`. With `keeps_end`, a last one overlaps its neighbour to reach the end of the text."""
+
+    def __init__(self, corpus: Corpus, length: int, start: list[int], keeps_end: bool) -> None:
+        self.corpus, self.length, self.start, self.keeps_end = corpus, length - len(start), start, keeps_end
+
+    def __len__(self) -> int:
+        return (self.corpus.counts["train"] + self.keeps_end * (self.length - 1)) // self.length
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        ids = self.corpus.tokens("train")[: (index + 1) * self.length][-self.length :]
+        return _predicting_itself(self.start + ids.tolist())
+
+
+def _predicting_itself(ids: list[int]) -> dict[str, torch.Tensor]:
+    return dict.fromkeys(("input_ids", "labels"), torch.tensor(ids))
+
+
+def open_text_task(settings: Settings) -> Task:
+    if settings.seq_len == 1:
+        raise InputError("--seq-len must be 2 or more for causal-lm.")
+    if kind_of(path := Path(str(settings.data))) in ("csv", "tsv") and path.is_file():
+        raise InputError(f"{path} is a table. For labels, add --task classification. Save plain text as JSON Lines.")
+    try:
+        source = open_source(settings.data, settings.data_config, settings.text_field)
+    except MissingField as error:
+        raise InputError(f"{error} To learn replies instead, give a local file whose rows have {FORMS}.") from error
+    if source.streamed and not settings.steps:
+        raise InputError(f"{source.name} is streamed, so it has no epochs. Say how long to train with --steps.")
+    print(f"Data: {source.describe()}", flush=True)
+    task = Task.of(settings)
+    if (window := settings.seq_len or min(_USUAL_WINDOW, task.limit)) > task.limit:
+        raise InputError(f"--model {settings.model_name} takes at most {task.limit} tokens. Lower --seq-len to that.")
+    limits = {"train": settings.steps * settings.batch_size * window, "validation": settings.eval_tokens + 1}
+    corpus = tokenize_once(source, task.tokenizer, len(task.tokenizer), limits, token_cache_folder(settings.cache_dir))
+    if corpus.counts["train"] < (settings.seq_len or 2) or corpus.counts["validation"] < 2:
+        raise InputError(
+            f"Too little text in {source.name}: {corpus.counts['train']:,} tokens for training and "
+            f"{corpus.counts['validation']:,} for validation. Add text, or lower --seq-len."
+        )
+    # The token that LLaMA, Mistral and Gemma see before every text. GPT-2 and Qwen have none.
+    start = [first for first in task.tokenizer("a")["input_ids"][:1] if first == task.tokenizer.bos_token_id]
+    task.longest, task.digest = min(window, corpus.counts["train"]), corpus.digest
+    task.train = _Windows(corpus, task.longest, start, keeps_end=not settings.seq_len)
+    windows = validation_batches(corpus, settings.eval_tokens, 1, task.longest - 1)
+    task.validation = [_predicting_itself((start + each.tolist())[: task.longest]) for (each,) in windows]
+    return task
