@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,26 +32,24 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' p
 
 from common import ranks, storage
 from common.command_line import run_command
-from common.devices import check_device
 from common.errors import InputError, explained
 from common.flags import resumed_settings, with_preset
 from common.memory import PeakMemory
 from common.nodes import check_nodes
-from common.paths import with_absolute_paths
 from common.plots import plot_loss
-from common.precision import slow_products_note
+from common.precision import check_device, slow_products_note
 from common.run_folder import RunFolder, Summary, installed_versions
+from common.settings import with_absolute_paths
 from common.signals import deferred_stop
 from finetuning.chat_data import open_chat_task, with_detected_task
 from finetuning.checkpoints import Publisher, newest_checkpoint
 from finetuning.labelled_data import open_labelled_task
 from finetuning.models import load_model, save_result
 from finetuning.settings import CHAT, FREE_ON_RESUME, LANGUAGE_MODELLING, Settings
-from finetuning.sizing import TO_FIT, with_passes
 from finetuning.task import Task
 from finetuning.text_data import open_text_task
-from finetuning.training import build_trainer, check_training, optimizer_options
-from finetuning.watching import NoStepsLeft, Watcher, is_finite, sample_reply, scores_in, shown
+from finetuning.training import TO_FIT, build_trainer, check_training, optimizer_options, with_passes
+from finetuning.watching import NoStepsLeft, Watcher, sample_reply, scores_in, shown
 
 
 def main(argv: Sequence[str] | None = None, program: str | None = None) -> int:
@@ -102,7 +101,8 @@ def start_or_resume(run: RunFolder, given: dict[str, Any], resume: bool) -> Summ
             held.enter_context(ranks.held_by_first(run.locked()))
             newest = ranks.on_first(newest_checkpoint, checkpoints, has_adapters=bool(settings.lora_rank))
         began = datetime.fromisoformat(stored["began"]) if "began" in stored else ranks.on_first(datetime.now)
-        task = ranks.on_each(open_task, settings, began)
+        openers: Any = {CHAT: partial(open_chat_task, now=began), LANGUAGE_MODELLING: open_text_task}
+        task = ranks.on_each(openers.get(settings.task, open_labelled_task), settings)
         task.is_older = bool(stored) and stored["format_version"] < 3
         ranks.on_each(check_data, task, stored, ranks.on_first(str, task.digest))
         settings = ranks.on_first(with_passes, settings, task, is_resumed=bool(stored))
@@ -125,7 +125,8 @@ def start_or_resume(run: RunFolder, given: dict[str, Any], resume: bool) -> Summ
             stored |= {"data_digest": task.digest, "base_digest": base_digest, "ranks": ranks.count()}
             stored |= {"initial_validation": initial, "sample": sample_reply(model, task, "before")}
             ranks.on_first(run.write_settings, stored)
-        return ranks.on_first(run.write_summary, train(trainer, task, settings, run, stored, memory, newest))
+        trainer.add_callback(watcher := Watcher(run, task, settings, stored))
+        return ranks.on_first(run.write_summary, train(trainer, watcher, memory, newest))
 
 
 def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[Settings, dict[str, Any]]:
@@ -146,12 +147,6 @@ def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[S
     return settings, stored
 
 
-def open_task(settings: Settings, began: datetime) -> Task:
-    if settings.task == CHAT:
-        return open_chat_task(settings, began)
-    return open_text_task(settings) if settings.generates else open_labelled_task(settings)
-
-
 def check_data(task: Task, stored: dict[str, Any], first_digest: str) -> None:
     if task.digest != first_digest:
         raise InputError("the data or the tokenizer differs from rank 0's. Give every node the same files.")
@@ -162,31 +157,22 @@ def check_data(task: Task, stored: dict[str, Any], first_digest: str) -> None:
         print("more of it. The run goes on with them, and may have trained on some that it now validates on.")
 
 
-def train(
-    trainer: Any,
-    task: Task,
-    settings: Settings,
-    run: RunFolder,
-    stored: dict[str, Any],
-    memory: PeakMemory,
-    newest: Path | None,
-) -> Summary:
+def train(trainer: Any, watcher: Watcher, memory: PeakMemory, newest: Path | None) -> Summary:
     """From the newest checkpoint to the end. Then it writes the model."""
-    model = trainer.model
+    model, run, task, settings, stored = trainer.model, watcher.run, watcher.task, watcher.settings, watcher.stored
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
     if ranks.are_joined():  # after a validation accelerate would leave out DDP, and each rank would train alone
         vars(model).pop("_is_accelerate_prepared", None)
     memory.reset()
-    with deferred_stop() as stop:
-        trainer.add_callback(watcher := Watcher(run, task, settings, stored["initial_validation"], stop))
+    with deferred_stop() as watcher.stop:
         with suppress(NoStepsLeft):
             trainer.train(resume_from_checkpoint=str(newest) if newest else None)
         peak_memory = ranks.largest(memory.read())
         ranks.on_first(lambda: plot_loss(run.read_metrics(), "step", "eval_loss", run.path.name, run.path / "loss.png"))
-        stop.raise_if_set()
+        watcher.stop.raise_if_set()
 
     validation = {} if watcher.diverged else watcher.latest or validate(trainer, task)
-    is_sound = not watcher.diverged and is_finite(validation)
+    is_sound = not watcher.diverged and None not in validation.values() and math.isfinite(validation["loss"])
     sample = stored.get("sample", {}) | (sample_reply(model, task, "after") if is_sound else {})
     if is_sound:
         ranks.on_first(save_result, model, task, settings, run.path)

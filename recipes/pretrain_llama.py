@@ -27,14 +27,13 @@ import frugal_opt
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' packages when this file is imported, too
 
 from common import ranks
-from common.activations import checkpoint_activations
 from common.command_line import run_command
 from common.flags import with_preset
+from common.language_models import checkpoint_activations, perplexity
 from common.memory import PeakMemory
-from common.perplexity import perplexity
 from common.plots import plot_loss
 from common.precision import slow_products_note
-from common.run_folder import RunFolder, Summary
+from common.run_folder import RunFolder, Summary, is_due
 from common.signals import deferred_stop
 from corpus.token_cache import Corpus
 from pretraining import parallel
@@ -43,11 +42,9 @@ from pretraining.comparison import compare
 from pretraining.loop import Loop
 from pretraining.memory_page import measure_memory, write_run_page
 from pretraining.model import build_skeleton, export_model, materialise
-from pretraining.nodes import open_on_all_ranks
-from pretraining.optimizers import build_optimizer
-from pretraining.plan import RunPlan
-from pretraining.savings import savings_notes, settings_of
-from pretraining.settings import Settings
+from pretraining.optimizers import build_optimizer, savings_notes, settings_of
+from pretraining.preparation import open_on_all_ranks
+from pretraining.settings import RunPlan, Settings
 from pretraining.summary import divergence, format_perplexity, format_table, summarise
 
 
@@ -72,7 +69,7 @@ def pretrain(out: str | Path, *, resume: bool = False, **settings: Any) -> list[
         return [train(run, plan, corpus)]
 
 
-def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) -> Summary:
+def train(run: RunFolder, plan: RunPlan, corpus: Corpus, slot: int = 0) -> Summary:
     """Train one optimizer, from the run's newest checkpoint to its end. Every rank runs this, and rank 0 writes."""
     if (summary := ranks.on_first(run.read_summary)) is not None:
         return summary
@@ -123,9 +120,7 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
 
     diverged, saved_step = None, progress.step
     hidden = True if ranks.rank() else None  # None shows the bar on a terminal only
-    bar = tqdm(
-        desc=spec, initial=progress.step, total=settings.steps, position=bar_position, leave=False, disable=hidden
-    )
+    bar = tqdm(desc=spec, initial=progress.step, total=settings.steps, position=slot, leave=False, disable=hidden)
     with deferred_stop() as stop, bar:
         for step in range(progress.step + 1, settings.steps + 1):
             started = time.perf_counter()
@@ -141,7 +136,7 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
             # In float16 an overflowing gradient is routine: the scaler skips that step.
             if not math.isfinite(loss) or not (math.isfinite(grad_norm) or loop.scaler.is_enabled()):
                 diverged, progress.validation_loss = f"the loss or its gradient was not finite at step {step}", None
-            elif is_due(step, settings.eval_every, settings):
+            elif is_due(step, settings.eval_every, settings.steps):
                 metrics |= validate()
             ranks.on_first(run.log_metrics, metrics)
             progress.peak_memory_bytes = max(progress.peak_memory_bytes, ranks.largest(memory.read()))
@@ -149,7 +144,7 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, bar_position: int = 0) 
             bar.update()
             if diverged:
                 break
-            if stop.is_set() or is_due(step, settings.checkpoint_every, settings):
+            if stop.is_set() or is_due(step, settings.checkpoint_every, settings.steps):
                 save_checkpoint(run, progress, saved_step, model, optimizer, loop.scaler)
                 saved_step = step
                 stop.raise_if_set()
@@ -180,10 +175,6 @@ def set_up_device(settings: Settings) -> torch.device:
         device = torch.device("cuda", device.index or ranks.rank_on_node())
         torch.cuda.set_device(device)
     return device
-
-
-def is_due(step: int, every: int, settings: Settings) -> bool:
-    return step == settings.steps or (every > 0 and step % every == 0)
 
 
 def say(message: str) -> None:

@@ -41,26 +41,6 @@ _QUALITY_RUNS = {
     "LeanAdamW at AdamW's best single rate": "LeanAdamW:lr=0.003",
 }
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>LeanAdamW beside AdamW</title>
-<style>
-  body { margin: 2em auto; max-width: 900px; padding: 0 1em; font: 16px/1.5 system-ui, sans-serif; }
-  img { width: 100%; } pre { overflow-x: auto; }
-</style>
-<h1>LeanAdamW beside AdamW</h1>
-<h2>Memory</h2>
-<img src="peaks.png" alt="A bar for each optimizer's peak memory">
-<pre>{{ memory }}</pre>
-<p>A peak is measured as the growth of the process. <a href="memory.html">See where the memory goes.</a></p>
-<h2>Perplexity</h2>
-<pre>{{ quality }}</pre>
-<img src="perplexity/comparison.png" alt="Validation perplexity against training tokens">
-<p>One seed, with the same first weights and batches for both. At this size, activations make up most of a peak.</p>
-</html>
-"""
-
 
 def _train(out: Path, runs: dict[str, str], settings: dict[str, Any]) -> dict[str, Summary]:
     summaries = dict(zip(runs, pretrain(out, optimizer=list(runs.values()), **settings), strict=True))
@@ -116,8 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         return 130
-    page = jinja2.Template(_PAGE, autoescape=True).render(memory=memory, quality=quality)
-    storage.write_text(out / "index.html", page)
+    page = jinja2.Template(Path(__file__).with_suffix(".html").read_text(), autoescape=True)
+    storage.write_text(out / "index.html", page.render(memory=memory, quality=quality))
     print(f"\n{memory}\n\n{quality}\n\nThe plots are in {out / 'index.html'}")
     return 0
 

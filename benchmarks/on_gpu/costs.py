@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from common.activations import checkpoint_activations
 
 import frugal_opt
-from common.activations import checkpoint_activations
 from common.flags import presets
 from frugal_opt.check import half_dtype, seconds_of
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED

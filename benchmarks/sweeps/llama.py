@@ -17,10 +17,9 @@ from benchmarks.sweeps.runs import Job, Record, Run
 from common.precision import has_fast_products
 from corpus.sources import open_source
 from corpus.token_cache import Corpus, tokenize_once
-from pretraining.gradients import clip_gradients
-from pretraining.loop import Loop, Loss, mean_loss
+from pretraining.loop import Loop, Loss, clip_gradients, mean_loss
 from pretraining.model import build_skeleton, materialise
-from pretraining.savings import TRAINER_SAVINGS
+from pretraining.optimizers import TRAINER_SAVINGS
 from pretraining.settings import Settings
 
 _FLOAT32 = Settings()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.sweeps.tables import Scores
-from pretraining.plots import figure_at
+from common.plots import figure_at
 
 _COLOURS = {"LeanAdamW": "#d1495b", "LeanMuon": "#d1495b", "AdamW": "#222222"}
 

@@ -44,7 +44,7 @@ def _finetune(run: Run, data: Path | None) -> Record:
     spec = f"{run.optimizer}:{','.join(f'{name}={value}' for name, value in options.items())}".rstrip(":")
     flags |= {"optimizer": spec, "lr": run.lr, "seed": run.seed}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        summary = finetune(out, data=str(data), device="cpu", checkpoint_every=0, **flags)
+        summary = finetune(out, data=str(data), device="cpu", checkpoint_every=0, eval_every=0, **flags)
     score = summary["validation"].get("matthews_correlation" if run.job["corpus"] == "cola" else "perplexity")
     return {
         "score": score,

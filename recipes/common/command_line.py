@@ -4,7 +4,7 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,16 @@ from . import ranks
 from .errors import InputError
 from .flags import parse_flags
 from .run_folder import RunFolder
+from .signals import Interrupted
 
 
-def run_command(
-    command: Callable[..., int],
-    settings_class: Any,
-    argv: Sequence[str] | None,
-    usage: str | None,
-    program: str | None = None,
-) -> int:
+def run_command(command: Callable[..., int], *to_parse: Any) -> int:
     """Returns what `command(out, **flags)` does, or 2 for bad input, or 128 plus the number of a signal."""
     out, speaks = None, ranks.rank_on_node() == 0
     try:
-        given = ranks.on_each(parse_flags, settings_class, argv, usage, program)
-        out = ranks.on_each(_chosen_folder, given.pop("out", None), "resume" in given, ranks.on_first(unused_folder))
+        given = ranks.on_each(parse_flags, *to_parse)
+        default = ranks.on_first(unused_folder)
+        out = Path(given.pop("out", None) or default)
         return command(out, **given)
     except InputError as error:
         if speaks or not isinstance(error, ranks.SharedError):
@@ -37,16 +33,10 @@ def run_command(
         hint = f" Continue with: --resume --out {shlex.quote(str(out))}" if started else ""
         if speaks:
             print(f"\nStopped.{hint}", file=sys.stderr)
-        return 128 + getattr(interruption, "number", signal.SIGINT)
+        return 128 + (interruption.args[0] if isinstance(interruption, Interrupted) else signal.SIGINT)
 
 
 def unused_folder() -> Path:
     name = time.strftime("%Y%m%d-%H%M%S")
     candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
     return next(path for path in candidates if not path.exists())
-
-
-def _chosen_folder(out: str | None, resume: bool, default: Path) -> Path:
-    if resume and not out:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
-    return Path(out or default)

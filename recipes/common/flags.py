@@ -10,9 +10,8 @@ from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .devices import check_device
 from .errors import InputError
-from .precision import has_fast_products
+from .precision import check_device, has_fast_products
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -29,31 +28,17 @@ PRESET_FOLDER = Path(__file__).resolve().parent.parent / "presets"
 
 
 def setting(default: Any, group: str, help: str, rule: Rule | None = None, **argument: Any) -> Any:
+    """One with a `rule` is a number, of its default's type or else whole."""
     if isinstance(default, bool):
         argument["action"] = argparse.BooleanOptionalAction  # so that a preset's switch can be turned off
         rule = ("true or false", lambda value: isinstance(value, bool))
-    elif isinstance(default, int | float):
-        argument["type"] = type(default)
-    if metavar := {int: "N", float: "X"}.get(argument.get("type", str)):
-        argument["metavar"] = metavar
-    if choices := argument.get("choices"):
+    elif rule:
+        argument |= {"type": float, "metavar": "X"} if isinstance(default, float) else {"type": int, "metavar": "N"}
+    elif choices := argument.get("choices"):
         rule = (f"one of {', '.join(choices)}", choices.__contains__)
+    else:
+        argument = {"metavar": "NAME", "nargs": "+" if isinstance(default, tuple) else None} | argument
     return field(default=default, metadata={"group": group, "help": help, "rule": rule, "argument": argument})
-
-
-def check_values(settings: Any) -> None:
-    for each in fields(settings):
-        value, rule = getattr(settings, each.name), each.metadata["rule"]
-        if isinstance(each.default, tuple):  # argparse and JSON give lists
-            object.__setattr__(settings, each.name, tuple(value) if isinstance(value, list | tuple) else (value,))
-        if rule and (value is not None or each.default is not None) and not rule[1](value):
-            raise InputError(f"{flag(each.name)} must be {rule[0]}, not {value}.")
-    if (settings.grad_accumulation or 1) > settings.batch_size:
-        raise InputError(
-            f"--grad-accumulation {settings.grad_accumulation} cannot exceed --batch-size {settings.batch_size}: "
-            "that counts the sequences of a whole step. For passes of "
-            f"{settings.batch_size}, give --batch-size {settings.batch_size * settings.grad_accumulation}."
-        )
 
 
 def flag(name: str) -> str:
@@ -103,28 +88,22 @@ def parse_flags(
     if program and description:  # an installed command, which the examples should then name
         description = re.sub(r"python recipes/\w+\.py", program, description)
         description = re.sub(r"recipes/\w+\.py", f"--no-python {program}", description)  # under torchrun
-    parser = _Parser(
-        prog=program,
-        usage="%(prog)s [flags]",
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
+    layout: Any = {"usage": "%(prog)s [flags]", "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = _Parser(program, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False, **layout)
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder for the results (default: runs/DATE-TIME)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --out with its stored settings")
     parser.add_argument("--preset", metavar="NAME", help="start from a preset's settings; other flags win")
-    groups: dict[str, Any] = {}
-    for each in fields(settings_class):
-        group, text, default = each.metadata["group"], each.metadata["help"], each.default
-        if group not in groups:
-            groups[group] = parser.add_argument_group(group)
-        if default not in (None, ()) and not isinstance(default, bool):
-            text += f" (default: {_show(default)})"
-        groups[group].add_argument(flag(each.name), help=text, **each.metadata["argument"])
+    titles = ("task", "model", "data", "optimizer", "training", "memory", "hardware")
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for each in sorted(fields(settings_class), key=lambda each: each.kw_only is True):  # the recipe's own first
+        text, default = each.metadata["help"], each.default
+        text += f" (default: {_show(default)})" if default not in (None, ()) and not isinstance(default, bool) else ""
+        groups[each.metadata["group"]].add_argument(flag(each.name), help=text, **each.metadata["argument"])
     given, unknown = parser.parse_known_args(argv)
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{_likely_flag(unknown[0], settings_class)}")
+    if "resume" in given and not vars(given).get("out"):
+        raise InputError("--resume needs --out, the folder of the run to continue.")
     return vars(given)
 
 
@@ -146,14 +125,10 @@ def resumed_settings(stored: Any, given: dict[str, Any], free: Collection[str]) 
         if name not in free and getattr(merged, name) != getattr(stored, name)
     ]
     if conflicts:
-        raise InputError(
-            f"Cannot resume with other settings: {'; '.join(conflicts)}. "
-            "Leave them out to continue, or start a new run with another --out."
-        )
+        remedy = "Leave them out to continue, or start a new run with another --out."
+        raise InputError(f"Cannot resume with other settings: {'; '.join(conflicts)}. {remedy}")
     return merged
 
 
 def _show(value: Any) -> str:
-    if value is None or value == ():
-        return "none"
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return "none" if value in (None, ()) else " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

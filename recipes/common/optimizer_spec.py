@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from torch.optim import AdamW, Optimizer
 
 import frugal_opt
 from frugal_opt.interop import by_name
@@ -13,12 +13,9 @@ from .errors import InputError
 OPTION_ERRORS = (ValueError, TypeError, IndexError, ImportError, RuntimeError)
 
 
-def optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
-    public = {name: getattr(frugal_opt, name) for name in frugal_opt.__all__}
-    ours = {
-        name: cls for name, cls in public.items() if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
-    }
-    return {"AdamW": torch.optim.AdamW, **ours}
+def optimizer_classes() -> dict[str, type[Optimizer]]:
+    public = {"AdamW": AdamW} | {name: getattr(frugal_opt, name) for name in frugal_opt.__all__}
+    return {name: cls for name, cls in public.items() if isinstance(cls, type) and issubclass(cls, Optimizer)}
 
 
 def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:

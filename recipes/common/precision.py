@@ -1,8 +1,24 @@
-"""What a device can do in 16 bits, and the loss scaling that float16 needs."""
+"""The device that a run trains on, what it can do in 16 bits, and the loss scaling that float16 needs."""
 
+import re
 from typing import Any
 
 import torch
+
+from . import ranks
+from .errors import InputError
+
+
+def check_device(name: str | None) -> str:
+    """With no name, it is a GPU if there is one."""
+    name, count = name or ("cuda" if torch.cuda.is_available() else "cpu"), torch.cuda.device_count()
+    if not (found := re.fullmatch(r"cpu|cuda(?::(\d+))?", name)):
+        raise InputError(f"--device must be cpu, cuda or cuda:N, not {name}.")
+    if name != "cpu" and int(found[1] or 0) >= count:
+        raise InputError(f"--device {name} is not available: torch sees {count} GPUs here.")
+    if name != "cpu" and ranks.rank_on_node() >= count:
+        raise InputError(f"There are more ranks than this node's {count} GPUs. Lower --nproc-per-node.")
+    return name
 
 
 def has_fast_products(dtype: str, device: str = "cpu") -> bool:
@@ -15,9 +31,8 @@ def has_fast_products(dtype: str, device: str = "cpu") -> bool:
 
 
 def slow_products_note(device: str | None, weights_dtype: str, mixed_precision: str) -> str | None:
-    flag, dtype = "--mixed-precision", mixed_precision
-    if mixed_precision == "no":
-        flag, dtype = "--weights-dtype", weights_dtype
+    is_mixed = mixed_precision != "no"
+    flag, dtype = ("--mixed-precision", mixed_precision) if is_mixed else ("--weights-dtype", weights_dtype)
     if has_fast_products(dtype, device or "cpu"):
         return None
     if device == "cpu":

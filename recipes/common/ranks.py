@@ -71,51 +71,43 @@ def rank_on_node() -> int:
     return int(os.environ["LOCAL_RANK"]) if are_joined() else 0
 
 
+def gathered(value: Result) -> list[Result]:
+    """Every rank's."""
+    values = [value] * count()
+    if are_joined():
+        dist.all_gather_object(values, value, group=_control)
+    return values
+
+
 def total(value: float) -> float:
-    return _reduce(value, "SUM")
+    return sum(gathered(value))
 
 
 def largest(value: int) -> int:
-    return int(_reduce(value, "MAX"))
-
-
-def _reduce(value: float, operation: str) -> float:
-    if not are_joined():
-        return value
-    tensor = torch.tensor(value, dtype=torch.float64)
-    dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=_control)
-    return tensor.item()
+    return max(gathered(value))
 
 
 def on_first(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
     """Call `function` on rank 0 alone. Every rank waits for it, and gets its result or its InputError."""
-    if not are_joined():
-        return function(*args, **kwargs)
-    outcome: list[Any] = [None, None]
-    try:
-        outcome[0] = function(*args, **kwargs) if rank() == 0 else None
-    except InputError as error:
-        outcome[1] = str(error)
-    dist.broadcast_object_list(outcome, src=0, group=_control)
-    if outcome[1] is not None:
-        raise SharedError(outcome[1])
-    return outcome[0]
+    result: Any = _agreed(lambda: None if rank() else function(*args, **kwargs), names_rank=False)
+    return gathered(result)[0]
 
 
 def on_each(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
     """Call `function` on every rank. An InputError on any of them is raised on all."""
+    return _agreed(lambda: function(*args, **kwargs), names_rank=True)
+
+
+def _agreed(call: Callable[[], Result], names_rank: bool) -> Result:
     if not are_joined():
-        return function(*args, **kwargs)
-    message = None
+        return call()
     try:
-        result = function(*args, **kwargs)
+        result, message = call(), None
     except InputError as error:
         message = str(error)
-    messages = [None] * count()
-    dist.all_gather_object(messages, message, group=_control)
-    for place, message in enumerate(messages):
-        if message is not None:
-            raise SharedError(message if len(set(messages)) == 1 else f"On rank {place}: {message}")
+    for place, each in enumerate(messages := gathered(message)):
+        if each is not None:
+            raise SharedError(f"On rank {place}: {each}" if names_rank and len(set(messages)) > 1 else each)
     return result
 
 

@@ -12,40 +12,36 @@ from typing import Any
 
 import filelock
 
-import frugal_opt
+from frugal_opt import __version__
 
 from . import storage
 from .errors import InputError, explained
 
 Summary = dict[str, Any]
 
-# From version 3 on, data is read whole, with its blank lines and every field.
-SETTINGS_VERSION = 3
+SETTINGS_VERSION = 3  # from which on data is read whole, with its blank lines and every field
 _SUMMARY_VERSION = 1
-_LOCK = ".lock"
-_SETTINGS = "settings.json"
+_LOCK, _SETTINGS, _METRICS = ".lock", "settings.json", "metrics.jsonl"
 # What a run that was killed before it stored its settings can leave behind.
 _LEFTOVERS = {_LOCK, storage.OUTPUT_MARKER, _SETTINGS + storage.PARTIAL}
-# The processes of a killed comparison take a moment to let go.
-_LOCK_WAIT_SECONDS = 5
+_LOCK_WAIT_SECONDS = 5  # the processes of a killed comparison take a moment to let go
 
 
 def installed_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "platform": platform.platform()}
-    versions["frugal_opt"] = frugal_opt.__version__
+    versions = {"python": platform.python_version(), "platform": platform.platform(), "frugal_opt": __version__}
     for name in ("torch", "triton", "transformers", "tokenizers", "datasets", "numpy"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
 
 
+def is_due(step: int, every: int, last: int) -> bool:
+    return step >= last or (every > 0 and step % every == 0)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-
-    @property
-    def _metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
 
     def is_started(self) -> bool:
         return (self.path / _SETTINGS).is_file()
@@ -75,10 +71,8 @@ class RunFolder:
         """Make the folder and keep other processes out of it. The lock goes when its process does."""
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / storage.OUTPUT_MARKER).touch()
-        try:
+        with explained(f"Another process is training in {self.path}", "Stop it, or change --out.", filelock.Timeout):
             held = filelock.FileLock(self.path / _LOCK).acquire(timeout=_LOCK_WAIT_SECONDS)
-        except filelock.Timeout:
-            raise InputError(f"Another process is training in {self.path}. Stop it, or choose another --out.") from None
         with held:
             yield
 
@@ -100,8 +94,7 @@ class RunFolder:
     def write_description(self, text: str) -> None:
         """Keep what each parameter gets. On another machine `backend="auto"` may choose, and so round, differently."""
         path = self.path / "optimizer.txt"
-        earlier = path.read_text(encoding="utf-8") if path.exists() else text
-        if earlier != text:
+        if path.exists() and path.read_text(encoding="utf-8") != text:
             print(f"Note: the optimizer's backend or layout has changed since the run began. See {path}.")
         storage.write_text(path, text)
 
@@ -115,19 +108,19 @@ class RunFolder:
         return storage.read_json(path, _SUMMARY_VERSION) if path.exists() else None
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
-        with self._metrics.open("ab") as log:
+        with (self.path / _METRICS).open("ab") as log:
             log.write(storage.to_json(metrics).encode())
 
     def sync_metrics(self) -> int:
         """Put the log on disk and return its size, for a checkpoint to keep."""
-        with self._metrics.open("ab") as log:
+        with (self.path / _METRICS).open("ab") as log:
             os.fsync(log.fileno())
             return log.tell()
 
     def rewind_metrics(self, size: int) -> None:
         """Drop the lines logged after the checkpoint, since those steps are about to run again."""
-        with self._metrics.open("ab") as log:
+        with (self.path / _METRICS).open("ab") as log:
             log.truncate(min(size, log.tell()))
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._metrics.read_text(encoding="utf-8").splitlines()]
+        return list(map(json.loads, (self.path / _METRICS).read_bytes().splitlines()))

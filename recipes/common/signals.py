@@ -4,19 +4,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FrameType
 
 from . import ranks
 
 
 class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
+    """Its argument is the signal's number."""
 
 
-@dataclass
 class StopRequest:
     number: int | None = None
 
@@ -34,7 +29,7 @@ def deferred_stop() -> Iterator[StopRequest]:
     """Note a signal in place of dying of it. A second Ctrl-C raises at once, and an ignored signal stays ignored."""
     request = StopRequest()
 
-    def note(number: int, frame: FrameType | None) -> None:
+    def note(number: int, frame: object) -> None:
         if request.number is not None and number == signal.SIGINT:
             raise Interrupted(number)
         request.number = number

@@ -15,18 +15,13 @@ from .errors import RESTORE_OR_MOVE, InputError, explained
 
 PARTIAL = ".partial"
 CHECKSUMS = "checksums.json"
-# Marks run folders and cache entries, so that one inside a data folder is never read as training text.
-OUTPUT_MARKER = ".frugal-opt"
-# How the file begins by which ranks check that they share a folder.
-PROBE = ".frugal-opt-probe-"
+OUTPUT_MARKER = ".frugal-opt"  # so that a run or cached tokens inside a data folder are never read as training text
+PROBE = ".frugal-opt-probe-"  # begins the name of the file by which ranks check that they share a folder
 
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to make a file or folder at, and move it to `target` once it is whole and on disk.
-
-    The caller must be the only writer of `target`.
-    """
+    """Yield a path to make a file or folder at, and move it to `target`, its caller's alone, once it is on disk."""
     with staging(target) as partial:
         yield partial
         publish(partial, target)
@@ -35,8 +30,7 @@ def atomic(target: Path) -> Iterator[Path]:
 @contextmanager
 def staging(target: Path) -> Iterator[Path]:
     """A free path beside `target`. Whatever is left there goes."""
-    partial = partial_of(target)
-    _remove(partial)
+    _remove(partial := target.with_name(target.name + PARTIAL))
     try:
         yield partial
     finally:
@@ -55,10 +49,6 @@ def publish(written: Path, target: Path) -> None:
         print(f"Note: {target} was there already, and is kept as {kept.name}.")
     written.replace(target)
     _sync(target.parent)
-
-
-def partial_of(target: Path) -> Path:
-    return target.with_name(target.name + PARTIAL)
 
 
 def _remove(partial: Path) -> None:
@@ -133,10 +123,9 @@ def nearest_existing(folder: Path) -> Path:
 def check_writable(folder: Path, flag: str) -> None:
     """Raise unless `folder` is a writable folder or can be made. Makes nothing."""
     nearest = nearest_existing(folder)
-    if not nearest.is_dir():
-        raise InputError(f"{flag} {folder}: {nearest} is not a folder. Choose another path.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"{flag} {folder}: {nearest} is not writable. Choose another path.")
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        fault = "writable" if nearest.is_dir() else "a folder"
+        raise InputError(f"{flag} {folder}: {nearest} is not {fault}. Choose another path.")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -164,7 +153,5 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 def check_version(fields: Any, version: int, path: Path | str) -> None:
     found = fields.get("format_version") if isinstance(fields, dict) else None
     if found not in range(1, version + 1):
-        raise InputError(
-            f"{path} has format version {found}, and this release reads up to version {version}. "
-            "Use the release of frugal-opt that wrote it."
-        )
+        remedy = "Use the release of frugal-opt that wrote it."
+        raise InputError(f"{path} has format version {found}, and this release reads up to {version}. {remedy}")

@@ -63,10 +63,8 @@ def _records(rows: Iterable[Row], header: list[str], wanted: Wanted, name: str) 
     for number, cells in rows:
         is_short = len(cells) < width and wanted(names) and not wanted(names[: len(cells)])
         if is_short or len(cells) > longest or any(cell.strip() for cell in cells[width:]):
-            raise InputError(
-                f"{name}, line {number} has {len(cells)} cells, and the first row has {width}. "
-                "Add what is missing, or put quotes around a text that holds the delimiter."
-            )
+            remedy = "Add what is missing, or put quotes around a text that holds the delimiter."
+            raise InputError(f"{name}, line {number} has {len(cells)} cells, and the first row has {width}. {remedy}")
         yield f"{name}, line {number}", dict(zip(names, cells, strict=False))
 
 
@@ -102,10 +100,8 @@ def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) ->
         spanned = lines[number - 1 : number + sum(cell.count("\n") for cell in cells)]
         holds_rows = any("\t" in cell and "\n" in cell for cell in cells)
         if holds_rows and all("\t" in line.strip() for line in spanned if line.strip()):
-            raise InputError(
-                f"{name}, line {number}: a quote opens here and closes on line {number + len(spanned) - 1}, which "
-                "would join several rows. Give every line the same number of tabs, or save the file as CSV."
-            )
+            problem = f"line {number}: a quote opens here and joins the rows up to line {number + len(spanned) - 1}"
+            raise InputError(f"{name}, {problem}. Give every line the same number of tabs, or save the file as CSV.")
         yield number, cells
 
 
@@ -118,7 +114,5 @@ def _quoted_rows(lines: list[str], delimiter: str, name: str) -> Iterator[Row]:
             yield begins, cells
             begins = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(
-            f"{name}, line {begins}: a quoted cell does not end properly ({error}). "
-            'Close it, and write a quote inside it as "".'
-        ) from error
+        remedy = 'Close it, and write a quote inside it as "".'
+        raise InputError(f"{name}, line {begins}: a quoted cell does not end properly ({error}). {remedy}") from error

@@ -40,12 +40,10 @@ def find_files(path: Path, kinds: Collection[str] = ("text", "jsonl", "parquet")
         if kind_of(path) is None:
             raise InputError(f"--data {path}: cannot tell the format from the extension. Use {supported}.")
         return Files(train=[path])
-
     if (path / OUTPUT_MARKER).exists():
         raise InputError(f"--data {path} is the folder of a run or of cached tokens. Name the folder with the text.")
 
-    named: dict[str, list[Path]] = {split: [] for split in _SPLIT_WORDS}
-    left_out = []
+    named, left_out = {split: list[Path]() for split in _SPLIT_WORDS}, []
     for file in _walk(path):
         if kind_of(file) not in kinds or _ABOUT_THE_DATA.fullmatch(file.name):
             left_out.append(file)
@@ -55,22 +53,17 @@ def find_files(path: Path, kinds: Collection[str] = ("text", "jsonl", "parquet")
         holds = f"holds no data files, only {list_names(left_out)}" if left_out else "is empty"
         raise InputError(f"The data folder {path} {holds}. It needs {supported}.")
     if not named["train"]:
-        raise InputError(
-            f"The data folder {path} holds only validation or test files "
-            f"({list_names(named['validation'] + named['test'])}). Add training text, or give --data one file."
-        )
-    if named["validation"]:
-        return Files(named["train"], named["validation"], left_out + named["test"])
-    return Files(named["train"], named["test"], left_out)
+        holds = f"holds only validation or test files ({list_names(named['validation'] + named['test'])})"
+        raise InputError(f"The data folder {path} {holds}. Add training text, or give --data one file.")
+    spare = named["test"] if named["validation"] else []
+    return Files(named["train"], named["validation"] or named["test"], left_out + spare)
 
 
 def standard_library_files() -> Files:
     root = Path(sysconfig.get_path("stdlib"))
     files = [file for file in _walk(root, skip=_NOT_LIBRARY_SOURCE) if file.suffix == ".py"]
     if not files:
-        raise InputError(
-            f"This Python has no standard library source in {root}. Give the text to train on with --data."
-        )
+        raise InputError(f"This Python has no standard library source in {root}. Name some text with --data.")
     return Files(train=files)
 
 
@@ -81,12 +74,8 @@ def list_names(files: list[Path]) -> str:
 
 def _split_of(relative: Path) -> str:
     """The outermost part of the path that names a split decides, so train/dev-diary.txt is training text."""
-    for part in relative.parts:
-        words = set(re.findall(r"[^\W\d_]+", part.lower()))
-        for split, names in _SPLIT_WORDS.items():
-            if words & names:
-                return split
-    return "train"
+    parts = (set(re.findall(r"[^\W\d_]+", part.lower())) for part in relative.parts)
+    return next((split for words in parts for split, names in _SPLIT_WORDS.items() if words & names), "train")
 
 
 def _walk(root: Path, skip: re.Pattern[str] | None = None) -> list[Path]:
@@ -96,11 +85,9 @@ def _walk(root: Path, skip: re.Pattern[str] | None = None) -> list[Path]:
     def fail(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
 
-    files: list[Path] = []
-    visited = set()
+    files, visited = list[Path](), set()
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in visited or OUTPUT_MARKER in names:
+        if (real := os.path.realpath(folder)) in visited or OUTPUT_MARKER in names:
             folders.clear()
             continue
         visited.add(real)

@@ -19,8 +19,7 @@ from .passages import Passage
 from .sources import Source
 from .tokenization import batch_encoder, batched, separator_id, tokenizer_identity, train_bpe, vocabulary_size
 
-# Part of every cache key. Raise it when the same files would give other tokens.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # part of every cache key. Raise it when the same files would give other tokens.
 SPLITS = ("train", "validation")
 _BATCH_CHARACTERS = 500_000
 
@@ -43,15 +42,11 @@ class Corpus:
             for split, count in corpus.counts.items():
                 if (folder / f"{split}.bin").stat().st_size != count * np.dtype(corpus.dtype).itemsize:
                     raise InputError(f"{split}.bin does not hold {count} tokens")
-            if not (corpus.tokenizer_folder / "tokenizer_config.json").is_file():
+            if not (folder / "tokenizer" / "tokenizer_config.json").is_file():
                 raise InputError("its tokenizer is missing")
         except (InputError, OSError, KeyError) as error:
             raise InputError(f"The token cache {folder} is damaged ({error}). Delete it to have it rebuilt.") from error
         return corpus
-
-    @property
-    def tokenizer_folder(self) -> Path:
-        return self.folder / "tokenizer"
 
     def tokens(self, split: str) -> np.ndarray:
         """A fresh mapping each time. One that stayed open would add every page read to the process's memory."""

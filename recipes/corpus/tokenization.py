@@ -52,20 +52,15 @@ def train_bpe(source: Source, vocabulary: int) -> Any:
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
     bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=vocabulary,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
+    given: Any = {"special_tokens": [END_OF_TEXT], "initial_alphabet": tokenizers.pre_tokenizers.ByteLevel.alphabet()}
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=vocabulary, show_progress=False, **given)
     bpe.train_from_iterator(sample_text(texts, budget, read_all=not source.streamed), trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=END_OF_TEXT)
 
 
 def sample_text(texts: Iterable[str], budget: int, read_all: bool) -> list[str]:
     """About `budget` characters at most: evenly spread over all of `texts`, or else its beginning."""
-    sample: list[str] = []
-    size, stride = 0, 1
+    sample, size, stride = list[str](), 0, 1
     for index, text in enumerate(texts):
         if index % stride:
             continue
@@ -93,8 +88,7 @@ def batch_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
 
 def batched(items: Iterable[Item], characters: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
     """Batches of about `limit` characters, which bounds a tokenizer's memory."""
-    batch: list[Item] = []
-    size = 0
+    batch, size = list[Item](), 0
     for item in items:
         batch.append(item)
         size += characters(item)

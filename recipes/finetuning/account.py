@@ -1,16 +1,13 @@
 """Keeps account of what a file holds and the model does not get, so that nothing is left out unasked."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from common.errors import InputError
 
-Result = TypeVar("Result")
-
-# In characters. A tokenizer needs over 100 bytes for each, even for those that it then cuts off.
-LONGEST_TEXT = 1_000_000
-
+LONGEST_TEXT = 1_000_000  # characters. A tokenizer needs over 100 bytes for each, even for those that it cuts off.
 _ABOUT_THE_ROW = re.compile(
     r"(.*[_.-])?(id|uu?id|idx|index|hash|source|origin|url|file|dataset|subset|split|licen[cs]e|author|annotator|model"
     r"|generator|name|score|rating|quality|difficulty|level|category|categorie|topic|domain|tag|type|lang|language"
@@ -22,6 +19,14 @@ _NO_TEXT = re.compile(r"\s*(true|false|nan|[-+]?\d[\d.,]*(e[-+]?\d+)?)?\s*", re.
 
 def field_name(name: Any) -> str:
     return "_".join(str(name).casefold().split())
+
+
+def fields_of(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """By their names in lower case, without those that are null or NaN."""
+    fields: dict[str, Any] = {}
+    for name, value in ((field_name(name), each) for name, each in record.items() if each is not None and each == each):
+        fields[f"{name}.2" if name in fields else name] = value
+    return fields
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -41,14 +46,10 @@ class Account:
         self._notes: dict[str, list[str]] = {}
 
     def fields(self, record: Mapping[Any, Any]) -> dict[str, Any]:
-        """By their names in lower case, without those that are null or that the user has named."""
-        fields: dict[str, Any] = {}
-        for given, value in record.items():
-            if (name := field_name(given)) in self._ignored:
-                self._passed_over[name] = None
-            elif value is not None and value == value:
-                fields[f"{name}.2" if name in fields else name] = value
-        return fields
+        """Without those that the user has named."""
+        fields = fields_of(record)
+        self._passed_over |= dict.fromkeys(name for name in fields if name in self._ignored)
+        return {name: value for name, value in fields.items() if name not in self._ignored}
 
     def unread(self, fields: dict[str, Any], is_spare: Callable[[str], bool] = lambda text: False) -> dict[str, Any]:
         """Those of `fields` that hold a text to learn. The others are passed over."""
@@ -59,19 +60,17 @@ class Account:
                 return any(len(text) > _LONGEST_REMARK and " " in text for text in texts)
             return any(texts)
 
-        kept = {name: value for name, value in fields.items() if "*" not in self._ignored and holds_text(name)}
+        kept = {name: fields[name] for name in fields if self._ignored.isdisjoint(("*", name)) and holds_text(name)}
         self._passed_over |= dict.fromkeys(name for name in fields if name not in kept)
         return kept
 
     def close(self, fields: dict[str, Any], place: str, remedy: str, **options: Any) -> None:
         """Raises if one of the `fields`, which nothing has read, holds a text to learn."""
         if names := list(self.unread(fields, **options))[:20]:
-            raise InputError(
-                f"{place} has text in {', '.join(map(repr, names))}, which the model would never see. {remedy}, "
-                f"or pass over it with --ignore-fields {' '.join(name or repr(name) for name in names)}."
-            )
+            problem = f"{place} has text in {', '.join(map(repr, names))}, which the model would never see"
+            raise InputError(f"{problem}. {remedy}, or pass over it with --ignore-fields {shlex.join(names)}.")
 
-    def each(self, read: Callable[[Any], Result], rows: Iterable[Any]) -> list[Result]:
+    def each(self, read: Callable[[Any], Any], rows: Iterable[Any]) -> list[Any]:
         """What `read` makes of each row, but for those that it refuses and the user has asked to skip."""
         results = []
         for row in rows:

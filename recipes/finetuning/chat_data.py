@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from .task import Task
 from .templates import Template, Text
 
 Row = dict[str, torch.Tensor]
+Encoded = tuple[bytes, list[Row]]  # a chat's identity, and its examples
 
 
 def with_detected_task(given: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +54,7 @@ def open_chat_task(settings: Settings, now: datetime) -> Task:
     if kinds := fitting.extend_template(splits[0] + splits[1]):
         print(f"Note: the chat template has no form for {', '.join(kinds)}. It now writes them as plain text.")
 
-    def encoded(chat: Chat) -> tuple[bytes, list[Row]]:
+    def encoded(chat: Chat) -> Encoded:
         return _identity(chat), _rows(fitting.fitted(chat), template, task, settings.seq_len, account)
 
     train, validation = ([each for each in account.each(encoded, chats) if each[1]] for chats in splits)
@@ -93,10 +95,8 @@ def _open_template(tokenizer: Any, settings: Settings, now: datetime) -> Templat
     elif name:
         tokenizer.chat_template = load_tokenizer(name, "--chat-template").chat_template
     if not tokenizer.chat_template:
-        raise InputError(
-            f"{name or settings.model_name} has no chat template. Take the model's instruction-tuned version, or "
-            "give --chat-template the name of that version or a Jinja file."
-        )
+        remedy = "Take the model's instruction-tuned version, or give --chat-template its name or a Jinja file."
+        raise InputError(f"{name or settings.model_name} has no chat template. {remedy}")
     if not tokenizer.is_fast:
         raise InputError(f"--model {settings.model_name} has no tokenizer.json, which chats need. Choose another.")
     ids = [tokenizer.eos_token_id]
@@ -145,10 +145,8 @@ def _labelled(text: Text, template: Template) -> tuple[torch.Tensor, torch.Tenso
     return ids, ids.where(is_learnt, IGNORED)
 
 
-def _split(
-    train: list[tuple[bytes, list[Row]]], validation: list[tuple[bytes, list[Row]]], most_tokens: int
-) -> tuple[list[Row], list[Row]]:
-    """Each chat comes with its identity, and its copies stay on its side."""
+def _split(train: list[Encoded], validation: list[Encoded], most_tokens: int) -> tuple[list[Row], list[Row]]:
+    """A chat's copies stay on its side."""
     trained = {identity for identity, _ in train}
     candidates = [each for each in validation if each[0] not in trained] or validation or train
     held, tokens = list[int](), 0
@@ -157,12 +155,10 @@ def _split(
             held += group
             tokens += sum(len(row["labels"]) for index in group for row in candidates[index][1])
     apart = {candidates[index][0] for index in held}
-    if not (kept := train if validation else [each for each in train if each[0] not in apart]) or (
-        validation and apart & trained
-    ):
+    kept = train if validation else [each for each in train if each[0] not in apart] or train
+    if any(identity in apart for identity, _ in kept):
         print("Note: every validation chat is also trained on, so its score says little. Add other chats.")
-    rows = [row for _, rows in kept or train for row in rows]
-    return rows, [row for index in sorted(held) for row in candidates[index][1]]
+    return [row for _, rows in kept for row in rows], [row for index in sorted(held) for row in candidates[index][1]]
 
 
 def learnt_tokens(row: Row) -> int:
@@ -171,10 +167,7 @@ def learnt_tokens(row: Row) -> int:
 
 def padded(rows: list[Row]) -> Row:
     """On the right, where no learnt token can see the padding, so any token serves for it."""
-
-    def pad(tensors: list[torch.Tensor], value: int) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value).long()
-
-    ids = [row["input_ids"] for row in rows]
-    labels = pad([row["labels"] for row in rows], IGNORED)
-    return {"input_ids": pad(ids, 0), "attention_mask": pad(list(map(torch.ones_like, ids)), 0), "labels": labels}
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    ids, labels = ([row[name].long() for row in rows] for name in ("input_ids", "labels"))
+    mask = pad(list(map(torch.ones_like, ids)))
+    return {"input_ids": pad(ids), "attention_mask": mask, "labels": pad(labels, padding_value=IGNORED)}

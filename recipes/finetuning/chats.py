@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from common.errors import InputError, explained
 from corpus.records import Record, encodable
 
-from .account import LONGEST_TEXT, Account, field_name, texts_in
+from .account import LONGEST_TEXT, Account, field_name, fields_of
 
 MOST_TURNS = 1_000
 FORMS = "'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output'"
@@ -65,7 +65,10 @@ def read_chat(record: Record, account: Account) -> Chat:
     if not is_chat(row):
         raise InputError(f"{place} is not a chat: its fields are {list(row)[:20]}. It needs {FORMS}.")
     is_wanted = _is_switched_on(fields, place)
-    given = [turn for pair in _list(fields, ("history",), place) for turn in _from_history(pair)]
+    given = []
+    for each in _list(fields, ("history",), place):  # Alpaca's is pairs of a question and a reply
+        is_pair = isinstance(each, list) and len(each) == 2
+        given += [{"role": "user", "content": each[0]}, {"role": "gpt", "content": each[1]}] if is_pair else [each]
     given += _list(fields, _TURN_LISTS, place) or _from_prompt(fields, place)
     if len(given) > MOST_TURNS:
         raise InputError(f"{place} has {len(given):,} turns, and the limit is {MOST_TURNS:,}. Split the chat.")
@@ -89,10 +92,9 @@ def read_chat(record: Record, account: Account) -> Chat:
     turns, tools = json.loads(encodable(content))
 
     # Many data sets repeat a turn in a field of its own, or the whole chat as one text.
-    said = "\n\n".join(turn["content"] for turn in turns)
-    words = iter(str(fields.get("text")).split())
-    is_rendered = all(any(word in each for each in words) for word in said.split())
-    copies = {turn["content"].strip() for turn in turns} | set(texts_in(fields.get("text") if is_rendered else None))
+    said, whole, at = "\n\n".join(turn["content"] for turn in turns), str(fields.get("text", "")).strip(), 0
+    is_whole = all((at := whole.find(word, at)) >= 0 for word in said.split())
+    copies = {*_ROLES, whole * is_whole, *(turn["content"].strip() for turn in turns)}
     account.close(fields, place, "Move it into a turn", is_spare=lambda text: text in copies or text in said)
     return Chat(turns, place, tools or None, options)
 
@@ -100,10 +102,8 @@ def read_chat(record: Record, account: Account) -> Chat:
 def _refuse_other_kinds(fields: Mapping[str, Any], place: str) -> None:
     for names, kind, trainer in ((_PAIRS, "preference pairs", "DPO"), (_MEDIA, "pictures or sound", "SFT")):
         if found := [name for name, value in fields.items() if name in names and value not in ("", [])]:
-            raise InputError(
-                f"{place} has {found[0]!r}, and this recipe cannot train on {kind}. TRL's {trainer}Trainer can, and "
-                "frugal_opt.configure_trainer gives it these optimizers: see docs/frameworks.md."
-            )
+            remedy = f"TRL's {trainer}Trainer can, and frugal_opt.configure_trainer gives it these optimizers."
+            raise InputError(f"{place} has {found[0]!r}, and this recipe cannot train on {kind}. {remedy}")
 
 
 def _take(fields: dict[str, Any], names: Collection[str]) -> Any:
@@ -117,18 +117,10 @@ def _is_switched_on(fields: dict[str, Any], place: str) -> bool:
         word = str(fields.pop(name)).strip().casefold()
         # Some tools write a mask of 1 for what they learn, and others for what they leave.
         if word not in _YES | _NO or (name == "mask" and word not in ("true", "false")):
-            raise InputError(
-                f"{place} has {name!r} set to {word[:40]!r}. Use true or false to say whether a reply is learnt, or "
-                f"pass over it with --ignore-fields {name}."
-            )
+            remedy = f"Say with true or false whether a reply is learnt, or pass over it with --ignore-fields {name}."
+            raise InputError(f"{place} has {name!r} set to {word[:40]!r}. {remedy}")
         is_on &= word in (_NO if name.removeprefix("is_") in _LEFT_IF else _YES)
     return is_on
-
-
-def _from_history(pair: Any) -> list[Any]:
-    """Alpaca's history is pairs of a question and a reply."""
-    is_pair = isinstance(pair, list) and len(pair) == 2
-    return [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}] if is_pair else [pair]
 
 
 def _from_prompt(fields: dict[str, Any], place: str) -> list[Any]:
@@ -189,7 +181,7 @@ def _turn(given: Any, place: str, account: Account) -> Turn:
 
 def _part(given: Mapping[str, Any], place: str, account: Account) -> tuple[str, Any]:
     """Its kind, which is text, thought or call, and its value."""
-    fields = account.fields(given)
+    fields = fields_of(given)
     kind = str(fields.pop("type", "text")).removeprefix("input_").removeprefix("output_")
     _refuse_other_kinds(fields | {kind: True}, place)
     if kind in (*_CALLS, "tool_use"):
@@ -209,8 +201,8 @@ def _text(values: list[Any], place: str) -> str:
 
 
 def _call(given: Any, call_id: Any, place: str, account: Account) -> dict[str, Any]:
-    call = account.fields(_parsed(given, "its tool call", place, dict))
-    call |= account.fields(_parsed(call.pop("function", {}), "its tool call", place, dict))
+    call = fields_of(_parsed(given, "its tool call", place, dict))
+    call |= fields_of(_parsed(call.pop("function", {}), "its tool call", place, dict))
     if not (name := call.pop("name", None)):
         raise InputError(f'{place} has a tool call with no name. Write it as {{"name": "...", "arguments": {{...}}}}.')
     given = _take(call, ("arguments", "parameters", "args", "input")) or {}
@@ -250,9 +242,8 @@ def _with_calls_joined(given: list[Turn]) -> list[Turn]:
 def _tool(given: Any, place: str) -> dict[str, Any]:
     """The older `functions`, and ShareGPT's tools, lack the wrapping that templates expect."""
     tool = _parsed(given, "a tool", place, dict)
-    if "function" in tool or "name" not in tool:
-        return tool
-    return {"type": "function", "function": {name: each for name, each in tool.items() if name != "type"}}
+    function = {name: each for name, each in tool.items() if name != "type"}
+    return {"type": "function", "function": function} if "name" in tool and "function" not in tool else tool
 
 
 def _list(fields: dict[str, Any], names: Collection[str], place: str) -> list[Any]:

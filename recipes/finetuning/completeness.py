@@ -66,16 +66,10 @@ def check_written(chat: Chat, template: Template) -> None:
             written.setdefault(int(number), []).append(following)
     for number, (where, text) in enumerate(texts):
         escaped = (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text))
-        spellings = tuple(map(_squeezed, (text, *(each[1:-1] for each in escaped))))
-        if not any(_squeezed(following).startswith(spellings) for following in written.get(number, ())):
-            raise InputError(
-                f"{chat.place}: the chat template leaves out {where}, or a part of it: {text[:40]!r}. Move it into "
-                "another turn's text, pass over the field with --ignore-fields, or name another --chat-template."
-            )
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+        spellings = tuple("".join(each.split()) for each in (text, *(each[1:-1] for each in escaped)))
+        if not any("".join(following.split()).startswith(spellings) for following in written.get(number, ())):
+            remedy = "Move it into another turn, pass over it with --ignore-fields, or name another --chat-template."
+            raise InputError(f"{chat.place}: the chat template leaves out {where}, in {text[:40]!r}. {remedy}")
 
 
 class Fitting:

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import transformers
@@ -14,8 +12,7 @@ from corpus.tokenization import batched
 
 from . import glue
 from .account import Account
-from .labels import check_numbers, class_names, label_name, number_of
-from .scores import scores_of
+from .labels import output_names, scores_of, target_of
 from .settings import Settings
 from .splits import data_files, shuffled_groups
 from .tables import LAYOUTS, Example, Layout, from_records, read_table
@@ -31,14 +28,7 @@ def open_labelled_task(settings: Settings) -> Task:
     *texts, label = train[0].columns
     print(f"{len(train):,} training and {len(validation):,} validation rows.")
     print(f"Columns: {' and '.join(map(repr, texts))} for the text, {label!r} for the label")
-    if settings.is_regression:
-        check_numbers(train, validation, settings)
-    names = ["value"] if settings.is_regression else class_names(train, validation, settings)
-    if not settings.is_regression:
-        counts = Counter(label_name(example.label) for example in train)
-        print("Labels:", ", ".join(f"{name!r} ({counts[name]:,})" for name in names[:20]), flush=True)
-
-    task = Task.of(settings)
+    names, task = output_names(train, validation, settings), Task.of(settings)
     config, tokenizer = task.config, task.tokenizer
     # A classifier that already has these labels keeps its head, so each must keep its output.
     outputs = {str(name).casefold(): number for number, name in (config.id2label or {}).items()}
@@ -54,22 +44,23 @@ def open_labelled_task(settings: Settings) -> Task:
     task.validation.sort(key=lambda row: len(row["input_ids"]))  # spares padding
     usual = "pearson_correlation" if settings.is_regression else "accuracy"
     task.score = glue.TASKS[settings.task].score if settings.task in glue.TASKS else usual
-    task.collator = transformers.DataCollatorWithPadding(tokenizer)
-    task.compute_metrics = partial(scores_of, is_regression=settings.is_regression)
+    task.collator, task.compute_metrics = transformers.DataCollatorWithPadding(tokenizer), scores_of
     return task
 
 
 def load_examples(settings: Settings) -> tuple[list[Example], list[Example]]:
     layouts = _layouts(settings)
     if settings.data is None:
-        train, validation = (from_records(records, layouts, None) for records in glue.load_splits(settings.task))
+        train, validation = (
+            from_records(records, layouts, Account("*")) for records in glue.load_splits(settings.task)
+        )
         return train, validation
 
     files, is_guessed = data_files(settings), not (settings.text_column or settings.task in glue.TASKS)
     print(f"Data: {files.describe('a tenth held out')}")
     account = Account(settings.ignore_fields if is_guessed else "*")
     train, validation = (
-        [example for path in paths for example in read_table(path, layouts, settings.encoding, account)]
+        [example for path in paths for example in read_table(path, layouts, account, settings.encoding)]
         for paths in (files.train, files.validation)
     )
     account.report()
@@ -82,8 +73,8 @@ def load_examples(settings: Settings) -> tuple[list[Example], list[Example]]:
     if len(held) == len(train):
         raise InputError(f"{files.train[0]} has one text, which leaves none to validate on. Add examples.")
     if not settings.is_regression:  # a class is never held out whole
-        trained = {label_name(example.label) for index, example in enumerate(train) if index not in held}
-        needed = {train[index].texts for index in held if label_name(train[index].label) not in trained}
+        trained = {target_of(example, settings) for index, example in enumerate(train) if index not in held}
+        needed = {train[index].texts for index in held if target_of(train[index], settings) not in trained}
         held = {index for index in held if train[index].texts not in needed} or held
     return [each for index, each in enumerate(train) if index not in held], [train[index] for index in sorted(held)]
 
@@ -93,9 +84,7 @@ def _layouts(settings: Settings) -> list[Layout]:
     chosen = [(*(settings.text_column or layout[:-1]), settings.label_column or layout[-1]) for layout in usual]
     layouts = [each for each in dict.fromkeys(chosen) if len(set(each)) == len(each)]
     if not (layouts := [each for each in layouts if len(set(map(str.isdecimal, each))) == 1 and "0" not in each]):
-        raise InputError(
-            "--text-column and --label-column must be different columns, and all be names or all be numbers from 1."
-        )
+        raise InputError("--text-column and --label-column must differ, and all be names or all be numbers from 1.")
     return layouts
 
 
@@ -104,8 +93,8 @@ def _encoded(examples: list[Example], task: Task, settings: Settings) -> list[di
     encoded = encode([example.texts for example in examples], task.tokenizer, settings.seq_len)
     for example, row in zip(examples, encoded, strict=True):
         task.count_in(len(row["input_ids"]), example.place)
-        target = number_of(example) if settings.is_regression else task.config.label2id[label_name(example.label)]
-        rows.append(row | {"labels": target})
+        target = target_of(example, settings)
+        rows.append(row | {"labels": target if settings.is_regression else task.config.label2id[target]})
     if cut := sum(len(row["input_ids"]) == settings.seq_len for row in rows):
         print(f"Note: {cut:,} of {len(rows):,} texts reach --seq-len {settings.seq_len}, and end there.")
     return rows

@@ -40,6 +40,8 @@ def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -
     if settings.chunked_loss and settings.generates:
         try:
             frugal_opt.chunk_loss(inner)
+            collate = task.collator
+            task.collator = lambda rows: collate(rows) | {"skip_logits": True}  # in a validation too
         except ValueError as error:  # a preset asks for it whatever the model, and only the memory differs
             print(f"Note: {error} The run goes on with the ordinary loss, which holds all the logits.")
     return model, digest

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from common.errors import InputError
 from corpus.records import Record, clean, read_records
 
-from .account import LONGEST_TEXT, Account
+from .account import LONGEST_TEXT, Account, fields_of
 
 Layout = tuple[str, ...]  # the text columns, then the label's. All are names, or all are numbers from 1.
 
@@ -25,9 +25,7 @@ class Example(NamedTuple):
     columns: Layout
 
 
-def read_table(
-    path: Path, layouts: Sequence[Layout], encoding: str | None = None, account: Account | None = None
-) -> list[Example]:
+def read_table(path: Path, layouts: Sequence[Layout], account: Account, encoding: str | None = None) -> list[Example]:
     """Reads by the first of `layouts` that the file has."""
     examples = from_records(read_records(path, lambda names: match(names, layouts), encoding), layouts, account)
     if not examples:
@@ -37,8 +35,8 @@ def read_table(
     return examples
 
 
-def from_records(records: Iterable[Record], layouts: Sequence[Layout], account: Account | None) -> list[Example]:
-    """The first record chooses the layout. With an `account`, the other columns may hold no sentences."""
+def from_records(records: Iterable[Record], layouts: Sequence[Layout], account: Account) -> list[Example]:
+    """The first record chooses the layout. A sentence in another column would be lost."""
     examples = []
     for place, record in records:
         if not (found := match(list(record), layouts)):
@@ -52,10 +50,8 @@ def from_records(records: Iterable[Record], layouts: Sequence[Layout], account: 
             )
         layouts, names = [found[0]], found[1]
         examples.append(_example([record[name] for name in names], found[0], place))
-        if account:
-            others = account.fields({name: value for name, value in record.items() if name not in names})
-            remedy = "Name the one or two columns to learn from with --text-column"
-            account.close(others, place, remedy, is_spare=lambda text: len(text.split(None, 2)) < 3)
+        others = fields_of({name: value for name, value in record.items() if name not in names})
+        account.close(others, place, "Choose with --text-column", is_spare=lambda text: len(text.split(None, 2)) < 3)
     return examples
 
 
@@ -63,10 +59,8 @@ def _example(values: list[Any], layout: Layout, place: str) -> Example:
     limits = [*[LONGEST_TEXT] * (len(layout) - 1), LONGEST_LABEL]
     for value, column, limit in zip(values, layout, limits, strict=True):
         if isinstance(value, str) and len(value) > limit:
-            raise InputError(
-                f"{place}: column {column!r} holds {len(value):,} characters, and the limit is {limit:,}. "
-                "Shorten it, or check the columns and look for a quote that closes too late."
-            )
+            problem = f"{place}: column {column!r} holds {len(value):,} characters, and the limit is {limit:,}"
+            raise InputError(f"{problem}. Shorten it, or check the columns and look for a quote that closes too late.")
         if isinstance(value, Mapping | list | bytes):
             raise InputError(f"{place}: column {column!r} holds a {type(value).__name__}. It needs one text or number.")
         if value is None or value != value:

@@ -25,11 +25,9 @@ class Task:
     score: str = "perplexity"  # the one that the task is known by
     collator: Callable[..., Any] = transformers.default_data_collator
     compute_metrics: Callable[[Any], dict[str, float]] | None = None
-    # For chats: the token that ends a reply, and all the control tokens that they hold.
-    end_id: int | None = None
-    control_ids: Sequence[int] = ()
-    # A run from before version 3 of the settings, whose checkpoints hold the parameters and the schedule of then.
-    is_older: bool = False
+    end_id: int | None = None  # for chats, the token that ends a reply
+    control_ids: Sequence[int] = ()  # and all the control tokens that they hold
+    is_older: bool = False  # than version 3 of the settings: its checkpoint has the parameters and schedule of then
 
     @classmethod
     def of(cls, settings: Settings) -> "Task":
@@ -54,8 +52,6 @@ class Task:
 
     def count_in(self, length: int, place: str) -> None:
         if length > self.limit:
-            raise InputError(
-                f"{place} has {length:,} tokens, and the model takes at most {self.limit:,}. Shorten or split it, "
-                f"choose another --model, or cut every example there with --seq-len {self.limit}."
-            )
+            remedy = f"Split it, choose another --model, or cut every example there with --seq-len {self.limit}."
+            raise InputError(f"{place} has {length:,} tokens, and the model takes at most {self.limit:,}. {remedy}")
         self.longest = max(self.longest, length)

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 from common.errors import InputError
-from common.paths import token_cache_folder
 from corpus.batches import validation_batches
 from corpus.passages import MissingField
 from corpus.records import kind_of
@@ -17,6 +16,7 @@ from .settings import Settings
 from .task import Task
 
 _USUAL_WINDOW = 1024
+_FIELDS = ("input_ids", "labels")
 
 
 class _Windows(torch.utils.data.Dataset):
@@ -30,11 +30,7 @@ class _Windows(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         ids = self.corpus.tokens("train")[: (index + 1) * self.length][-self.length :]
-        return _predicting_itself(self.start + ids.tolist())
-
-
-def _predicting_itself(ids: list[int]) -> dict[str, torch.Tensor]:
-    return dict.fromkeys(("input_ids", "labels"), torch.tensor(ids))
+        return dict.fromkeys(_FIELDS, torch.tensor(self.start + ids.tolist()))
 
 
 def open_text_task(settings: Settings) -> Task:
@@ -48,21 +44,19 @@ def open_text_task(settings: Settings) -> Task:
         raise InputError(f"{error} To learn replies instead, give a local file whose rows have {FORMS}.") from error
     if source.streamed and not settings.steps:
         raise InputError(f"{source.name} is streamed, so it has no epochs. Say how long to train with --steps.")
-    print(f"Data: {source.describe()}", flush=True)
+    print(f"Data: {source.description}", flush=True)
     task = Task.of(settings)
     if (window := settings.seq_len or min(_USUAL_WINDOW, task.limit)) > task.limit:
         raise InputError(f"--model {settings.model_name} takes at most {task.limit} tokens. Lower --seq-len to that.")
     limits = {"train": settings.steps * settings.batch_size * window, "validation": settings.eval_tokens + 1}
-    corpus = tokenize_once(source, task.tokenizer, len(task.tokenizer), limits, token_cache_folder(settings.cache_dir))
+    corpus = tokenize_once(source, task.tokenizer, len(task.tokenizer), limits, settings.cache)
     if corpus.counts["train"] < (settings.seq_len or 2) or corpus.counts["validation"] < 2:
-        raise InputError(
-            f"Too little text in {source.name}: {corpus.counts['train']:,} tokens for training and "
-            f"{corpus.counts['validation']:,} for validation. Add text, or lower --seq-len."
-        )
+        counts = f"{corpus.counts['train']:,} tokens for training and {corpus.counts['validation']:,} for validation"
+        raise InputError(f"Too little text in {source.name}: {counts}. Add text, or lower --seq-len.")
     # The token that LLaMA, Mistral and Gemma see before every text. GPT-2 and Qwen have none.
     start = [first for first in task.tokenizer("a")["input_ids"][:1] if first == task.tokenizer.bos_token_id]
     task.longest, task.digest = min(window, corpus.counts["train"]), corpus.digest
     task.train = _Windows(corpus, task.longest, start, keeps_end=not settings.seq_len)
     windows = validation_batches(corpus, settings.eval_tokens, 1, task.longest - 1)
-    task.validation = [_predicting_itself((start + each.tolist())[: task.longest]) for (each,) in windows]
+    task.validation = [dict.fromkeys(_FIELDS, torch.tensor(start + ids.tolist())[: task.longest]) for (ids,) in windows]
     return task

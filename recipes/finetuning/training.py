@@ -1,23 +1,30 @@
-"""Builds the Trainer and its optimizer."""
+"""Checks the settings of training, splits a step into passes that fit, and builds the Trainer."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from transformers import integrations
 
 import frugal_opt
 from common import ranks
-from common.activations import checkpoint_activations
 from common.errors import InputError, explained
+from common.language_models import checkpoint_activations
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
 from common.precision import LossScaler
+from frugal_opt.reports.estimate import estimate_peak
+from frugal_opt.reports.render.text import format_bytes
 
 from .settings import CHAT, LANGUAGE_MODELLING, Settings
 from .task import Task
 from .trainers import ChatTrainer, LengthGroupingTrainer, TextTrainer
+
+_TOKENS_IN_A_PASS = 4096
+TO_FIT = "Raise --grad-accumulation for smaller passes, save memory with --preset 7b-24gb, or cut with --seq-len."
 
 
 def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -51,9 +58,9 @@ def check_training(settings: Settings, began_with_ranks: int | None) -> None:
     if began_with_ranks not in (None, count):
         raise InputError(f"Cannot resume on {count} ranks: the run began on {began_with_ranks}. Use as many again.")
     if settings.batch_size % (count * passes):
+        parts = f"{f'{count} ranks times ' * (count > 1)}the {passes} passes of --grad-accumulation"
         raise InputError(
-            f"--batch-size {settings.batch_size} counts the examples of a whole step, so it must be a multiple of "
-            f"{f'{count} ranks times ' * (count > 1)}the {passes} passes of --grad-accumulation."
+            f"--batch-size {settings.batch_size} counts a whole step, so it must be a multiple of {parts}."
         )
     if count > 1 and options.get("freeze_inactive"):
         raise InputError("freeze_inactive cannot work with DDP. Leave it out, or run without torchrun.")
@@ -116,3 +123,41 @@ def build_trainer(model: Any, task: Task, settings: Settings, staging: Path) -> 
     with explained(f"Cannot build --optimizer {settings.optimizer}", kinds=OPTION_ERRORS):
         trainer.create_optimizer()
     return trainer
+
+
+def with_passes(settings: Settings, task: Task, is_resumed: bool) -> Settings:
+    """Fills in --grad-accumulation. With no --seq-len the data has set the length, so this stops if it cannot fit."""
+    share = settings.batch_size // ranks.count()
+    # Stepping in backward, several passes are another algorithm than one, which is for the user to choose.
+    is_open = not (settings.grad_accumulation or settings.step_in_backward or settings.seq_len)
+    choices = [n for n in range(1, share) if share % n == 0 and share // n * task.longest <= _TOKENS_IN_A_PASS]
+    free = psutil.virtual_memory().available if settings.device == "cpu" else torch.cuda.mem_get_info()[0]
+    for passes in [*choices, share] if is_open else [settings.grad_accumulation or 1]:
+        peak, caveat = _estimate(settings, task, min(share // passes, len(task.train)), passes)
+        if peak <= free:
+            break
+    on_ranks = f" on each of {ranks.count()} ranks" if ranks.count() > 1 else ""
+    split = f"{passes} pass{'es' * (passes > 1)} of {share // passes}{on_ranks}"
+    print(f"A step takes {settings.batch_size} examples of up to {task.longest:,} tokens, in {split}.")
+    estimate = f"Estimated peak of a pass: {format_bytes(peak) if peak else 'unknown'}{caveat}"
+    verdict = f"{estimate}. Free on the {'CPU' if settings.device == 'cpu' else 'card'}: {format_bytes(free)}."
+    if peak > free and not (settings.seq_len or is_resumed):
+        raise InputError(f"{verdict} {TO_FIT} To try all the same, add --seq-len {task.longest}, which cuts nothing.")
+    print(f"{verdict} It may not fit. {TO_FIT}" if peak > free else verdict, flush=True)
+    return replace(settings, grad_accumulation=passes)
+
+
+def _estimate(settings: Settings, task: Task, examples: int, passes: int) -> tuple[int, str]:
+    name, options = optimizer_options(settings)
+    is_mixed = settings.weights_dtype == "float32" and settings.mixed_precision != "no"
+    savings = ("step_in_backward", "activation_checkpointing", "chunked_loss", "lora_rank", "device")
+    workload = {key: getattr(settings, key) for key in savings} | {"is_classifier": not settings.generates}
+    workload |= {"batch_size": examples, "grad_accumulation": passes, "seq_len": task.longest}
+    name, options = ("fused AdamW", {}) if name == "AdamW" else (name, options)
+    try:
+        peak, left_out = estimate_peak(
+            settings.model_name, name, options, dtype="mixed" if is_mixed else settings.weights_dtype, **workload
+        )
+    except ValueError as error:
+        return 0, f" ({str(error).rstrip('.')})"
+    return peak, ", without the activations" if "activations" in left_out else ""

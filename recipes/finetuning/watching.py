@@ -9,8 +9,8 @@ import transformers
 
 import frugal_opt
 from common import ranks, storage
-from common.perplexity import perplexity
-from common.run_folder import RunFolder
+from common.language_models import perplexity
+from common.run_folder import RunFolder, is_due
 from common.signals import StopRequest
 
 from .models import save_model
@@ -34,10 +34,6 @@ def shown(scores: Scores) -> str:
     return ", ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in scores.items())
 
 
-def is_finite(scores: Scores) -> bool:
-    return None not in scores.values() and math.isfinite(scores["loss"])
-
-
 def sample_reply(model: Any, task: Task, when: str) -> dict[str, str]:
     """A held-out prompt, and how the model's likeliest reply to it begins. Empty but for chats."""
     if task.end_id is None:
@@ -57,17 +53,18 @@ class NoStepsLeft(Exception):
 class Watcher(transformers.TrainerCallback):
     """It also says when Trainer logs, validates and saves, since a resumed Trainer keeps its checkpoint's periods."""
 
-    def __init__(self, run: RunFolder, task: Task, settings: Settings, initial: Scores, stop: StopRequest) -> None:
-        self.run, self.task, self.settings, self.initial, self.stop = run, task, settings, initial, stop
+    def __init__(self, run: RunFolder, task: Task, settings: Settings, stored: dict[str, Any]) -> None:
+        self.run, self.task, self.settings, self.stored, self.stop = run, task, settings, stored, StopRequest()
         self.state_bytes, self.steps, self.seconds, self._step_began, self._printed = 0, 0, 0.0, 0.0, time.monotonic()
-        self.diverged, self.latest = False, Scores()
+        self.diverged, self.latest, self.keeps_best = False, Scores(), settings.eval_every != 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Resumed within an epoch on several ranks, Trainer cannot reach the sampler, and would shuffle as in the first.
         kwargs["train_dataloader"].set_epoch(int(state.epoch or 0))
         self.state_bytes = frugal_opt.state_bytes(kwargs["optimizer"])
-        lines = [{"step": 0} | {f"eval_{name}": value for name, value in self.initial.items()}, *state.log_history]
-        ranks.on_first(storage.write_text, self.run.path / "metrics.jsonl", "".join(map(storage.to_json, lines)))
+        first = {"step": 0} | {f"eval_{name}": value for name, value in self.stored["initial_validation"].items()}
+        log = "".join(map(storage.to_json, [first, *state.log_history]))
+        ranks.on_first(storage.write_text, self.run.path / "metrics.jsonl", log)
         verb = "Resuming" if state.global_step else "Starting"
         print(f"{verb} at step {state.global_step:,} of {state.max_steps:,}", flush=True)
         if state.global_step >= state.max_steps:
@@ -77,14 +74,12 @@ class Watcher(transformers.TrainerCallback):
         self._step_began = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        def is_due(every: int) -> bool:
-            return state.global_step >= state.max_steps or (every > 0 and state.global_step % every == 0)
-
         self.steps, self.seconds = self.steps + 1, self.seconds + time.perf_counter() - self._step_began
         self.state_bytes = max(self.state_bytes, frugal_opt.state_bytes(kwargs["optimizer"]))
-        eval_every, save_every = self.settings.eval_every, self.settings.checkpoint_every
-        control.should_log, control.should_save = True, save_every > 0 and is_due(save_every)
-        control.should_evaluate = is_due(-(-state.max_steps // _VALIDATIONS) if eval_every is None else eval_every)
+        step, last, every = state.global_step, state.max_steps, self.settings.eval_every
+        control.should_evaluate = is_due(step, math.ceil(last / _VALIDATIONS) if every is None else every, last)
+        control.should_log, every = True, self.settings.checkpoint_every
+        control.should_save = every > 0 and is_due(step, every, last)
         if self.stop.is_set():
             control.should_save = control.should_training_stop = True
         # The loss lags the weights by a step. A sum in 16 bits would overflow.
@@ -95,8 +90,8 @@ class Watcher(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs, step = kwargs["logs"], f"Step {state.global_step:,} of {state.max_steps:,}"
         ranks.on_first(self.run.log_metrics, state.log_history[-1])
-        is_due = state.global_step % _STEPS_A_LINE == 0 or time.monotonic() > self._printed + _SECONDS_A_LINE
-        if "loss" in logs and (is_due or control.should_evaluate):
+        is_time = state.global_step % _STEPS_A_LINE == 0 or time.monotonic() > self._printed + _SECONDS_A_LINE
+        if "loss" in logs and (is_time or control.should_evaluate):
             names = {"loss": "loss", "grad_norm": "gradient norm", "learning_rate": "rate", "epoch": "epoch"}
             values = ", ".join(f"{words} {logs[key]:.4g}" for key, words in names.items() if key in logs)
             print(f"{step}: {values}, {self.seconds / self.steps:.3g} s a step", flush=True)
@@ -111,14 +106,9 @@ class Watcher(transformers.TrainerCallback):
 
     def best(self, state: Any) -> dict[str, Any]:
         """The step and the scores of the best validation so far: by the task's score, and then by the loss."""
-
-        def rank(row: dict[str, Any]) -> tuple[float, float]:
-            return -row.get(f"eval_{self.task.score}", 0), row["eval_loss"]
-
         rows = [row for row in state.log_history if math.isfinite(row.get("eval_loss", math.nan))]
-        if not rows or self.settings.eval_every == 0:
-            return {}
-        return {"step": (row := min(rows, key=rank))["step"], "validation": scores_in(row, self.task)}
+        row = min(rows, key=lambda row: (-row.get(f"eval_{self.task.score}", 0), row["eval_loss"]), default=None)
+        return {"step": row["step"], "validation": scores_in(row, self.task)} if row and self.keeps_best else {}
 
     def _diverge(self, control: Any) -> None:
         self.diverged = control.should_training_stop = True

@@ -3,11 +3,10 @@
 Each rank writes its own part with torch.distributed.checkpoint, and any number of ranks can read them back.
 """
 
-import json
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -35,39 +34,27 @@ class Progress:
     optimizer_state_bytes: int = 0
     initial_loss: float | None = None
     validation_loss: float | None = None
-    # What the order of sums depends on, in words.
-    layout: str | None = None
+    layout: str | None = None  # what the order of sums depends on, in words
 
 
 def save_checkpoint(run: RunFolder, progress: Progress, replaces: int, model: Any, optimizer: Any, scaler: Any) -> None:
     """The folder gets its name only once every rank's part is on disk, and that of step `replaces` goes only then."""
-    target = _folder(run, progress.step)
-    with ranks.held_by_first(_publishing(run, progress, target, _folder(run, replaces))):
-        ranks.on_each(_write, _state(model, optimizer, scaler), target)
+    target, replaced = (run.path / "checkpoints" / f"step-{step:08d}" for step in (progress.step, replaces))
+    failure = f"Cannot write the checkpoint {target}", "Check the disk, then --resume."
 
+    @contextmanager
+    def publishing() -> Iterator[str]:
+        with _explained(*failure), storage.atomic(target) as partial:
+            partial.mkdir(parents=True)
+            fields = {"progress": asdict(progress), "metrics_bytes": run.sync_metrics()}
+            storage.write_json(partial / "progress.json", fields, FORMAT_VERSION)
+            yield partial.name
+            storage.write_checksums(partial)
+        storage.remove_files(replaced, [path.name for path in replaced.glob("*") if _OWN_FILE.fullmatch(path.name)])
 
-def _folder(run: RunFolder, step: int) -> Path:
-    return run.path / "checkpoints" / f"step-{step:08d}"
-
-
-@contextmanager
-def _publishing(run: RunFolder, progress: Progress, target: Path, replaced: Path) -> Iterator[None]:
-    with _writing(target), storage.atomic(target) as partial:
-        partial.mkdir(parents=True)
-        fields = {"progress": asdict(progress), "metrics_bytes": run.sync_metrics()}
-        storage.write_json(partial / "progress.json", fields, FORMAT_VERSION)
-        yield
-        storage.write_checksums(partial)
-    storage.remove_files(replaced, [path.name for path in replaced.glob("*") if _OWN_FILE.fullmatch(path.name)])
-
-
-def _write(state: dict[str, Any], target: Path) -> None:
-    with _writing(target):
-        dcp.save(state, checkpoint_id=storage.partial_of(target), process_group=ranks.control_group())
-
-
-def _writing(target: Path) -> AbstractContextManager[None]:
-    return _explained(f"Cannot write the checkpoint {target}", "Check the disk, then --resume.")
+    with ranks.held_by_first(publishing()) as name:
+        place = {"checkpoint_id": target.with_name(name), "process_group": ranks.control_group()}
+        ranks.on_each(_explained(*failure)(dcp.save), _state(model, optimizer, scaler), **place)
 
 
 def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) -> Progress:
@@ -77,10 +64,11 @@ def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) 
         ranks.on_first(run.rewind_metrics, 0)
         return Progress()
     folder = run.path / "checkpoints" / newest.name
+    reading = _explained(f"Cannot read the checkpoint {folder}", RESTORE_OR_MOVE)
     progress, metrics_bytes = ranks.on_first(_read_progress, folder)
-    state = ranks.on_each(_template, folder, model, optimizer, scaler)
-    ranks.on_each(_read, state, folder)
-    with _reading(folder):
+    state = ranks.on_each(reading(_template), folder, model, optimizer, scaler)
+    ranks.on_each(reading(dcp.load), state, checkpoint_id=folder, process_group=ranks.control_group())
+    with reading:
         model.load_state_dict(state["model"])
         numbered = {int(number): entry for number, entry in state["optimizer"]["state"].items()}
         optimizer.load_state_dict(state["optimizer"] | {"state": numbered})
@@ -92,12 +80,11 @@ def restore_checkpoint(run: RunFolder, model: Any, optimizer: Any, scaler: Any) 
 def _read_progress(folder: Path) -> tuple[Progress, int]:
     """Also the size that the metrics log had."""
     storage.check_checksums(folder)
-    with _reading(folder):
-        fields = json.loads((folder / "progress.json").read_bytes())
-        storage.check_version(fields, FORMAT_VERSION, folder / "progress.json")
+    with storage.blamed_on(folder / "progress.json") as path:
+        fields = storage.read_json(path, FORMAT_VERSION)
         progress = Progress(**fields["progress"])
         if progress.step != int(folder.name.removeprefix("step-")):
-            raise ValueError(f"progress.json is that of step {progress.step}")
+            raise ValueError(f"it is that of step {progress.step}")
         return progress, int(fields["metrics_bytes"])
 
 
@@ -107,34 +94,20 @@ def _template(folder: Path, model: Any, optimizer: Any, scaler: Any) -> dict[str
     torch's `get_state_dict` would hold every gradient at once for that, which a run that steps in backward may not
     have room for. It also counts a step that the loss scaler had skipped.
     """
-    with _reading(folder):
-        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        numbers = {found[1] for name in stored if (found := re.match(r"optimizer\.state\.(\d+)\.", name))}
-        if isinstance(optimizer, frugal_opt.PartitionedOptimizer):
-            frugal_opt.prepare_load(optimizer, folder)
-        else:
-            _make_state(optimizer)
-        state = _state(model, optimizer, scaler)
-        state["optimizer"]["state"] = {number: state["optimizer"]["state"][number] for number in sorted(numbers)}
+    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    numbers = {found[1] for name in stored if (found := re.match(r"optimizer\.state\.(\d+)\.", name))}
+    if isinstance(optimizer, frugal_opt.PartitionedOptimizer):
+        frugal_opt.prepare_load(optimizer, folder)
+    else:
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0
+            for param in group["params"]:
+                param.grad = torch.zeros_like(param)
+                optimizer.step()
+                param.grad = None
+    state = _state(model, optimizer, scaler)
+    state["optimizer"]["state"] = {number: state["optimizer"]["state"][number] for number in sorted(numbers)}
     return state
-
-
-def _make_state(optimizer: torch.optim.Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = 0.0
-        for param in group["params"]:
-            param.grad = torch.zeros_like(param)
-            optimizer.step()
-            param.grad = None
-
-
-def _read(state: dict[str, Any], folder: Path) -> None:
-    with _reading(folder):
-        dcp.load(state, checkpoint_id=folder, process_group=ranks.control_group())
-
-
-def _reading(folder: Path) -> AbstractContextManager[None]:
-    return _explained(f"Cannot read the checkpoint {folder}", RESTORE_OR_MOVE)
 
 
 def _state(model: Any, optimizer: Any, scaler: Any) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from common import ranks
 from common.precision import LossScaler
 from corpus.batches import stable_hash, training_batch, validation_batches
 from corpus.token_cache import Corpus
+from frugal_opt.backward.clipping import norm_of
 
 from . import parallel
-from .gradients import clip_gradients
 from .settings import Settings
 
 Loss = Callable[[Any, torch.Tensor, Settings], torch.Tensor]
@@ -98,11 +98,26 @@ class Loop:
         for windows in validation_batches(corpus, settings.eval_tokens, size, settings.seq_len):
             share = windows[ranks.rank() :: ranks.count()]
             # A rank with no share still runs the model, since the others need its shards.
-            total += self.loss(model, (share if len(share) else windows[:1]).to(self.device), settings).item() * len(
-                share
-            )
-            sequences += len(windows)
+            loss = self.loss(model, (share if len(share) else windows[:1]).to(self.device), settings)
+            total, sequences = total + loss.item() * len(share), sequences + len(windows)
         if parallel.strategy(settings) == "fsdp":
             model.reshard()  # it has kept its outermost weights gathered, for a backward pass
         model.train()
         return ranks.total(total) / sequences
+
+
+@torch.no_grad()
+def clip_gradients(model: torch.nn.Module, limit: float) -> torch.Tensor:
+    """Clip to a global norm of `limit`, unless that is 0. Returns the norm before, in float32 whatever the weights."""
+    gradients: list[Any] = [param.grad for param in model.parameters() if param.grad is not None]
+    is_sharded = hasattr(gradients[0], "to_local")
+    gradients = [gradient.to_local() if is_sharded else gradient for gradient in gradients]
+    squares = torch.stack([norm_of(gradient) for gradient in gradients]).square().sum()
+    if is_sharded:
+        squares.fill_(ranks.total(squares.item()))
+    norm = squares.sqrt()
+    if limit:
+        factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(factor)
+    return norm

@@ -31,14 +31,11 @@ def model_config(settings: Settings, tokenizer: Any) -> dict[str, Any]:
     needed = SMALLEST_VOCABULARY if tokenizer is None else vocabulary_size(tokenizer)
     vocabulary = settings.vocab_size or (config["vocab_size"] if tokenizer is None else needed)
     if vocabulary < needed:
-        raise InputError(
-            f"The vocabulary has {vocabulary} entries and the tokenizer needs {needed}. Raise --vocab-size."
-        )
+        raise InputError(f"The vocabulary has {vocabulary} entries, and must have {needed}. Raise --vocab-size.")
     return config | {
         "vocab_size": vocabulary,
         "max_position_embeddings": max(config["max_position_embeddings"], settings.seq_len),
-        # Those in the config belong to another tokenizer.
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # the config's are another tokenizer's
     }
 
 
@@ -95,4 +92,4 @@ def export_model(config: dict[str, Any], weights: dict[str, torch.Tensor], corpu
     transformers.logging.disable_progress_bar()
     with storage.atomic(folder) as partial:
         model.save_pretrained(partial)
-        shutil.copytree(corpus.tokenizer_folder, partial, dirs_exist_ok=True)
+        shutil.copytree(corpus.folder / "tokenizer", partial, dirs_exist_ok=True)

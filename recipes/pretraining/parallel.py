@@ -7,12 +7,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from common import ranks
-from common.devices import check_device
 from common.errors import InputError
+from common.precision import check_device
 from frugal_opt.foreign.older_torch import has_fsdp_for_cpus
 
-from .optimizers import resolve_options
-from .savings import settings_of
+from .optimizers import resolve_options, settings_of
 from .settings import Settings
 
 
@@ -51,10 +50,8 @@ def check_parallel(settings: Settings, given: dict[str, Any]) -> None:
     if used == "fsdp" and not has_fsdp_for_cpus() and check_device(settings.device) == "cpu":
         raise InputError(f"FSDP2 of torch {torch.__version__} runs only on GPUs. Upgrade torch, or use --parallel ddp.")
     if settings.batch_size < ranks.count() * settings.grad_accumulation:
-        raise InputError(
-            f"--batch-size {settings.batch_size} counts a step's sequences, and is too few for {ranks.count()} "
-            f"ranks with --grad-accumulation {settings.grad_accumulation}. Use fewer of either, or raise --batch-size."
-        )
+        passes = f"{ranks.count()} ranks with --grad-accumulation {settings.grad_accumulation}"
+        raise InputError(f"--batch-size {settings.batch_size} counts a whole step, and is too few for {passes}.")
     for spec in settings.optimizer:
         own = settings_of(spec, settings)
         if own.freeze_inactive:
@@ -102,10 +99,9 @@ def deferred_sync(model: Any, defer: bool) -> AbstractContextManager[Any]:
     return model.no_sync() if defer and isinstance(model, DistributedDataParallel) else nullcontext()
 
 
-def whole_weights(model: Any) -> dict[str, torch.Tensor]:
+def whole_weights(model: Any) -> dict[str, Any]:
     """On rank 0's CPU, gathered one tensor at a time. Every rank must call this."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
     options = StateDictOptions(full_state_dict=True, cpu_offload=True) if ranks.are_joined() else None
-    weights: dict[str, Any] = get_model_state_dict(model, options=options)
-    return weights
+    return get_model_state_dict(model, options=options)

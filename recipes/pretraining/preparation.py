@@ -9,24 +9,33 @@ from typing import Any
 import torch
 
 from common import ranks, storage
-from common.devices import check_device
 from common.errors import InputError, explained
 from common.flags import resumed_settings
-from common.paths import with_absolute_paths
+from common.nodes import check_nodes
+from common.precision import check_device
 from common.run_folder import SETTINGS_VERSION, RunFolder, installed_versions
+from common.settings import with_absolute_paths
 from corpus.sources import Source, open_source
 from corpus.token_cache import Corpus, tokenize_once
 from corpus.tokenization import load_tokenizer
 
 from .model import build_skeleton, model_config
-from .optimizers import build_optimizer, resolve_options
+from .optimizers import build_optimizer, check_savings, resolve_options, settings_of
 from .parallel import check_parallel
-from .plan import RunPlan
-from .savings import check_savings, settings_of
-from .settings import FREE_ON_RESUME, Settings
+from .settings import FREE_ON_RESUME, RunPlan, Settings
 
-# Below this many parameters, one core for each run is faster than all cores for one run after another.
-_SMALL_MODEL = 20_000_000
+_SMALL_MODEL = 20_000_000  # parameters, below which a core for each run is faster than all cores for one at a time
+
+
+@contextmanager
+def open_on_all_ranks(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tuple[RunPlan, Corpus]]:
+    """Rank 0 prepares the run, and the others check that their machine can take part."""
+    check_nodes(run, given, resume)
+    with ranks.held_by_first(open_run(run, given, resume)) as (plan, corpus):
+        ranks.on_each(check_device, plan.settings.device)
+        if cache_dir := with_absolute_paths(given).get("cache_dir"):
+            plan = replace(plan, settings=replace(plan.settings, cache_dir=cache_dir))
+        yield plan, ranks.on_each(lambda: _tokens_on_this_node(plan) if ranks.rank() else corpus)
 
 
 @contextmanager
@@ -38,12 +47,10 @@ def open_run(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tu
             yield _reopen(run, given)
         return
 
-    plan, source, tokenizer = _check(given)
-    existed = run.path.exists()
+    (plan, source, tokenizer), existed = _check(given), run.path.exists()
     with run.locked():
         run.check_unused()
-        # Stored before tokenizing, so that a run killed there resumes too.
-        run.write_settings(asdict(plan))
+        run.write_settings(asdict(plan))  # before tokenizing, so that a run killed there resumes too
         try:
             opened = _tokenize(run, plan, source, tokenizer)
         except InputError:
@@ -90,7 +97,8 @@ def _open_text(settings: Settings, version: int = SETTINGS_VERSION) -> tuple[Sou
 
 
 def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
-    plan = RunPlan.read(run)
+    with run.stored_settings() as stored:
+        plan = RunPlan(**stored | {"settings": Settings(**stored["settings"])})
     for name in ("data", "model", "tokenizer"):
         # A relative path to something since removed still names the same setting.
         if given.get(name) and os.path.abspath(given[name]) == getattr(plan.settings, name):
@@ -101,18 +109,15 @@ def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
     for name, version in installed_versions().items():
         if plan.versions.get(name) != version:
             print(f"Note: the run began with {name} {plan.versions.get(name)}, and this is {version}.")
-    if corpus := _cached_tokens(plan):
-        return plan, corpus
-    return _tokenize(run, plan, *_open_text(plan.settings, plan.format_version))
+    corpus = _cached_tokens(plan)
+    return (plan, corpus) if corpus else _tokenize(run, plan, *_open_text(plan.settings, plan.format_version))
 
 
-def tokens_on_this_node(plan: RunPlan) -> Corpus:
+def _tokens_on_this_node(plan: RunPlan) -> Corpus:
     """Rank 0's tokens. A node that does not share its cache makes its own copy, once for all its ranks."""
-    if corpus := _cached_tokens(plan):
-        return corpus
     remedy = "Put --cache-dir on a file system that all nodes share, or give this node the same data."
     try:
-        corpus = _tokens(plan, *_open_text(plan.settings, plan.format_version))
+        corpus = _cached_tokens(plan) or _tokens(plan, *_open_text(plan.settings, plan.format_version))
     except InputError as error:
         raise InputError(f"{error} {remedy}") from error
     if plan.tokens and plan.tokens["digest"] != corpus.digest:
@@ -121,40 +126,31 @@ def tokens_on_this_node(plan: RunPlan) -> Corpus:
 
 
 def _cached_tokens(plan: RunPlan) -> Corpus | None:
-    if plan.tokens and (cached := plan.settings.cache / plan.tokens["cache_entry"]).exists():
-        corpus = Corpus.load(cached)
-        if corpus.digest == plan.tokens["digest"]:
-            return corpus
-    return None
+    if not (plan.tokens and (cached := plan.settings.cache / plan.tokens["cache_entry"]).exists()):
+        return None
+    return corpus if (corpus := Corpus.load(cached)).digest == plan.tokens["digest"] else None
 
 
 def _tokens(plan: RunPlan, source: Source, tokenizer: Any) -> Corpus:
-    settings = plan.settings
-    needed = settings.steps * settings.tokens_per_step
+    settings, needed = plan.settings, plan.settings.steps * plan.settings.tokens_per_step
     limits = {"train": needed + 1, "validation": max(settings.eval_tokens, settings.seq_len) + 1}
     return tokenize_once(source, tokenizer, plan.model_config["vocab_size"], limits, settings.cache)
 
 
 def _tokenize(run: RunFolder, plan: RunPlan, source: Source, tokenizer: Any) -> tuple[RunPlan, Corpus]:
-    settings = plan.settings
-    print(f"Data: {source.describe()}", flush=True)
-    corpus = _tokens(plan, source, tokenizer)
-
+    print(f"Data: {source.description}", flush=True)
+    settings, corpus = plan.settings, _tokens(plan, source, tokenizer)
     if plan.tokens and plan.tokens["digest"] != corpus.digest:
-        raise InputError(
-            f"Cannot resume: {source.name} or the tokenizer has changed since the run began, and the run's tokens are "
-            f"not in {settings.cache}. Restore the data, or point --cache-dir at the old cache."
-        )
+        problem = f"Cannot resume: {source.name} or the tokenizer has changed since the run began"
+        raise InputError(f"{problem}. Restore it, or point --cache-dir at the cache that holds the run's tokens.")
     train, validation = corpus.counts["train"], corpus.counts["validation"]
     if train <= settings.tokens_per_step:
-        raise InputError(
-            f"Too little text in {source.name}: it gives {train:,} training tokens, and one step needs "
-            f"{settings.tokens_per_step + 1:,}. Add text, or lower --batch-size or --seq-len."
-        )
+        problem = f"it gives {train:,} training tokens, and one step needs {settings.tokens_per_step + 1:,}"
+        raise InputError(f"Too little text in {source.name}: {problem}. Add text, or lower --batch-size or --seq-len.")
     if validation < 2:
         raise InputError(f"Too little text in {source.name} to validate on. Add text, or a validation file beside it.")
     needed = settings.steps * settings.tokens_per_step
-    passes = f" The run passes over them {needed / train:.1f} times." if needed > train else ""
+    passes = f" The run goes through them {needed / train:.1f} times." if needed > train else ""
     print(f"Tokens: {train:,} for training and {validation:,} for validation.{passes}", flush=True)
 
     plan = replace(plan, tokens={"cache_entry": corpus.folder.name, "digest": corpus.digest})

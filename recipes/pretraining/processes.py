@@ -8,13 +8,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 import torch
 
 from common.errors import InputError
-from common.signals import StopRequest, deferred_stop
+from common.signals import deferred_stop
 
 
 def _context() -> Any:
@@ -51,8 +52,11 @@ def run_in_processes(function: Callable[..., Any], calls: Sequence[tuple[Any, ..
                     slot = min(set(range(jobs)) - {slot for _, slot, _ in running.values()})
                     receiver, sender = context.Pipe(duplex=False)
                     process = context.Process(target=_call, args=(function, (*arguments, slot), sender))
-                    with sender:
-                        _start(process, stop)
+                    # SIGTERM to the whole process group also ends a fork server that is still starting.
+                    with sender, ExitStack() as failing:
+                        failing.callback(stop.raise_if_set)
+                        process.start()
+                        failing.pop_all()
                     running[receiver] = index, slot, process
                     continue
                 if stop.number is not None:
@@ -68,14 +72,6 @@ def run_in_processes(function: Callable[..., Any], calls: Sequence[tuple[Any, ..
     return errors
 
 
-def _start(process: Any, stop: StopRequest) -> None:
-    try:
-        process.start()
-    except (EOFError, OSError):
-        stop.raise_if_set()  # SIGTERM to the whole process group also ends a fork server that is still starting
-        raise
-
-
 def _outcome(pipe: Any, process: Any) -> str | None:
     with pipe:
         try:
@@ -89,7 +85,8 @@ def _outcome(pipe: Any, process: Any) -> str | None:
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Any) -> None:
-    follow_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent deals with Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     error = None
     try:
         function(*arguments)
@@ -103,13 +100,8 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Any) -
     pipe.send(error)
 
 
-def follow_parent() -> None:
-    """The parent deals with Ctrl-C. If it is killed, no run must go on in a folder that --resume is about to use."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
 def _exit_with_parent() -> None:
+    """No run must go on in a folder that --resume is about to use."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

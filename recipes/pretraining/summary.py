@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 
 from common import ranks
-from common.perplexity import perplexity
+from common.language_models import perplexity
 from common.run_folder import Summary
 from frugal_opt.reports.render.text import format_bytes, table
 
 from .checkpoints import Progress
-from .optimizers import resolve_options
+from .optimizers import TRAINER_SAVINGS, resolve_options, savings_notes, settings_of
 from .parallel import strategy
-from .savings import TRAINER_SAVINGS, savings_notes, settings_of
 from .settings import Settings
 
 

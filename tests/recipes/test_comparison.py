@@ -11,8 +11,7 @@ from recipe_helpers import LEAN, SCRIPT, assert_same_run, flags, metrics, strict
 from common.plots import plot_loss
 from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
-from pretraining.comparison import compare, folder_names
-from pretraining.plots import plot_comparison
+from pretraining.comparison import compare, folder_names, plot_comparison
 from pretraining.preparation import open_run
 from pretraining.summary import format_table
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from transformers import EvalPrediction
 
 from common.errors import InputError
-from finetuning import glue, labels, scores
+from finetuning import glue, labels
 from finetuning.labelled_data import load_examples, open_labelled_task
-from finetuning.labels import number_of
 from finetuning.settings import Settings
 
 ROWS = [
@@ -47,7 +47,11 @@ def load(tmp_path, name, content, **settings):
 
 
 def class_names(splits, settings):
-    return labels.class_names(*splits, settings)
+    return labels.output_names(*splits, settings)
+
+
+def scores(outputs, targets):
+    return labels.scores_of(EvalPrediction(outputs, targets))
 
 
 def rows_in(splits):
@@ -165,7 +169,7 @@ def test_a_delimiter_may_end_a_line(tmp_path, content):
 
 
 def test_a_glue_task_knows_its_labels(tmp_path):
-    with pytest.raises(InputError, match=r"line 4 has the unknown label '-1'. The labels in the task sst2"):
+    with pytest.raises(InputError, match=r"line 4 has the unknown label '-1'. The labels are '0', '1'"):
         class_names(*load(tmp_path, "a.csv", "sentence,label\nx,1\ny,0\nz,-1\n", task="sst2"))
     words = load(tmp_path, "a.csv", "premise,hypothesis,label\nx,y,neutral\ny,x,entailment\n", task="mnli")
     assert class_names(*words) == ["entailment", "neutral", "contradiction"]
@@ -228,10 +232,10 @@ def test_labels_are_sorted_and_spreadsheet_spellings_agree(tmp_path, labels, nam
 
 
 def test_regression_needs_numbers(tmp_path):
-    splits, _ = load(tmp_path, "a.csv", "text;score\nx;3.5\ny;3,5\n", task="regression")
-    assert number_of(splits[0][0]) == 3.5
+    splits, settings = load(tmp_path, "a.csv", "text;score\nx;3.5\ny;3,5\n", task="regression")
+    assert labels.target_of(splits[0][0], settings) == 3.5
     with pytest.raises(InputError, match="line 3 has the label '3,5'"):
-        number_of(splits[0][1])
+        class_names(splits, settings)
 
 
 def test_a_folder_is_split_by_name_and_its_copies_are_left_out(tmp_path):
@@ -260,28 +264,28 @@ def test_sentences_in_a_column_that_was_not_chosen_are_not_dropped_unasked(tmp_p
 
 def test_scores_have_their_textbook_values():
     targets, predictions = np.array([1] * 8 + [0] * 4), np.array([1] * 6 + [0] * 2 + [1] + [0] * 3)
-    assert scores.classification_scores(np.eye(2)[predictions], targets) == pytest.approx(
+    assert scores(np.eye(2)[predictions], targets) == pytest.approx(
         {"accuracy": 9 / 12, "f1": 12 / 15, "matthews_correlation": (6 * 3 - 1 * 2) / math.sqrt(7 * 8 * 4 * 5)}
     )
-    assert scores.classification_scores(np.eye(2)[[1] * 12], targets)["matthews_correlation"] == 0
-    assert scores.regression_scores(np.array([[1.0], [2], [2], [7]]), np.array([1.0, 2, 3, 4])) == pytest.approx(
+    assert scores(np.eye(2)[[1] * 12], targets)["matthews_correlation"] == 0
+    assert scores(np.array([[1.0], [2], [2], [7]]), np.array([1.0, 2, 3, 4])) == pytest.approx(
         {"pearson_correlation": 9 / math.sqrt(22 * 5), "spearman_correlation": 4.5 / math.sqrt(4.5 * 5)}
     )
 
 
 def test_f1_of_several_classes_is_the_mean_over_those_that_occur():
-    found = scores.classification_scores(np.eye(4)[[0, 0, 1, 2]], np.array([0, 1, 1, 1]))
+    found = scores(np.eye(4)[[0, 0, 1, 2]], np.array([0, 1, 1, 1]))
     assert found["f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("outputs", "targets"), [([0, 0], [0, 1]), ([0, 1], [0, 0]), ([0, 0], [0, 0]), ([0], [0])])
 def test_what_is_constant_scores_zero_without_a_warning(outputs, targets):
-    classified = scores.classification_scores(np.eye(2)[outputs], np.array(targets))
+    classified = scores(np.eye(2)[outputs], np.array(targets))
     assert (classified["f1"], classified["matthews_correlation"]) == (0, 0)
-    assert list(scores.regression_scores(np.array(outputs), np.array(targets)).values()) == [0, 0]
+    assert list(scores(np.array(outputs), np.array(targets)).values()) == [0, 0]
 
 
 def test_an_output_that_is_not_finite_gives_no_correlation():
-    found = scores.regression_scores(np.array([1, math.nan, 3]), np.arange(3.0))
+    found = scores(np.array([1, math.nan, 3]), np.arange(3.0))
     assert math.isnan(found["pearson_correlation"])

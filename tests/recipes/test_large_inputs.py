@@ -11,7 +11,8 @@ from recipe_helpers import json_lines, sentences
 from common.errors import InputError
 from corpus import records
 from corpus.passages import read_passages
-from finetuning import labelled_data, labels, tables
+from finetuning import labelled_data, tables
+from finetuning.account import Account
 from finetuning.labelled_data import load_examples
 from finetuning.settings import Settings
 
@@ -68,27 +69,27 @@ def test_a_dangling_link_is_named(tmp_path):
 def test_a_text_is_read_in_little_memory_up_to_the_limit(tmp_path, name, form):
     (path := tmp_path / name).write_text(form.format(text := "x" * tables.LONGEST_TEXT))
     tracemalloc.start()
-    (example,) = tables.read_table(path, [("text", "label")])
+    (example,) = tables.read_table(path, [("text", "label")], Account())
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert example.texts == (text,)
     assert peak < 15 * len(text)
     path.write_text(form.format(text + "x"))
     with pytest.raises(InputError, match=r"line \d: column 'text' holds 1,000,001 characters.* limit is 1,000,000"):
-        tables.read_table(path, [("text", "label")])
+        tables.read_table(path, [("text", "label")], Account())
 
 
 def test_a_label_has_a_limit_and_an_unused_column_has_none(tmp_path):
     (path := tmp_path / "a.csv").write_text(f"text,label,image\nx,1,{'A' * 1_000_001}\ny,{'9' * 5000},\n")
     with pytest.raises(InputError, match="line 3: column 'label' holds 5,000 characters"):
-        labels.class_names(tables.read_table(path, [("text", "label")]), [], Settings(data=str(path)))
+        tables.read_table(path, [("text", "label")], Account())
 
 
 @pytest.mark.parametrize("value", ["[" * 100_000, "1" * 5000], ids=["nested", "digits"])
 def test_json_that_python_cannot_parse_is_named(tmp_path, value):
     (path := tmp_path / "a.jsonl").write_text(f'{{"text": "x", "label": 1}}\n{{"text": {value}}}')
     with pytest.raises(InputError, match="line 2 is nested too deeply"):
-        tables.read_table(path, [("text", "label")])
+        tables.read_table(path, [("text", "label")], Account())
 
 
 def test_a_line_of_json_has_a_limit(tmp_path, monkeypatch):

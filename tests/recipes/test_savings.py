@@ -6,8 +6,7 @@ from recipe_helpers import LEAN, MICRO_LLAMA, assert_same_run, flags, metrics, s
 from pretrain_llama import main, pretrain
 from pretraining.loop import Loop
 from pretraining.model import build_skeleton, materialise
-from pretraining.optimizers import build_optimizer, resolve_options
-from pretraining.savings import savings_notes, settings_of
+from pretraining.optimizers import build_optimizer, resolve_options, savings_notes, settings_of
 from pretraining.settings import Settings
 from pretraining.summary import format_table
 

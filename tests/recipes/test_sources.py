@@ -61,7 +61,7 @@ def test_a_folder_without_training_text_is_named(tmp_path, names, message):
 @pytest.mark.parametrize("data", ["novles", "data/novles", "other/train.jsonl", "/no/such", ""])
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, data):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(sources, "HubSource")
+    monkeypatch.setattr("datasets.load_dataset", None)
     Path("data").mkdir()
     with pytest.raises(InputError, match="no such file or folder"):
         open_source(data, None, "text")
@@ -82,7 +82,7 @@ def test_the_default_text_is_the_standard_library_alone():
     files = standard_library_files().train
     assert "argparse.py" in {file.name for file in files}
     assert not any("site-packages" in file.parts for file in files)
-    assert open_source(None, None, "text").files.train == files
+    assert next(open_source(None, None, "text").passages("train")).text[:20] in files[0].read_text()
 
 
 CARD = """---
@@ -117,7 +117,7 @@ def local_c4(tmp_path, monkeypatch):
 
 def test_c4_is_streamed_with_its_own_validation_split(local_c4):
     source = open_source("c4", None, "text")
-    assert (source.name, source.config, source.streamed) == ("allenai/c4", "en", True)
+    assert source.description.startswith("allenai/c4 (en): streamed") and source.streamed
     assert texts(source, "train") == sentences(400, 0)
     assert texts(source, "validation") == sentences(400, 1)
 

@@ -31,7 +31,7 @@ def data(tmp_path):
 
 def test_tokens_decode_to_the_text_with_one_separator_a_document(data, tmp_path):
     corpus = tokenize(data, tmp_path / "cache")
-    tokenizer = load_tokenizer(str(corpus.tokenizer_folder))
+    tokenizer = load_tokenizer(str(corpus.folder / "tokenizer"))
     ids = corpus.tokens("train")
     assert isinstance(ids, np.memmap)
     assert tokenizer.decode(ids.tolist()) == END_OF_TEXT.join([*sentences(30), f"日本語 spells {END_OF_TEXT}", ""])

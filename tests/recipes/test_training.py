@@ -17,8 +17,7 @@ from frugal_opt.backends import OLDEST_TRITON
 from pretrain_llama import main, pretrain
 from pretraining.loop import Loop
 from pretraining.model import build_skeleton, materialise
-from pretraining.plan import RunPlan
-from pretraining.settings import Settings
+from pretraining.settings import RunPlan, Settings
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
