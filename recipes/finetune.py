@@ -4,7 +4,7 @@
     python recipes/finetune.py --task cola
     python recipes/finetune.py --data reviews.csv --text-column review --label-column stars --out runs/reviews
     python recipes/finetune.py --task causal-lm --data my_text/ --steps 500 --batch-size 8
-    python recipes/finetune.py --preset 7b-24gb --model MY_7B_MODEL --data my_text/
+    python recipes/finetune.py --preset 7b-24gb --model MY_7B_MODEL --data chats.jsonl
     torchrun --nproc-per-node 2 recipes/finetune.py --preset 7b-24gb --model MY_7B_MODEL --data my_text/
     python recipes/finetune.py --resume --out runs/reviews
 

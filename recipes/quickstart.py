@@ -60,24 +60,19 @@ def compare_memory(out: Path) -> str:
         axes.bar_label(axes.barh(list(runs), peaks, color=["C0", "C1", "C2"]), [*map(format_bytes, peaks)], padding=3)
         axes.set(xticks=[], xlim=(0, 1.15 * max(peaks)), ylim=(len(runs) - 0.5, -0.5))
         axes.spines["bottom"].set_visible(False)
-    rows = [
-        [label, format_bytes(run["optimizer_state_bytes"]), format_bytes(peak), f"{peaks[0] / max(peak, 1):.1f}"]
-        for (label, run), peak in zip(runs.items(), peaks, strict=True)
-    ]
-    return table([_size(runs), "State", "Peak memory", "Times less"], rows, markdown=True)
+    ratios = [f"{peaks[0] / max(peak, 1):.1f}" for peak in peaks]
+    return _table(runs, {"Peak memory": list(map(format_bytes, peaks)), "Times less": ratios})
 
 
 def compare_quality(out: Path) -> str:
     runs = _train(out / "perplexity", _QUALITY_RUNS, QUALITY)
-    rows = [
-        [label, format_bytes(run["optimizer_state_bytes"]), format_perplexity(run["validation_perplexity"])]
-        for label, run in runs.items()
-    ]
-    return table([_size(runs), "State", "Perplexity"], rows, markdown=True)
+    return _table(runs, {"Perplexity": [format_perplexity(run["validation_perplexity"]) for run in runs.values()]})
 
 
-def _size(runs: dict[str, Summary]) -> str:
-    return f"A LLaMA of {next(iter(runs.values()))['parameters'] / 1e6:.2g} million parameters"
+def _table(runs: dict[str, Summary], columns: dict[str, list[str]]) -> str:
+    size = f"A LLaMA of {next(iter(runs.values()))['parameters'] / 1e6:.2g} million parameters"
+    states = [format_bytes(run["optimizer_state_bytes"]) for run in runs.values()]
+    return table([size, "State", *columns], list(zip(runs, states, *columns.values(), strict=True)), markdown=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

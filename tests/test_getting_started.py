@@ -108,4 +108,4 @@ def test_the_resumed_run_is_the_unbroken_one():
 
 def test_an_8b_model_fits(capsys):
     assert command(MEMORY) == 0
-    assert "It fits 24.00 GB: LeanAdamW" in capsys.readouterr().out
+    assert "It fits 24 GiB (25.77 GB): LeanAdamW" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """From a recipe's command line to its exit code."""
 
+import io
 import shlex
 import signal
 import sys
@@ -19,6 +20,8 @@ from .signals import Interrupted
 def run_command(command: Callable[..., int], *to_parse: Any) -> int:
     """Returns what `command(out, **flags)` does, or 2 for bad input, or 128 plus the number of a signal."""
     out, speaks = None, ranks.rank_on_node() == 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log in Windows's code page cannot hold every reply
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         given = ranks.on_each(parse_flags, *to_parse)
         default = ranks.on_first(unused_folder)

@@ -33,18 +33,14 @@ def validation_batches(corpus: Corpus, limit: int, size: int, length: int) -> It
 
 
 def shuffled_index(index: int, count: int, key: str) -> int:
-    """Where a shuffle of range(count) sends `index`.
-
-    A Feistel network with cycle walking: it needs no table of a billion entries, and no library's random stream.
-    """
+    """Where a shuffle of range(count) sends `index`, by a Feistel network with cycle walking, which needs no table."""
     half = max(1, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
         for turn in range(4):
             left, right = right, left ^ (stable_hash(f"{key}/{turn}/{right}") & mask)
-        index = left << half | right
-        if index < count:
+        if (index := left << half | right) < count:
             return index
 
 

@@ -59,8 +59,8 @@ def tokenize_once(source: Source, tokenizer: Any, vocabulary: int, limits: dict[
     With no `tokenizer`, a BPE of `vocabulary` entries is trained. `limits` caps each split of a streamed source.
     """
     limits = limits if source.streamed else {}
-    identity = [FORMAT_VERSION, source.identity(), limits]
-    identity.append({"bpe": vocabulary} if tokenizer is None else tokenizer_identity(tokenizer))
+    tokens = {"bpe": vocabulary} if tokenizer is None else tokenizer_identity(tokenizer)
+    identity = [FORMAT_VERSION, source.identity(), limits, tokens]
     folder = cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
     if not folder.exists():
         storage.check_writable(cache, "--cache-dir")

@@ -51,9 +51,7 @@ def open_labelled_task(settings: Settings) -> Task:
 def load_examples(settings: Settings) -> tuple[list[Example], list[Example]]:
     layouts = _layouts(settings)
     if settings.data is None:
-        train, validation = (
-            from_records(records, layouts, Account("*")) for records in glue.load_splits(settings.task)
-        )
+        train, validation = (from_records(each, layouts, Account("*")) for each in glue.load_splits(settings.task))
         return train, validation
 
     files, is_guessed = data_files(settings), not (settings.text_column or settings.task in glue.TASKS)

@@ -35,7 +35,7 @@ def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -
         content = hashlib.sha256()
         for param in (param for name, param in model.named_parameters() if name not in new):
             content.update(param.detach().flatten().view(torch.uint8).numpy().data)
-        model, digest = _with_adapters(model, task, settings, checkpoint, new, is_new_end), content.hexdigest()
+        model, digest = _adapted(model, task, settings, checkpoint, new, is_new_end), content.hexdigest()
     _freeze(model, settings.freeze)
     if settings.chunked_loss and settings.generates:
         try:
@@ -79,9 +79,7 @@ def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[s
     return model, new
 
 
-def _with_adapters(
-    model: Any, task: Task, settings: Settings, checkpoint: Path | None, new: set[str], is_new_end: bool
-) -> Any:
+def _adapted(model: Any, task: Task, settings: Settings, checkpoint: Path | None, new: set[str], new_end: bool) -> Any:
     """LoRA on every linear layer. What the pretrained model never learnt is trained in full."""
     import peft
 
@@ -101,7 +99,7 @@ def _with_adapters(
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]
         norms = [layer.weight.detach().norm(dim=1) for layer in ends]
         # No adapter of the layers can point at a token whose row was never trained.
-        if is_new_end or settings.chat_template or any(each[task.end_id] < each.median() / 2 for each in norms):
+        if new_end or settings.chat_template or any(each[task.end_id] < each.median() / 2 for each in norms):
             config.trainable_token_indices = {names[layer]: list(task.control_ids) for layer in ends}
     return peft.get_peft_model(model, config)
 
@@ -129,7 +127,8 @@ def save_model(model: Any, task: Task, settings: Settings, folder: Path, replace
         task.tokenizer.save_pretrained(partial)
         if model.can_generate():
             model.generation_config.save_pretrained(partial)
-        for name in _PROCESSOR_FILES if task.config.sub_configs else ():
+        own_template = () if settings.chat_template else ("chat_template.json",)
+        for name in (*_PROCESSOR_FILES, *own_template) if task.config.sub_configs else ():
             if path := cached_file(settings.model_name, name, _raise_exceptions_for_missing_entries=False):
                 shutil.copyfile(path, partial / name)
         if replaces:

@@ -33,7 +33,11 @@ class Text(NamedTuple):
 class Template:
     def __init__(self, tokenizer: Any, stop_ids: Collection[int], now: datetime) -> None:
         """`now` stands in for the clock, since some templates write the date and a run may resume on another day."""
-        self.tokenizer, self.now = tokenizer, now
+        self.tokenizer, self.now, self._wants_parts = tokenizer, now, False
+        try:  # those of some models that see take no bare text
+            self._wants_parts = _MARK not in self._trial(_MARK)
+        except InputError:
+            self._wants_parts = True
         _, found, closing = self._trial(_MARK).rpartition(_MARK)
         if not found:
             raise InputError("The chat template leaves out the assistant's text. Name another with --chat-template.")
@@ -115,6 +119,8 @@ class Template:
             source = _CLOCK.sub(lambda call: json.dumps(self.now.strftime(call[2])), source)
             # gpt-oss has another name for the reasoning.
             turns = [t | {"thinking": t["reasoning_content"]} if "reasoning_content" in t else t for t in turns]
+            if self._wants_parts:
+                turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
             own = {"tools": chat.tools, "chat_template": source, "add_generation_prompt": asks, "tokenize": False}
             return self.tokenizer.apply_chat_template(turns, **{**chat.options, **own})
 

@@ -62,9 +62,7 @@ class ChatTrainer(LengthGroupingTrainer):
         rows: Any = self.eval_dataset
         self._tokens_per_validation_example = sum(map(learnt_tokens, rows)) / len(rows)
 
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: Any = False, num_items_in_batch: Any = 0) -> Any:
         loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
         # The ranks' gradients are averaged.
         usual = num_items_in_batch / self.args.world_size if model.training else self._tokens_per_validation_example

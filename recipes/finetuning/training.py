@@ -59,9 +59,7 @@ def check_training(settings: Settings, began_with_ranks: int | None) -> None:
         raise InputError(f"Cannot resume on {count} ranks: the run began on {began_with_ranks}. Use as many again.")
     if settings.batch_size % (count * passes):
         parts = f"{f'{count} ranks times ' * (count > 1)}the {passes} passes of --grad-accumulation"
-        raise InputError(
-            f"--batch-size {settings.batch_size} counts a whole step, so it must be a multiple of {parts}."
-        )
+        raise InputError(f"--batch-size {settings.batch_size} is a whole step, so it must be a multiple of {parts}.")
     if count > 1 and options.get("freeze_inactive"):
         raise InputError("freeze_inactive cannot work with DDP. Leave it out, or run without torchrun.")
 
@@ -117,7 +115,9 @@ def build_trainer(model: Any, task: Task, settings: Settings, staging: Path) -> 
         if isinstance(callback, integrations.TensorBoardCallback):  # Trainer's own folder is deleted at the end
             callback.logging_dir = callback.logging_dir or str(staging.with_name("tensorboard"))
     if settings.scales_loss:  # accelerate's own scaler refuses float16 weights, and it makes none for a CPU
-        trainer.accelerator.scaler, trainer.accelerator.native_amp = LossScaler(str(settings.device)), True
+        # It starts low, since the examples of a step that overflows may never come again.
+        scaler = LossScaler(str(settings.device), init_scale=1024, growth_interval=200)
+        trainer.accelerator.scaler, trainer.accelerator.native_amp = scaler, True
     if name != "AdamW":
         frugal_opt.configure_trainer(trainer, name, step_in_backward=settings.step_in_backward, **options)
     with explained(f"Cannot build --optimizer {settings.optimizer}", kinds=OPTION_ERRORS):

@@ -19,9 +19,8 @@ from .task import Task
 
 Scores = dict[str, Any]
 
-_VALIDATIONS = 5
+_VALIDATIONS, _REPLY_TOKENS = 5, 48
 _STEPS_A_LINE, _SECONDS_A_LINE = 10, 30
-_REPLY_TOKENS = 48
 
 
 def scores_in(logged: dict[str, Any], task: Task) -> Scores:

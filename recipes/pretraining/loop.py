@@ -54,11 +54,9 @@ class Loop:
         self._peak_rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
         self.in_backward: Any = None
         if settings.step_in_backward:
-            (optimizer,) = optimizers
+            (optimizer,), clipping = optimizers, (settings.clip or None, settings.backward_clip)
             count = settings.grad_accumulation if settings.micro_steps else 1
-            self.in_backward = frugal_opt.step_in_backward(
-                optimizer, settings.clip or None, settings.backward_clip, micro_batches=count
-            )
+            self.in_backward = frugal_opt.step_in_backward(optimizer, *clipping, micro_batches=count)
 
     def take_step(self, corpus: Corpus, step: int) -> tuple[float, float]:
         """With the rates, the batch and the dropout of `step`, counted from 1, so that a resumed run repeats them."""

@@ -14,21 +14,18 @@ from frugal_opt.reports.report import FORMAT_VERSION, Report
 
 from .settings import Settings
 
-_STEPS = 2
-
 
 def measure_memory(model: Any, optimizer: torch.optim.Optimizer, take_step: Callable[[], Any], name: str) -> Report:
     """Profile an ordinary step and a refresh. They change the weights, so save the results first.
 
     Inside the run, the profiler's own time and memory would count in the run's figures.
     """
-    with frugal_opt.profile(model, optimizer, steps=_STEPS, force_refresh=True, quiet=True) as report:
-        for _ in range(_STEPS):
-            take_step()
+    with frugal_opt.profile(model, optimizer, steps=2, force_refresh=True, quiet=True) as report:
+        take_step()
+        take_step()
     report.name = name
     report.notes.append("These are extra steps after the run's last, which count in none of its results.")
-    if ranks.count() > 1:
-        report.source += f", rank {ranks.rank()} of {ranks.count()}"
+    report.source += f", rank {ranks.rank()} of {ranks.count()}" if ranks.count() > 1 else ""
     return report
 
 

@@ -31,7 +31,7 @@ def model_config(settings: Settings, tokenizer: Any) -> dict[str, Any]:
     needed = SMALLEST_VOCABULARY if tokenizer is None else vocabulary_size(tokenizer)
     vocabulary = settings.vocab_size or (config["vocab_size"] if tokenizer is None else needed)
     if vocabulary < needed:
-        raise InputError(f"The vocabulary has {vocabulary} entries, and must have {needed}. Raise --vocab-size.")
+        raise InputError(f"The vocabulary has {vocabulary} entries. The tokenizer needs {needed}: raise --vocab-size.")
     return config | {
         "vocab_size": vocabulary,
         "max_position_embeddings": max(config["max_position_embeddings"], settings.seq_len),

@@ -66,10 +66,8 @@ def shard(skeleton: Any, settings: Settings, device: torch.device) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     dtype = None if settings.mixed_precision == "no" else getattr(torch, settings.mixed_precision)
-    options: dict[str, Any] = {
-        "mesh": init_device_mesh(device.type, (ranks.count(),)),
-        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
-    }
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (ranks.count(),)), "mp_policy": precision}
     if settings.cpu_offload:
         # A gradient goes to pinned memory in the background, and a step in backward must not find it half there.
         pinned = device.type == "cuda" and not settings.step_in_backward

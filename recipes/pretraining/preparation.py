@@ -98,7 +98,7 @@ def _open_text(settings: Settings, version: int = SETTINGS_VERSION) -> tuple[Sou
 
 def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
     with run.stored_settings() as stored:
-        plan = RunPlan(**stored | {"settings": Settings(**stored["settings"])})
+        plan = RunPlan(Settings(**stored.pop("settings")), **stored)
     for name in ("data", "model", "tokenizer"):
         # A relative path to something since removed still names the same setting.
         if given.get(name) and os.path.abspath(given[name]) == getattr(plan.settings, name):

@@ -17,9 +17,8 @@ from .settings import Settings
 def divergence(progress: Progress) -> str | None:
     """Why a run that reached its last step still counts as diverged, if it does."""
     first, last = progress.initial_loss, progress.validation_loss
-    if first is not None and last is not None and last <= first + math.log(2):
-        return None
-    return "the validation perplexity ended above twice the untrained model's"
+    is_sound = first is not None and last is not None and last <= first + math.log(2)
+    return None if is_sound else "the validation perplexity ended above twice the untrained model's"
 
 
 def summarise(settings: Settings, progress: Progress, parameters: int, diverged: str | None) -> Summary:
@@ -68,12 +67,7 @@ def format_table(summaries: Sequence[Summary]) -> str:
 def _row(run: Summary) -> list[str]:
     if run["status"] == "failed":
         return [run["label"], "-", "failed", "-", "-", "-", "-"]
-    return [
-        run["label"],
-        f"{run['options']['lr']:g}",
-        format_perplexity(run["validation_perplexity"]) if run["status"] == "finished" else run["status"],
-        format_bytes(run["optimizer_state_bytes"]),
-        f"{run['optimizer_state_bytes'] / run['parameters']:.2f}",
-        format_bytes(run["peak_memory_bytes"]),
-        f"{run['tokens_per_second']:,.0f}",
-    ]
+    outcome = format_perplexity(run["validation_perplexity"]) if run["status"] == "finished" else run["status"]
+    state, peak = run["optimizer_state_bytes"], run["peak_memory_bytes"]
+    memory = format_bytes(state), f"{state / run['parameters']:.2f}", format_bytes(peak)
+    return [run["label"], f"{run['options']['lr']:g}", outcome, *memory, f"{run['tokens_per_second']:,.0f}"]

@@ -25,6 +25,7 @@ NO_END_TOKEN = (
 WITH_TOOLS = "{{ tools | tojson if tools }}" + PLAIN.replace(
     "{{ m.content }}", "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
 )
+WANTS_PARTS = PLAIN.replace("m.content", "m.content[0].text")
 DATED = "{{ strftime_now('%Y %f') }}" + PLAIN
 
 

@@ -53,6 +53,18 @@ def no_plots(monkeypatch, request):
 
 
 @pytest.fixture
+def no_estimate(monkeypatch, request):
+    """It takes as long as a micro run does."""
+    if "estimate" not in request.fixturenames:
+        monkeypatch.setattr("finetuning.training.estimate_peak", lambda *arguments, **workload: (0, ()))
+
+
+@pytest.fixture
+def estimate():
+    """Keeps it under `no_estimate`."""
+
+
+@pytest.fixture
 def memory_page():
     """Keeps that page under `no_plots`."""
 

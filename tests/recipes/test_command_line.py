@@ -1,3 +1,4 @@
+import importlib
 import json
 from dataclasses import fields
 
@@ -69,7 +70,7 @@ def test_the_schedule_warms_up_then_decays_to_a_tenth():
         ({"steps": 0}, "--steps must be above 0, not 0"),
         ({"lr": "nan"}, "--lr must be above 0"),
         ({"grad_accumulation": 5}, "cannot exceed --batch-size 4"),
-        ({"grad_accumulation": 8}, "For micro-batches of 4, give --batch-size 32."),
+        ({"grad_accumulation": 8}, "For passes of 4, give --batch-size 32."),
         ({"learning_rate": 0.1}, "--learning-rate 0.1 (did you mean --lr?)"),
         ({"gradient_accumulation_steps": 2}, "(did you mean --grad-accumulation?)"),
         ({"colour": "red"}, "unrecognized arguments: --colour red. See --help."),
@@ -94,7 +95,7 @@ def test_bad_input_is_refused_before_anything_is_written(micro, tmp_path, capsys
     ("content", "message"),
     [
         ("\n\n", "Too little text"),
-        (json_lines(["a", "b", "c"]), "one batch needs 65"),
+        (json_lines(["a", "b", "c"]), "one step needs 65"),
         (json_lines([" ".join(sentences(50))]), "to validate on"),
         (json_lines(sentences(50)) + json_lines(["x"], "body"), "line 51 has no field 'text'"),
     ],
@@ -136,9 +137,11 @@ def test_a_folder_in_use_is_refused(unbroken, monkeypatch, capsys):
     assert "Another process" in capsys.readouterr().err
 
 
-def test_help_and_the_manual_name_every_flag(capsys):
+@pytest.mark.parametrize(("recipe", "page"), [("pretrain_llama", "pretraining"), ("finetune", "finetuning")])
+def test_help_and_the_manual_name_every_flag(capsys, recipe, page):
+    script = importlib.import_module(recipe)
     with pytest.raises(SystemExit, match="0"):
-        main(["--help"])
-    usage, manual = capsys.readouterr().out, (SCRIPT.parents[1] / "docs" / "pretraining.md").read_text()
-    for setting in fields(Settings):
-        assert flag(setting.name) in usage and f"`{flag(setting.name)}`" in manual
+        script.main(["--help"])
+    usage, manual = capsys.readouterr().out, (SCRIPT.parents[1] / "docs" / f"{page}.md").read_text()
+    for setting in fields(script.Settings):
+        assert flag(setting.name) in usage and f"`{flag(setting.name)}" in manual

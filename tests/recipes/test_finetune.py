@@ -23,7 +23,7 @@ from finetune import finetune, main
 from finetuning.settings import Settings
 from finetuning.text_data import open_text_task
 
-pytestmark = [pytest.mark.filterwarnings("ignore:fan_in_fan_out"), pytest.mark.usefixtures("no_plots")]
+pytestmark = [pytest.mark.filterwarnings("ignore:fan_in_fan_out"), pytest.mark.usefixtures("no_plots", "no_estimate")]
 
 STORED_RUN = Path(__file__).parent / "format_1" / "finetune"
 
@@ -157,8 +157,10 @@ def test_freezing_nothing_or_everything_is_refused(classifying, tmp_path, capsys
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_the_7b_preset_classifies_too(classifying, tmp_path):
+@pytest.mark.usefixtures("estimate")
+def test_the_7b_preset_classifies_too(classifying, tmp_path, capsys):
     assert finetune(tmp_path, **classifying, preset="7b-24gb", task="classification", steps=2)["status"] == "finished"
+    assert re.search(r"Estimated peak of a pass: \d", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("own", [{"grad_accumulation": 2}, {"step_in_backward": True}, {"lora_rank": 4}], ids=str)
@@ -226,7 +228,7 @@ def test_two_ranks_step_in_backward_as_one_process_does_and_resume_bit_for_bit(m
     )
     assert (ours - alone).norm() < 1e-3 * (alone - start).norm()
     assert main(["--resume", "--out", str(tmp_path / "stopped")]) == 2
-    assert "the batches are those of 2" in capsys.readouterr().err
+    assert "the run began on 2" in capsys.readouterr().err
 
 
 def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):

@@ -1,7 +1,9 @@
 """finetune.py on chats."""
 
+import json
 import re
 import shlex
+import shutil
 import signal
 from datetime import datetime
 from pathlib import Path
@@ -21,7 +23,7 @@ from finetuning.models import load_model
 from finetuning.settings import Settings
 from finetuning.training import build_trainer
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_plots", "no_estimate")
 # Replies of very different lengths, so that a mean of means would show.
 CHATS = [{"messages": dialogue(text[:9], text[: 1 + number * 7 % 30])} for number, text in enumerate(sentences(30))]
 
@@ -158,6 +160,7 @@ def test_a_slip_in_the_data_gets_advice_that_suits_chats(chatting, tmp_path, cap
     assert "rows have 'messages', 'conversations', 'prompt' with 'completion', or" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("estimate")
 def test_at_its_defaults_a_run_cuts_nothing_splits_its_one_step_and_learns_from_it(files, tmp_path, capsys):
     rows = [{"instruction": f"Q{n}", "input": "ask " * 60, "output": "Yes. " * 20, "id": n} for n in range(12)]
     data = write_rows(tmp_path / "rows.jsonl", rows)
@@ -168,6 +171,7 @@ def test_at_its_defaults_a_run_cuts_nothing_splits_its_one_step_and_learns_from_
     assert summary["steps"] == 1 and summary["validation"]["loss"] < summary["initial_validation"]["loss"]
 
 
+@pytest.mark.usefixtures("estimate")
 def test_chats_that_cannot_fit_stop_the_run_before_any_weights_load(chatting, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 1000}))
     with monkeypatch.context() as patch:
@@ -263,6 +267,24 @@ def test_a_model_whose_files_rename_its_weights_resumes_and_is_saved_whole(
     changed = [name for name in before if not before[name].equal(whole[name])]
     assert changed and not any("vision" in name for name in changed)
     assert (tmp_path / "run/model/preprocessor_config.json").exists() == (family == "gemma3")
+
+
+def test_a_model_in_fp8_is_dequantized_and_one_that_cannot_be_is_refused(chatting, files, tmp_path, capsys):
+    base = shutil.copytree(files / "chat", tmp_path / "base")
+    weights, config = (
+        safetensors.torch.load_file(base / "model.safetensors"),
+        json.loads((base / "config.json").read_text()),
+    )
+    name = "model.layers.0.self_attn.o_proj.weight"
+    weights |= {name: (weights[name] * 8).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.full((1, 1), 1 / 8)}
+    safetensors.torch.save_file(weights, base / "model.safetensors")
+    for method, status in (("gptq", 2), ("fp8", 0)):
+        config["quantization_config"] = {"quant_method": method, "weight_block_size": [32, 32]}
+        (base / "config.json").write_text(json.dumps(config))
+        assert main(flags(chatting | {"model": base, "steps": 1, "out": tmp_path / "run"})) == status
+    assert "is quantized, and cannot be trained" in capsys.readouterr().err
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model").get_parameter(name)
+    torch.testing.assert_close(saved, weights[name].float() / 8, atol=1e-3, rtol=0)
 
 
 def manual_example():

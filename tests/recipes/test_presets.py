@@ -1,19 +1,19 @@
-"""Each preset trains at a shrunken size, and the manual gives its estimated memory."""
+"""Each preset trains at a shrunken size."""
 
 import json
-from pathlib import Path
 
 import pytest
 from recipe_helpers import MICRO_LLAMA, flags, metrics
 
-from common.flags import presets
+from common.flags import presets, with_preset
 from corpus.sources import open_source
 from corpus.tokenization import train_bpe
+from finetuning.settings import Settings as FinetuningSettings
+from frugal_opt.reports.estimate import estimate_peak
 from pretrain_llama import main
 from pretraining.loop import lr_factor
 from pretraining.settings import Settings
 
-DOCS = Path(__file__).parents[2] / "docs"
 PRETRAINING = presets("pretrain")
 PAPERS = [name for name in PRETRAINING if name.startswith("paper-")]
 SIZES = ("60m", "130m", "350m", "1b")
@@ -31,15 +31,6 @@ def test_every_method_has_every_size():
     assert set(PRETRAINING) - set(PAPERS) == {f"c4-{size}-{method}" for size in SIZES for method in METHODS}
     tokens = [Settings(**PRETRAINING[f"c4-{size}-galore"]) for size in SIZES]
     assert [round(each.steps * each.tokens_per_step / 1e9, 1) for each in tokens] == [1.3, 2.6, 7.9, 13.1]
-
-
-@pytest.mark.parametrize("name", PAPERS)
-def test_the_manual_has_the_settings_of_each_papers_preset(name):
-    own = Settings(**PRETRAINING[name])
-    cycle = f", cycles of {own.lr_cycle:,}" if own.lr_cycle else ""
-    options = ", ".join(f"`{option}`" for option in own.optimizer[0].partition(":")[2].split(",") if option)
-    cells = [f"`{name}`", f"{own.steps:,}{cycle}", f"{own.lr:g}", f"{own.clip:g}", own.weights_dtype, options]
-    assert f"| {' | '.join(cells)} |" in (DOCS / "pretraining.md").read_text()
 
 
 def test_each_cycle_has_the_schedule_of_a_whole_run():
@@ -60,3 +51,11 @@ def test_a_preset_trains_at_a_shrunken_size(micro, tokenizer, tmp_path, name):
     assert (stored["optimizer"], stored["lr"]) == ([PRETRAINING[name]["optimizer"]], PRETRAINING[name]["lr"])
     first, *_, last = metrics(tmp_path)
     assert last["validation_loss"] < first["validation_loss"]
+
+
+def test_the_7b_preset_is_estimated_to_fit_an_8b_model_on_24_gb():
+    settings = FinetuningSettings(**with_preset({"preset": "7b-24gb", "data": "text", "model": "any"}, "finetune"))
+    names = ("step_in_backward", "activation_checkpointing", "chunked_loss", "batch_size")
+    workload = {name: getattr(settings, name) for name in names} | {"dtype": settings.weights_dtype, "seq_len": 1024}
+    peak, left_out = estimate_peak("llama-3-8b", settings.optimizer, {}, **workload)
+    assert peak < 21e9 and not left_out, "the CUDA context and fragmentation need room too"

@@ -11,7 +11,7 @@ from recipe_helpers import metrics
 from finetune import finetune
 from pretrain_llama import pretrain
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_plots", "no_estimate")
 HERE = Path(__file__).parent
 
 

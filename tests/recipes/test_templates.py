@@ -107,6 +107,7 @@ def test_the_work_grows_with_a_chats_length_and_not_with_its_square(opened, monk
                 "[Q1] R1<|end|>[Q2] R2<|end|>[S Q3]« R3<|end|>»",
             ],
         ),
+        ("WANTS_PARTS", dialogue("Q1", "R1"), ["user\nQ1<|end|>\nassistant\n«R1<|end|>»"]),
         ("NO_END_TOKEN", dialogue("Q1", "R1"), ["user: Q1;assistant: «R1;<|eos|>»"]),
         ("DATED", dialogue("Q1", "R1"), ["2001 000000user\nQ1<|end|>\nassistant\n«R1<|end|>»"]),
     ],

@@ -1,6 +1,7 @@
 import json
 import math
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from frugal_opt.backends import OLDEST_TRITON
 from pretrain_llama import main, pretrain
 from pretraining.loop import Loop
 from pretraining.model import build_skeleton, materialise
-from pretraining.settings import RunPlan, Settings
+from pretraining.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -38,10 +39,11 @@ def test_the_summary_and_the_log(unbroken):
 
 def test_the_exported_model_has_the_reported_perplexity(unbroken):
     run = RunFolder(unbroken("AdamW"))
-    plan = RunPlan.read(run)
+    stored = strict_json((run.path / "settings.json").read_text())
+    entry = Path(stored["settings"]["cache_dir"], stored["tokens"]["cache_entry"])
     model = transformers.AutoModelForCausalLM.from_pretrained(run.path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
-    (windows,) = validation_batches(Corpus.load(plan.settings.cache / plan.tokens["cache_entry"]), 64, 4, 16)
+    (windows,) = validation_batches(Corpus.load(entry), 64, 4, 16)
     loss = model(windows, labels=windows).loss.item()
     assert math.exp(loss) == pytest.approx(run.read_summary()["validation_perplexity"], rel=1e-5)
     assert model.generation_config.eos_token_id == tokenizer.eos_token_id
