@@ -233,7 +233,8 @@ class BackwardPass:
             # FSDP2 calls hooks on streams of its own. Its next all-gather waits only for the current one.
             for stream, current_stream in self._streams.items():
                 current_stream().wait_stream(stream)
-            for reducer in (self.ddp, *self._buckets):
+            reducers: list[Reducer] = [self.ddp, *self._buckets]
+            for reducer in reducers:
                 for params in reducer.drain():
                     self._step_early(params)
             if self.state is RUNNING:

@@ -63,7 +63,8 @@ class LossScale:
     """Stands for a `GradScaler` during one step. It finds no gradient to unscale or to check, so that is done here."""
 
     def __init__(self, scaler: Any, optimizer: Any) -> None:
-        self._scaler, self._optimizer, self._key = scaler, weakref.proxy(optimizer), id(optimizer)
+        self._scaler, self._key = scaler, id(optimizer)
+        self._optimizer: Any = weakref.proxy(optimizer)
         self.inverse: Tensor = scaler._get_scale_async().reciprocal()
         # The scaler then always calls step(), which must end the step that the other tensors have taken.
         optimizer._step_supports_amp_scaling = True

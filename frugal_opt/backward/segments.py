@@ -52,7 +52,7 @@ _segments: weakref.WeakKeyDictionary[Any, _Segment] = weakref.WeakKeyDictionary(
 def _memory_of(tensor: Tensor) -> int:
     """The same for a weight and all its views."""
     tensor = sharding.local(tensor)
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else id(tensor)
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

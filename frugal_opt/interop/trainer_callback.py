@@ -1,7 +1,6 @@
 """What `configure_trainer` does while a Trainer trains. This imports transformers."""
 
 import contextlib
-import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterator
@@ -60,7 +59,7 @@ class Configured(_Base):
     @classmethod
     def mix_into(cls, trainer: Any) -> None:
         if not isinstance(trainer, cls):
-            trainer.__class__ = _configured(type(trainer))
+            trainer.__class__ = type(type(trainer).__name__, (cls, type(trainer)), {})
             trainer.add_callback(_RanksTrainTogether(trainer))
 
     @property
@@ -96,11 +95,6 @@ class Configured(_Base):
         if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
             prepare_load(self.optimizer, folder)
         super()._load_optimizer_and_scheduler(checkpoint)
-
-
-@functools.cache
-def _configured(base: type) -> type:
-    return type(base.__name__, (Configured, base), {})
 
 
 class _RanksTrainTogether(TrainerCallback):

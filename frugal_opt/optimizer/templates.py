@@ -102,11 +102,12 @@ def _like(saved: Flat, own: Flat, weight: Tensor | None) -> Flat:
     for name, entry in saved.items():
         if not hasattr(entry, "size"):
             continue
-        ours, dtype = own.get(name), entry.properties.dtype
+        ours: Any = own.get(name)
+        dtype = entry.properties.dtype
         like = next((each for each in (ours, weight) if isinstance(each, Tensor) and each.shape == entry.size), None)
         if like is None:
             fitted[name] = torch.empty(entry.size, dtype=dtype, device="cpu")
-        elif like is not ours or like.dtype != dtype:
+        elif like is not ours or ours.dtype != dtype:
             fitted[name] = torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
     return fitted
 

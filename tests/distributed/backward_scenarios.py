@@ -1,5 +1,6 @@
 """What each rank runs to test stepping in backward."""
 
+import functools
 import warnings
 from unittest import mock
 
@@ -12,6 +13,7 @@ from distributed.scenarios import FLOAT64, alone, shard
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 import frugal_opt
 from frugal_opt.backward import buckets
@@ -48,7 +50,7 @@ def one_shards_spike_or_nan_is_every_ranks(name, layout="fsdp", **clipping):
     assert everyones == [sharded[1]] * len(everyones)
 
 
-def gradients_leave_memory_during_the_pass(layout):
+def gradients_leave_memory_during_the_pass(layout, reentrant=None):
     def deep_model():
         model = toy.Model()
         torch.manual_seed(0)
@@ -64,6 +66,8 @@ def gradients_leave_memory_during_the_pass(layout):
 
     for layer in model.layers:
         layer.up.weight.register_post_accumulate_grad_hook(note)
+        if reentrant is not None:  # around FSDP2's hooks, as transformers has it
+            layer._call_impl = functools.partial(checkpoint, layer._call_impl, use_reentrant=reentrant)
     handle = frugal_opt.step_in_backward(optimizer)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "step_in_backward")

@@ -14,9 +14,9 @@ def test_every_replica_clips_and_skips_alike(ranks):
     ranks(4).run(scenarios.one_shards_spike_or_nan_is_every_ranks, "LeanAdamW", "hsdp", max_grad_norm=0.05)
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "hsdp"])
-def test_gradients_leave_memory_during_the_pass(ranks, layout):
-    ranks(4).run(scenarios.gradients_leave_memory_during_the_pass, layout)
+@pytest.mark.parametrize(("layout", "reentrant"), [("fsdp", False), ("fsdp", True), ("hsdp", None)])
+def test_gradients_leave_memory_during_the_pass(ranks, layout, reentrant):
+    ranks(4).run(scenarios.gradients_leave_memory_during_the_pass, layout, reentrant)
 
 
 def test_a_loop_that_averages_gradients_itself(ranks):

@@ -61,6 +61,14 @@ def test_step_in_backward(name, tmp_path):
     assert_resumes(name, tmp_path, in_backward={"max_grad_norm": 0.5})
 
 
+def test_step_in_backward_follows_the_scaler(tmp_path):
+    precision = pytest.importorskip("lightning.pytorch.plugins").MixedPrecision
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30, backoff_factor=2**-20)
+    trainer = fit("LeanAdamW", tmp_path, SAVED_AT, in_backward={}, plugins=precision("16-mixed", "cpu", scaler))
+    handle = trainer.lightning_module.handle
+    assert (handle.skipped, scaler.get_scale()) == (1, 2**10) and 0.1 < handle.grad_norm < 10
+
+
 def test_micro_batches_are_those_of_a_plain_loop(tmp_path):
     mode = {"max_grad_norm": 1.0, "micro_batches": 2}
     module = fit("LeanAdamW", tmp_path, SAVED_AT, in_backward=mode, accumulate_grad_batches=2).lightning_module
