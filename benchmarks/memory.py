@@ -80,7 +80,7 @@ def measure_process(model: str, name: str, device: str) -> dict[str, int]:
     if name in ("Adafactor", "galore-torch") or setting.ddp is not None:
         return row
     return row | _estimate(
-        transformers.LlamaConfig(**MODELS[model]), optimizer, setting.workload._replace(device=device)
+        transformers.LlamaConfig.from_dict(MODELS[model]), optimizer, setting.workload._replace(device=device)
     )
 
 
@@ -122,8 +122,8 @@ def filled_page() -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", default=["194m"], choices=MODELS)
-    for flag, names in {"--settings": SETTINGS, "--families": FAMILIES}.items():
-        parser.add_argument(flag, nargs="*", default=[*names], choices=names, metavar="NAME", help=", ".join(names))
+    for flag, names in {"--settings": [*SETTINGS], "--families": [*FAMILIES]}.items():
+        parser.add_argument(flag, nargs="*", default=names, choices=names, metavar="NAME", help=", ".join(names))
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="a CPU needs Linux and glibc")
     parser.add_argument("--json", type=Path, metavar="FILE", help="add the results to that file, as they come")
     parser.add_argument("--update-docs", action="store_true", help="only fill docs/memory.md from the kept results")
@@ -131,8 +131,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.update_docs:
         PAGE.write_text(filled_page(), "utf-8")
         return
-    results = json.loads(args.json.read_bytes()) if args.json and args.json.exists() else {}
-    results = {"optimizers": {}, "families": {}} | results | {"machine": machine.describe(torch.device(args.device))}
+    results: dict[str, Any] = {"optimizers": {}, "families": {}}
+    results |= json.loads(args.json.read_bytes()) if args.json and args.json.exists() else {}
+    results["machine"] = machine.describe(torch.device(args.device))
 
     def keep(part: str, name: str, cells: dict[str, Any]) -> None:
         results[part][name] = results[part].get(name, {}) | cells

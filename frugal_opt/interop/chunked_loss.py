@@ -37,7 +37,7 @@ def chunk_loss(model: Any) -> None:
     if (wrapped := vars(model).get(name)) is not None:  # it hides the class's
         setattr(model, name, functools.update_wrapper(functools.partial(call_chunked, model, wrapped), wrapped))
     else:
-        model.__class__ = _chunked_class(type(model))
+        model.__class__ = _chunked_class(model.__class__)
     model._is_chunked = True
 
 

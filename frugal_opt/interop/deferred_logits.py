@@ -21,7 +21,7 @@ _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Te
 _METADATA |= {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous"}
 _CASTS = {"to", "float"}
-_FACTORS = {"mul": Tensor.mul_, "div": Tensor.div_}
+_FACTORS: dict[str, Any] = {"mul": Tensor.mul_, "div": Tensor.div_}
 
 
 def warn_whole(reason: str) -> None:
@@ -57,7 +57,7 @@ class Deferring(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not nn.functional.linear or kwargs or DeferredLogits in types:
             return func(*args, **kwargs or {})
-        hidden, weight, bias = (*args, None)[:3]
+        hidden, weight, bias = args[0], args[1], args[2] if args[2:] else None
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         product = _Product(self._module, Head(weight, bias, dtype, can_wait=type(self._module) is nn.Linear))
@@ -124,7 +124,7 @@ class DeferredLogits(Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def whole(logits: DeferredLogits) -> Tensor:
             if logits._product.logits:
                 warn_whole(f"they go through {func.__name__} in a way that it cannot take in pieces")

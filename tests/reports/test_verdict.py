@@ -132,9 +132,10 @@ def data_for(workload):
     [
         ("LeanAdamW", LEANEST),
         (FUSED_ADAMW, Workload("mixed", batch_size=2, seq_len=64, device="cpu", grad_accumulation=2)),
+        pytest.param("LeanAdamW", LEANEST._replace(dtype="float16", batch_size=2), marks=pytest.mark.slow),
         pytest.param("LeanAdamW", Workload(state_dtype="8bit", seq_len=64, device="cpu"), marks=pytest.mark.slow),
     ],
-    ids=["every saving", "AdamW", "8-bit"],
+    ids=["every saving", "AdamW", "float16", "8-bit"],
 )
 def test_the_lines_train_within_the_stated_peak(name, workload, kind, estimator, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -51,10 +51,11 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         return _peers_costs(name, list(model.parameters()), workload)
     if name not in CLASSES:
         raise ValueError(f"There is no estimate for the optimizer {name}.")
+    options = workload.options() | options
     with warnings.catch_warnings():  # nothing is trained here
         warnings.simplefilter("ignore")
         # Given to the constructor, "8bit" would need bitsandbytes to be installed.
-        optimizer = CLASSES[name](model, **options | {"state_dtype": None})
+        optimizer = CLASSES[name](model, **{key: value for key, value in options.items() if key != "state_dtype"})
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]
     lineup = roster_of(optimizer, "costs_of").preview(groups, {})
 

@@ -106,7 +106,7 @@ class _Step:
     def __init__(self, model: nn.Module, points: list[Point], costs: Costs, workload: Workload, is_quantised: bool):
         self.points, self.costs, self.workload, self.params = points, costs, workload, list(model.parameters())
         self.trained = tuple(sorted({point.arrived for point in points if point.arrived is not None}))
-        packed = {part.weight for part in model.modules() if is_quantised and hasattr(part, "lora_A")}
+        packed: set[Any] = {part.weight for part in model.modules() if is_quantised and hasattr(part, "lora_A")}
         self.unpacked = max((weight.nbytes for weight in packed), default=0)  # one at a time, for its product
         self.in_layers = {param for layer in models.layers_of(model) for param in layer.parameters()}
         self.tensors, trained = [], set(self.trained)
@@ -124,7 +124,7 @@ class _Step:
         outside = sum(param.nbytes for param in self.params if param not in self.in_layers)
         yield PASSES, Usage(weights, held, state)
         for activations, on_their_way, layer_bytes, place in self.points:
-            due = [[]]
+            due: list[list[int]] = [[]]
             if place is not None:
                 held += sizes[place] * (not accumulates)
                 outside += self.params[place].nbytes * (self.params[place] not in self.in_layers)

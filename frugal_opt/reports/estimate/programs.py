@@ -2,6 +2,7 @@
 
 from frugal_opt.reports.estimate.costs import FUSED_ADAMW
 from frugal_opt.reports.estimate.estimator import Option
+from frugal_opt.reports.estimate.workload import Workload
 
 
 def programs(option: Option, model_class: str, lr: float) -> dict[str, str]:
@@ -34,17 +35,19 @@ def _loading(option: Option, model_class: str) -> dict[str, bool]:
     }
 
 
-def _state_dtype(option: Option) -> str:
-    return f', state_dtype="{option.workload.state_dtype}"' if option.workload.state_dtype else ""
+def _keywords(workload: Workload) -> str:
+    return "".join(f', {name}="{value}"' for name, value in workload.options().items())
 
 
 def _loop(option: Option, lr: float) -> dict[str, bool]:
     workload, passes = option.workload, option.workload.grad_accumulation
-    optimizer = f"frugal_opt.{option.optimizer}(model, lr={lr:g}{_state_dtype(option)})"
+    optimizer = f"frugal_opt.{option.optimizer}(model, lr={lr:g}{_keywords(workload)})"
     if option.optimizer == FUSED_ADAMW:
         optimizer = f"torch.optim.AdamW(model.parameters(), lr={lr:g}, fused=True)"
     micro_batches = f", micro_batches={passes}" * (passes > 1)
     is_mixed, is_sharded, inner = workload.dtype == "mixed", workload.shards > 1, "    " * (1 + (passes > 1))
+    is_scaled = workload.dtype == "float16" and workload.step_in_backward  # GradScaler refuses other float16 gradients
+    loss = f"loss / {passes}" if passes > 1 else "loss"
     return {
         "model.gradient_checkpointing_enable()": workload.activation_checkpointing,
         "from torch.distributed.fsdp import fully_shard": is_sharded,
@@ -54,14 +57,15 @@ def _loop(option: Option, lr: float) -> dict[str, bool]:
         "model.train()" if is_sharded else f'model.to("{workload.device}").train()': True,
         f"optimizer = {optimizer}": True,
         f"frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0{micro_batches})": workload.step_in_backward,
+        f'scaler = torch.amp.GradScaler("{workload.device}")': is_scaled,
         "for count, batch in enumerate(batches, 1):" if passes > 1 else "for batch in batches:": True,
         "    batch = {name: value.to(model.device) for name, value in batch.items()}": workload.device != "cpu",
         f'    with torch.autocast("{workload.device}", torch.bfloat16):': is_mixed,
         f"{'    ' * (1 + is_mixed)}loss = model(**batch).loss": True,
-        f"    (loss / {passes}).backward()" if passes > 1 else "    loss.backward()": True,
+        f"    {'scaler.scale' * is_scaled}({loss}).backward()".replace(" (loss)", " loss"): True,
         f"    if count % {passes} == 0:": passes > 1,
         f"{inner}torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)": not workload.step_in_backward,
-        f"{inner}optimizer.step()": True,
+        f"{inner}scaler.step(optimizer)\n{inner}scaler.update()" if is_scaled else f"{inner}optimizer.step()": True,
         f"{inner}optimizer.zero_grad()": True,
     }
 
@@ -74,10 +78,11 @@ def _trainer(option: Option, lr: float) -> dict[str, bool]:
         f"gradient_accumulation_steps={workload.grad_accumulation}": workload.grad_accumulation > 1,
         "gradient_checkpointing=True": workload.activation_checkpointing,
         "bf16=True": workload.dtype == "mixed",
+        "fp16=True": workload.dtype == "float16" and workload.step_in_backward,
         "use_cpu=True": workload.device == "cpu",
         'fsdp=True, fsdp_config={"version": 2}': workload.shards > 1,
     }
-    options = _state_dtype(option) + ", step_in_backward=True" * workload.step_in_backward
+    options = _keywords(workload) + ", step_in_backward=True" * workload.step_in_backward
     return {
         'args = transformers.TrainingArguments(\n    "run",': True,
         **{f"    {argument},": is_needed for argument, is_needed in arguments.items()},

@@ -92,7 +92,7 @@ class _Tracer(TorchDispatchMode):
         uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
         self.tied_shapes = {param.shape for param, count in uses.items() if count > 1}
         self.first_of_kind: dict[Any, tuple[nn.Module, Any]] = {}  # with what it returns beside the hidden states
-        self.stand_ins: dict[nn.Module, nn.Module] = {}
+        self.stand_ins: dict[Any, Any] = {}
         self.layer_bytes = self.operations = 0
 
     def run(self, shape: tuple[int, int]) -> list[Point]:

@@ -37,6 +37,11 @@ class Workload(NamedTuple):
     def without_our_savings(self) -> "Workload":
         return self._replace(step_in_backward=False, state_dtype=None)
 
+    def options(self) -> dict[str, str]:
+        """For our classes. Small updates round away in float16 weights, unless their remainders are kept."""
+        chosen = {"state_dtype": self.state_dtype, "rounding": "kahan" if self.dtype == "float16" else None}
+        return {name: value for name, value in chosen.items() if value}
+
     def keeping(self, *names: str) -> "Workload":
         """With all other fields at their defaults, as the key of a cache."""
         return Workload(**{name: getattr(self, name) for name in names})
