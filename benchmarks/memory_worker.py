@@ -114,18 +114,7 @@ def _train(setting: Setting, fields: dict[str, int], device: str) -> int:
     return parameters
 
 
-def _restart_peak(device: str) -> int:
-    """Returns the size now, once all that can be given back has been."""
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
-
-
-def _status(field: str) -> int:
+def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
@@ -135,9 +124,15 @@ def main(model: str, name: str, device: str) -> None:
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     # This pages in the libraries' code, and has them compile the matrix products that they keep for each shape.
     _train(setting, MODELS[model] | {"num_hidden_layers": 1}, device)
-    warm = _restart_peak(device)
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    warm = torch.cuda.memory_allocated() if device == "cuda" else _resident("VmRSS")
     parameters = _train(setting, MODELS[model], device)
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else _status("VmHWM")
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else _resident("VmHWM")
     print(json.dumps({"parameters": parameters, "peak_bytes": peak - warm}))
 
 

@@ -138,6 +138,8 @@ def data_for(workload):
     ids=["every saving", "AdamW", "float16", "8-bit"],
 )
 def test_the_lines_train_within_the_stated_peak(name, workload, kind, estimator, checkpoint, tmp_path, monkeypatch):
+    if kind and workload.dtype == "float16":
+        pytest.skip("Trainer scales no loss on a CPU")
     monkeypatch.chdir(tmp_path)
     option = Option(name, workload, estimator.estimate(name, workload).peak_bytes)
     program = list(programs(option, "AutoModelForCausalLM", 3e-3).values())[kind]

@@ -76,11 +76,10 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         records = [lineup.records[place] for place in places]
         if is_refresh:
             return max(scratch(places, False), _refresh_scratch(records, workload))
-        # Under a loss scale, float16 gradients that are stepped in backward are unscaled into float32 copies.
-        copies = sum(
-            each.param.nbytes * 2 for each in records if workload.step_in_backward and workload.dtype == "float16"
-        )
-        return copies + max(_shared_scratch(records, workload), *(_step_scratch(each, workload) for each in records))
+        # Under a loss scale, float32 copies take the place of the float16 gradients that are stepped in backward.
+        sizes = [each.param.nbytes for each in records if workload.step_in_backward and workload.dtype == "float16"]
+        steps = (_step_scratch(record, workload) for record in records)
+        return sum(sizes) + max(_shared_scratch(records, workload), *steps, *sizes)
 
     is_hindered = any(micro_steps.obstacle(turns.in_turn(record, True).plan) for record in lineup.records)
     return Costs(states, scratch, not is_hindered)

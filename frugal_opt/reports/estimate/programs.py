@@ -10,8 +10,15 @@ def programs(option: Option, model_class: str, lr: float) -> dict[str, str]:
     workload = option.workload
     given = "# `checkpoint` is your model's name or folder. {} has `input_ids` and `labels` of {} tokens."
     batch, row = f"{workload.batch_size} x {workload.seq_len}", workload.seq_len
-    start = {f"# Start it with torchrun --nproc-per-node {workload.shards}.": workload.shards > 1}
-    start |= _loading(option, model_class)
+    needs_ours = option.optimizer != FUSED_ADAMW or workload.chunked_loss
+    start = {
+        f"# Start it with torchrun --nproc-per-node {workload.shards}.": workload.shards > 1,
+        f"import {'frugal_opt, ' * needs_ours}torch, transformers": True,
+        # A cast after loading would round the rotary frequencies too.
+        f"model = transformers.{model_class}.from_pretrained(checkpoint, dtype={workload.weight_dtype})": True,
+        "model.config.use_cache = False": True,
+        "frugal_opt.chunk_loss(model)": workload.chunked_loss,
+    }
     found = {"In a plain loop": _joined({given.format("Each of `batches`", batch): True} | start | _loop(option, lr))}
     if workload.shards == 1 or workload.device != "cpu":  # on CPUs, Trainer takes DDP in place of FSDP2
         start = {given.format("Each row of `dataset`", row): True} | start
@@ -21,18 +28,6 @@ def programs(option: Option, model_class: str, lr: float) -> dict[str, str]:
 
 def _joined(lines: dict[str, bool]) -> str:
     return "\n".join(line for line, is_needed in lines.items() if is_needed)
-
-
-def _loading(option: Option, model_class: str) -> dict[str, bool]:
-    """A cast after loading would round the rotary frequencies too."""
-    workload = option.workload
-    needs_ours = option.optimizer != FUSED_ADAMW or workload.chunked_loss
-    return {
-        f"import {'frugal_opt, ' * needs_ours}torch, transformers": True,
-        f"model = transformers.{model_class}.from_pretrained(checkpoint, dtype={workload.weight_dtype})": True,
-        "model.config.use_cache = False": True,
-        "frugal_opt.chunk_loss(model)": workload.chunked_loss,
-    }
 
 
 def _keywords(workload: Workload) -> str:

@@ -103,9 +103,10 @@ def find(estimator: Estimator, given: Workload, limit: Budget | None, lr: float)
         return Findings(f"{job}, with {flags}.", flags, rows, classes, remarks)
 
     chosen = choose(estimator, given, limit.usable)
-    others = [mildest(estimator, [name], given, limit.usable) for name in names if name != chosen.optimizer]
+    starts = {QLORA: given._replace(dtype="bfloat16")} if given.dtype != "float16" else {}  # as it is run
+    others = (mildest(estimator, [name], starts.get(name, given), limit.usable) for name in names if name != chosen[0])
     rows = [_row(estimator, option, given) for option in (chosen, *others)]
-    rows.append(Row(classes[0], f"{_brief(given.without_our_savings(), given)}, nothing added"))
+    rows.append(Row(classes[0], f"{_settings(given.without_our_savings(), given)}, nothing added"))
     savings = [_row(estimator, option, given) for option in _one_by_one(estimator, chosen, given)]
     limit = limit._replace(is_unsure=bool(estimator.left_out))
     pasted = programs(chosen, estimator.model_class, lr) if chosen.peak <= limit.usable else {}
@@ -116,16 +117,13 @@ def _caveats(estimator: Estimator) -> list[str]:
     return [f"It leaves out {part}. {_UNTRACED if part == 'activations' else _TOWER}" for part in estimator.left_out]
 
 
-def _settings(workload: Workload, given: Workload) -> str:
-    return ", ".join(workload.savings() + [workload.batch()] * (workload.batch_size != given.batch_size))
-
-
-def _brief(workload: Workload, given: Workload) -> str:
-    return re.sub(r"activation | weights| tokens", "", _settings(workload, given))
+def _settings(workload: Workload, given: Workload, is_brief: bool = True) -> str:
+    text = ", ".join(workload.savings() + [workload.batch()] * (workload.batch_size != given.batch_size))
+    return re.sub(r"activation | weights| tokens", "", text) if is_brief else text
 
 
 def _row(estimator: Estimator, option: Option, given: Workload) -> Row:
-    report, settings = estimator.estimate(option.optimizer, option.workload), _brief(option.workload, given)
+    report, settings = estimator.estimate(option.optimizer, option.workload), _settings(option.workload, given)
     is_lossy = option.optimizer in (FUSED_ADAMW, EIGHT_BIT_ADAMW) and option.workload.weight_dtype.itemsize == 2
     return Row(report, settings + "; small updates round away" * is_lossy)
 
@@ -147,7 +145,7 @@ def _one_by_one(estimator: Estimator, chosen: Option, given: Workload) -> list[O
 
 def _verdict(estimator: Estimator, chosen: Option, given: Workload, limit: Budget) -> list[str]:
     workload, size = chosen.workload, format_budget(limit.total)
-    what = f"{chosen.optimizer} with {_settings(workload, given)}"
+    what = f"{chosen.optimizer} with {_settings(workload, given, is_brief=False)}"
     purpose = " for the CUDA context and fragmentation" * (given.device == "cuda")
     headroom = f"{format_bytes(limit.headroom)} of the budget is kept as headroom{purpose}."
     if chosen.peak > limit.usable:

@@ -17,9 +17,7 @@ from torch.profiler._utils import traverse_dfs
 from frugal_opt.reports.inspection import tensors_in
 from frugal_opt.reports.report import PASSES, UPDATE, Usage
 
-
-def profiler_is_busy() -> bool:
-    return torch.autograd._profiler_enabled()
+profiler_is_busy = torch.autograd._profiler_enabled
 
 
 class _Mark(NamedTuple):

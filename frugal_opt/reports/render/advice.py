@@ -4,14 +4,7 @@ from frugal_opt.presets.table import CLASSES
 from frugal_opt.reports.render.text import format_bytes
 from frugal_opt.reports.report import PASSES, Report, Setup
 
-_SUBJECTS = {
-    "weights": "weights take",
-    "gradients": "gradients take",
-    "state": "optimizer state takes",
-    "activations": "activations take",
-    "scratch": "scratch space takes",
-    "other": "tensors outside the model and the optimizer take",
-}
+_SUBJECTS = {"state": "optimizer state takes", "scratch": "scratch space takes", "other": "other tensors take"}
 _ALREADY_LEAN = ("LeanAdamW", "RMSPropSN", "AdaGradSN", "Adafactor")
 _SVD_BY_DEFAULT = ("AdamSNSM", "AdaGradSNSM", "SGDSM", "GaLore")
 # A smaller part is not worth a change of settings.
@@ -26,7 +19,7 @@ def advice(report: Report) -> str:
     parts = sorted(sizes, key=lambda part: -sizes[part] * (0.99 if part == "weights" else 1))
 
     def share(part: str) -> str:
-        return f"{_SUBJECTS[part]} {format_bytes(sizes[part])} ({sizes[part] / total:.0%})"
+        return f"{_SUBJECTS.get(part, f'{part} take')} {format_bytes(sizes[part])} ({sizes[part] / total:.0%})"
 
     when = "the forward or backward pass" if phase == PASSES else "the optimizer step"
     text = f"At the peak of {format_bytes(usage.total)}, in {when}, {share(parts[0])}."

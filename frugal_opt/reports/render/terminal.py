@@ -29,7 +29,7 @@ def parts_in(reports: Sequence[Report]) -> tuple[str, ...]:
 def comparison(reports: Sequence[Report], budget: Budget | None = None) -> tuple[list[str], list[list[str]]]:
     """A header, and a row for each report."""
     parts = parts_in(reports)
-    header = ["optimizer", *parts, "peak", "bytes/param", *(["room"] if budget else [])]
+    header = ["optimizer", *parts, "peak", "bytes/param", *(["room" if budget.is_unsure else "fits"] if budget else [])]
     rows = [
         [
             report.name,
