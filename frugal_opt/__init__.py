@@ -24,7 +24,7 @@ from frugal_opt.presets.subspace_momentum import SGDSM, AdaGradSNSM, AdamSNSM
 from frugal_opt.reports.inspection import describe, state_bytes
 from frugal_opt.reports.measure.profiling import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SGDSM",

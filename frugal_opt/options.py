@@ -10,7 +10,7 @@ import torch
 
 from frugal_opt.layout.roles import ROLES
 from frugal_opt.projections import PROJECTIONS
-from frugal_opt.specs import allowed
+from frugal_opt.specs import Group, allowed
 from frugal_opt.specs.allowed import BETA, COUNT, FLAG, NOT_NEGATIVE, Allowed, either, one_of, only_false, some_of
 
 _ANY_LOW_RANK_CLASS = [name for name, projection in PROJECTIONS.items() if projection.suits_any_rule]
@@ -53,7 +53,10 @@ class StepOptions(NamedTuple):
     subset_guard: Annotated[bool, FLAG] = False
     max_step: Annotated[float | None, either(allowed.NONE, allowed.POSITIVE)] = None
     update_rms: Annotated[float, NOT_NEGATIVE] = 0.25
-    most_boost: int | None = None  # only a preset sets it, for a table whose weights decide how long its steps are
+    # Only a preset sets these three.
+    masks_zeros: bool = False  # a basis spreads no step onto a weight whose gradient is zero
+    most_boost: int | None = None  # for a table whose weights decide how long its steps are
+    layer_groups: tuple[Group, ...] = ()  # those whose rate such a table must have, to be boosted
     update_gap: Annotated[int, COUNT] = 200
     on_refresh: Annotated[str, one_of("reset", "keep", "carry")] = "reset"
     block_order: Annotated[str, one_of("descending", "ascending", "random", "mirror")] = "descending"

@@ -37,6 +37,14 @@ class Plan(NamedTuple):
         return sum(spec.bytes for spec in self.tensors.values())
 
     @property
+    def has_relative_momentum(self) -> bool:
+        """Few bits leave noise in proportion to a block's largest value, which a smaller second moment would magnify.
+
+        So where a block spans several second moments, each value is stored over the root of its own.
+        """
+        return self.rule.relative_momentum or bool(self.rule.second_moment and "exp_avg" in self.quantized)
+
+    @property
     def is_noisy(self) -> bool:
         return (
             self.rule.stochastic_weight or self.rule.stochastic_state or bool(self.quantized or self.rule.packed_bits)
@@ -166,7 +174,7 @@ def _rule(
     stochastic = options.rounding != "nearest"
     orthogonal = options.orthogonalize and all(view.shape)
     is_packed = options.state_bits in (4, 8) and subspace == "whole" and all(view.shape)
-    return UpdateRule(
+    rule = UpdateRule(
         subspace=subspace,
         rank=rank,
         stateful=None if subspace == "empty" else options.stateful,
@@ -183,6 +191,8 @@ def _rule(
         ranks=ranks,
         row_modes=row_modes,
     )
+    is_even = rule.second_moment == "subset_sq" and (subsets == "tensor" or (subsets == "rows" and not view.transposed))
+    return rule._replace(relative_momentum=bool(is_packed and rule.second_moment and not is_even))
 
 
 def _tensors(

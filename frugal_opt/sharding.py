@@ -93,6 +93,13 @@ def interleaved_axes(param: Tensor, view: View) -> set[int]:
     return {axes[dim] for dim in _interleaved_dims(param)} if is_sharded(param) else set()
 
 
+def joins_in_order(param: Any) -> bool:
+    """Whether shards that are filled up to one size and joined have all of their filling at the end."""
+    cuts = [(_dim(each), param.device_mesh.size(at)) for at, each in enumerate(getattr(param, "placements", ()))]
+    counts = [[count for dim, count in cuts if dim == own and count > 1] for own in range(param.ndim)]
+    return all(len(own) < 2 or size % math.prod(own) == 0 for size, own in zip(param.shape, counts, strict=True))
+
+
 def largest_box(param: Any) -> Triple:
     """(batch, rows, columns) in stored orientation, of which no rank's shard has more."""
     shape = list(param.shape)

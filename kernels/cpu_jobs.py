@@ -35,13 +35,12 @@ _Strided = _struct("StridedTensor", tensor=_Tensor, **_all(c_int64, "batch_strid
 _Rule = _struct(
     "Rule",
     **_all(c_int64, "subspace", "rank", "stateful", "state_free", "subsets"),
-    **_all(c_int64, "stochastic_weight", "stochastic_state", "packed_bits"),
+    **_all(c_int64, "stochastic_weight", "stochastic_state", "packed_bits", "relative_momentum"),
     **_all(c_double, "subset_weight", "sign_tolerance"),
 )
 _View = _struct("View", **_all(c_int64, "batch", "rows", "columns", "transposed"), start=c_int64 * 3)
-_Between = _struct(
-    "Between", **_all(c_uint64, "low", "subset_squares", "row_squares", "delta", "denominator", "sign_floor")
-)
+_BETWEEN = ("low", "subset_squares", "row_squares", "delta", "denominator", "sign_floor", "old_subset_sq")
+_Between = _struct("Between", **_all(c_uint64, *_BETWEEN))
 PackedJob = _struct(
     "Job",
     **_all(_Strided, "weight", "grad"),
@@ -98,6 +97,7 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             rule.stochastic_weight,
             rule.stochastic_state,
             rule.packed_bits,
+            rule.relative_momentum,
             *numbers,
         ),
         view=(*view.shape, view.transposed, view.start),

@@ -130,7 +130,9 @@ def project(job: Job, trial: Pipeline | None = None) -> Sums:
 
 
 def apply(job: Job, direction: Direction, trial: Pipeline | None = None) -> None:
-    _run("apply", [job], [direction._asdict()], trial)
+    buffers = direction._asdict()
+    buffers["squares"] = buffers.pop("old_subset_sq")
+    _run("apply", [job], [buffers], trial)
 
 
 def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:

@@ -36,9 +36,11 @@ from .triton_primitives import (
     widen,
 )
 from .triton_rules import (
+    is_masked,
     low_rank_delta,
     move_weight,
     noise_indices,
+    row_step,
     saturated,
     sign,
     stateful,
@@ -55,12 +57,15 @@ from .triton_table import (
     GRAD,
     GRAD_STRIDES,
     LOW,
+    MASKS_ZEROS,
     MOMENT_START,
     ROWS,
     SIGN_FLOOR,
     SIGN_TOLERANCE,
     SQUARES,
     STATE_FREE_LR_SCALE,
+    SUBSET_GUARD,
+    SUBSET_SQ,
     find_job,
     is_skipped,
     number,
@@ -113,18 +118,27 @@ def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.c
     index, slot = split_index(index, rank, F.block_rank)
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     place = (batch.to(tl.int64), row, slot)
+    CLIPS: tl.constexpr = F.fused and F.subsets == "rows" and not F.signed_remainder
+    kept = tl.full((F.block_rows,), 1.0, tl.float32)
     if F.subsets == "rows" or F.signed_remainder:
-        # Two loops, so that the blocks further along the rank do not pay for the squares.
-        low = _project_block(job, place, True, F) if slot == 0 else _project_block(job, place, False, F)
+        # Two loops, so that the blocks further along the rank pay for the squares only if they have to clip.
+        if tl.where(slot == 0, 1.0, (number(job, SUBSET_GUARD) + number(job, MASKS_ZEROS)) * CLIPS) != 0:
+            low, squares = _project_block(job, place, True, F)
+            if CLIPS:
+                kept = _clip_rows(job, place, squares, F)
+            else:
+                _store_row_sums(job, place[0], row, squares, F)
+        else:
+            low, _ = _project_block(job, place, False, F)
     else:
-        low = _project_block(job, place, False, F)
+        low, _ = _project_block(job, place, False, F)
 
     if F.block_rank < 128:
-        _store_low(job, place, low, F.block_rank, F)
+        _store_low(job, place, low, kept, F.block_rank, F)
     else:  # half at a time, or the moments would not fit in registers beside L
         left, right = tl.split(tl.permute(tl.reshape(low, (F.block_rows, 2, F.block_rank // 2)), (0, 2, 1)))
-        _store_low(job, place, left, F.block_rank // 2, F)
-        _store_low(job, (place[0], row, slot + F.block_rank // 2), right, F.block_rank // 2, F)
+        _store_low(job, place, left, kept, F.block_rank // 2, F)
+        _store_low(job, (place[0], row, slot + F.block_rank // 2), right, kept, F.block_rank // 2, F)
 
 
 @DeviceFunction
@@ -165,6 +179,7 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
 
     if F.state_free == "sgd":
         change += grad * number(job, STATE_FREE_LR_SCALE)
+        change = tl.where(is_masked(job, grad), 0.0, change)
     elif F.state_free == "sign":
         floors, in_rows = row_pointers(job, place[0], place[1], SIGN_FLOOR, F)
         floor = by_row(tl.load(floors, in_rows) * number(job, SIGN_TOLERANCE), F)
@@ -175,6 +190,11 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
     if F.subsets == "rows":
         change *= _row_scales(job, place, F)
     move_weight(job, place, mask, weight, grad, change, F)
+    if F.fused and F.subsets == "rows" and not F.signed_remainder:  # see `_clip_rows`
+        waiting, in_rows = row_pointers(job, place[0], place[1], SQUARES, F)
+        subsets, in_rows = row_pointers(job, place[0], place[1], SUBSET_SQ, F)
+        if place[2] == 0:
+            tl.store(subsets, tl.load(waiting, in_rows), in_rows)
 
 
 @DeviceFunction
@@ -198,6 +218,7 @@ def _elementwise_step(job: tl.tensor, place: tl.tuple, row_scales: tl.tensor, F:
         moments = (
             packed_pointers(job, place, F) if F.packed_bits else state_pointers(job, place, EXP_AVG, F.exp_avg, F),
             state_pointers(job, place, EXP_AVG_SQ, F.exp_avg_sq, F),
+            place,
         )
         change = stateful(job, grad, moments, mask, tile_indices(job, place, F), F)
     elif F.subspace == "empty":
@@ -217,7 +238,8 @@ def _selected_change(job: tl.tensor, place: tl.tuple, mask: tl.tensor, grad: tl.
         moments = (pointer(job, EXP_AVG, F.exp_avg, 1) + offsets, pointer(job, EXP_AVG_SQ, F.exp_avg_sq, 1) + offsets)
         rows = by_row(tl.arange(0, F.block_rows), F)
         indices = noise_indices(job, (place[0], place[1], 0), rows, slots, MOMENT_START)
-        delta = low_rank_delta(job, saturated(grad), moments, selected, indices, F)
+        low = saturated(grad)
+        delta = low_rank_delta(job, (low, low), moments, selected, indices, F)
     else:
         delta = tl.load(pointer(job, DELTA, tl.float32, 1) + offsets, selected)
     if F.state_free == "sign":
@@ -270,7 +292,20 @@ def _store_row_sums(job: tl.tensor, batch: tl.tensor, row: tl.tensor, squares: t
 
 
 @DeviceFunction
-def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+def _clip_rows(job: tl.tensor, place: tl.tuple, squares: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Every block along the rank reads `subset_sq`, so its new value waits in a buffer for the second pass."""
+    subsets, mask = row_pointers(job, place[0], place[1], SUBSET_SQ, F)
+    second, denominator, kept = row_step(job, tl.load(subsets, mask, other=1.0), squares, True)
+    waiting, mask = row_pointers(job, place[0], place[1], SQUARES, F)
+    denominators, mask = row_pointers(job, place[0], place[1], DENOMINATOR, F)
+    if place[2] == 0:
+        tl.store(waiting, second, mask)
+        tl.store(denominators, denominator, mask)
+    return kept
+
+
+@DeviceFunction
+def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, F: tl.constexpr) -> tl.tuple:
     batch, row, slot = place
     rows = tl.load(job + ROWS)
     columns = tl.load(job + COLUMNS)
@@ -298,13 +333,13 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
             # Under the guard the product reads a tile of its own, so one load serves both.
             wide = grad * roots if F.column_guard else widen(load_again(pointers, mask))
             squares += wide * wide
-    if WITH_SQUARES:
-        _store_row_sums(job, batch, row, add_up(squares, 0 if F.transposed else 1), F)
-    return low
+    return low, add_up(squares, 0 if F.transposed else 1)
 
 
 @DeviceFunction
-def _store_low(job: tl.tensor, place: tl.tuple, low: tl.tensor, WIDTH: tl.constexpr, F: tl.constexpr) -> None:
+def _store_low(
+    job: tl.tensor, place: tl.tuple, low: tl.tensor, kept: tl.tensor, WIDTH: tl.constexpr, F: tl.constexpr
+) -> None:
     batch, row, slot = place
     rows = tl.load(job + ROWS)
     rank = rank_of(job, F)
@@ -318,7 +353,9 @@ def _store_low(job: tl.tensor, place: tl.tuple, low: tl.tensor, WIDTH: tl.conste
         )
         block_rows = tl.arange(0, F.block_rows)[:, None]
         indices = noise_indices(job, place, block_rows, tl.arange(0, WIDTH)[None, :], MOMENT_START)
-        delta = low_rank_delta(job, low, moments, mask, indices, F)
+        enters = kept[:, None] != 0
+        delta = low_rank_delta(job, (low, low * kept[:, None]), moments, mask & enters, indices, F)
+        delta = tl.where(enters, delta, 0.0)
         deltas = thin_pointers(pointer(job, DELTA, F.scratch, F.rank_vector) + offset, rank, F.block_rows, WIDTH)
         tl.store(deltas, narrow(delta, F.scratch), mask)
     if F.signed_remainder or not F.fused:

@@ -14,6 +14,7 @@ from .triton_table import COLUMNS, EXP_AVG, EXP_AVG_SCALE, ROWS, multiple, point
 
 BLOCK_SIZE = tl.constexpr(packing.BLOCK_SIZE)
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
+LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @DeviceFunction
@@ -39,6 +40,16 @@ def packed_pointers(job: tl.tensor, place: tl.tuple, F: tl.constexpr) -> tl.tupl
     codes, in_codes = _entries(job, place, pointer(job, EXP_AVG, tl.int8, VECTOR), 8 // F.packed_bits, VECTOR, F)
     scales, in_scales = _entries(job, place, pointer(job, EXP_AVG_SCALE, tl.float32, 1), BLOCK_SIZE, 1, F)
     return codes, in_codes, scales, in_scales
+
+
+@DeviceFunction
+def from_relative(stored: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return stored * tl.sqrt(tl.minimum(tl.maximum(second, TINY), LARGEST))
+
+
+@DeviceFunction
+def to_relative(momentum: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return momentum * tl.rsqrt(tl.maximum(second, TINY))
 
 
 @DeviceFunction

@@ -6,7 +6,7 @@ from frugal_opt.backends import reference
 from frugal_opt.numerics.rounding import STREAMS
 
 from .triton_addressing import by_column, by_row, row_pointers, state_pointers, weight_pointers
-from .triton_packing import load_packed, store_packed
+from .triton_packing import from_relative, load_packed, store_packed, to_relative
 from .triton_primitives import DeviceFunction, narrow, widen
 from .triton_table import (
     BETA1,
@@ -19,10 +19,12 @@ from .triton_table import (
     GAIN1,
     GAIN2,
     LR,
+    MASKS_ZEROS,
     MAX_STEP,
     NESTEROV_SCALE,
     NOISE_KEY,
     SCALE,
+    SQUARES,
     START,
     STATE_FREE_LR_SCALE,
     SUBSET_CORRECTION,
@@ -35,6 +37,7 @@ from .triton_table import (
 )
 
 LOW_LIMIT = tl.constexpr(reference.LOW_LIMIT)
+ROW_SPIKE = tl.constexpr(reference.ROW_SPIKE)
 WEIGHT_STREAM = tl.constexpr(STREAMS["weight"])
 EXP_AVG_STREAM = tl.constexpr(STREAMS["exp_avg"])
 EXP_AVG_SQ_STREAM = tl.constexpr(STREAMS["exp_avg_sq"])
@@ -91,6 +94,11 @@ def sign(values: tl.tensor) -> tl.tensor:
 
 
 @DeviceFunction
+def is_masked(job: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return tl.where(values == 0, number(job, MASKS_ZEROS), 0.0) != 0
+
+
+@DeviceFunction
 def saturated(low: tl.tensor) -> tl.tensor:
     return tl.where(low == low, tl.minimum(tl.maximum(low, -LOW_LIMIT), LOW_LIMIT), 0.0)
 
@@ -101,17 +109,23 @@ def stateful(
 ) -> tl.tensor:
     """Updates the moments behind these two tiles of pointers, and returns `scale` times the rule's direction.
 
-    With packed bits, `packed_pointers` stand in for the first tile.
+    With packed bits, `packed_pointers` stand in for the first tile, and the tile's place follows the second.
     """
+    SPANS_SUBSETS: tl.constexpr = F.subsets == "elements" or (F.subsets == "rows" and F.transposed)
+    RELATIVE: tl.constexpr = F.packed_bits != 0 and (F.stateful == "adam" or (F.stateful == "sgdm" and SPANS_SUBSETS))
     stored = load_packed(moments[0], F) if F.packed_bits else tl.load(moments[0], mask)
     if F.stateful == "adam":
-        second = widen(tl.load(moments[1], mask)) * number(job, BETA2) + number(job, GAIN2) * grad * grad
+        before = widen(tl.load(moments[1], mask))
+        second = before * number(job, BETA2) + number(job, GAIN2) * grad * grad
         tl.store(moments[1], _rounded(job, second, indices, EXP_AVG_SQ_STREAM, F.exp_avg_sq, F.stochastic_state), mask)
-    old = widen(stored)
+    elif RELATIVE:
+        before, second = _subset_moments(job, grad, moments[2], mask, F)
+    old = from_relative(stored, before) if RELATIVE else widen(stored)
     blend = old * number(job, BETA1) + grad * number(job, GAIN1)
     first = old * number(job, BETA2) + grad * number(job, GAIN2) if F.stateful == "lion" else blend
     if F.packed_bits:
-        store_packed(moments[0], first, mask, _noise(job, indices, EXP_AVG_STREAM), F)
+        kept = to_relative(first, second) if RELATIVE else first
+        store_packed(moments[0], kept, mask, _noise(job, indices, EXP_AVG_STREAM), F)
     else:
         tl.store(moments[0], _rounded(job, first, indices, EXP_AVG_STREAM, F.exp_avg, F.stochastic_state), mask)
     if F.stateful == "adam":
@@ -127,10 +141,25 @@ def stateful(
 
 
 @DeviceFunction
+def _subset_moments(job: tl.tensor, grad: tl.tensor, place: tl.tuple, mask: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """A tile's `subset_sq` before this step and after it."""
+    if F.subsets == "elements":
+        before = widen(tl.load(state_pointers(job, place, SUBSET_SQ, F.subset_sq, F), mask))
+        after, _ = _shared_step_size(job, before, grad * grad)
+    else:
+        earlier, in_rows = row_pointers(job, place[0], place[1], SQUARES, F)
+        later, in_rows = row_pointers(job, place[0], place[1], SUBSET_SQ, F)
+        before, after = by_row(tl.load(earlier, in_rows), F), by_row(tl.load(later, in_rows), F)
+    return before, after
+
+
+@DeviceFunction
 def low_rank_delta(
-    job: tl.tensor, low: tl.tensor, moments: tl.tuple, mask: tl.tensor, indices: tl.tuple, F: tl.constexpr
+    job: tl.tensor, lows: tl.tuple, moments: tl.tuple, mask: tl.tensor, indices: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
-    delta = stateful(job, low, moments, mask, indices, F)
+    """Takes L, and L as it enters the moments."""
+    low, clipped = lows
+    delta = stateful(job, clipped, moments, mask, indices, F)
     if F.state_free == "sgd":
         delta -= low * number(job, STATE_FREE_LR_SCALE)
     return delta
@@ -139,7 +168,29 @@ def low_rank_delta(
 @DeviceFunction
 def _shared_step_size(job: tl.tensor, stored: tl.tensor, squares: tl.tensor) -> tl.tuple:
     second = stored * number(job, SUBSET_KEEP) + squares * (number(job, SUBSET_GAIN) * number(job, SUBSET_WEIGHT))
-    return second, tl.sqrt(second) * tl.rsqrt(number(job, SUBSET_CORRECTION)) + number(job, EPS)
+    return second, _denominator(job, second)
+
+
+@DeviceFunction
+def _denominator(job: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.sqrt(second) * tl.rsqrt(number(job, SUBSET_CORRECTION)) + number(job, EPS)
+
+
+@DeviceFunction
+def row_step(job: tl.tensor, old: tl.tensor, squares: tl.tensor, CLIPS: tl.constexpr) -> tl.tuple:
+    """Some rows' new `subset_sq`, their denominators, and what clipping leaves of their gradients."""
+    own = tl.sqrt(squares * number(job, SUBSET_WEIGHT)) * number(job, SUBSET_GUARD)  # with no guard, 0 or NaN
+    kept = tl.full(old.shape, 1.0, tl.float32)
+    if CLIPS:
+        limit = _denominator(job, old) * ROW_SPIKE
+        is_spike = (own > limit) & (old > 0)
+        root = limit / number(job, SUBSET_GUARD)
+        squares = tl.where(is_spike, root * root / number(job, SUBSET_WEIGHT), squares)
+        kept = tl.where(is_spike, limit / own, 1.0)
+        kept = tl.where(is_masked(job, squares), 0.0, kept)
+    second, denominator = _shared_step_size(job, old, squares)
+    least = own + number(job, EPS)
+    return second, tl.where(least > denominator, least, denominator), kept
 
 
 @DeviceFunction
@@ -148,11 +199,14 @@ def update_row_subsets(
 ) -> tl.tensor:
     """Updates `subset_sq`, and returns the rows' denominators."""
     pointers, mask = row_pointers(job, batch, row, SUBSET_SQ, F)
-    second, denominator = _shared_step_size(job, tl.load(pointers, mask, other=1.0), squares)
+    old = tl.load(pointers, mask, other=1.0)
+    second, denominator, _ = row_step(job, old, squares, False)
     tl.debug_barrier()  # several warps read each of these few values, and one overwrites it
     tl.store(pointers, second, mask)
-    least = tl.sqrt(squares * number(job, SUBSET_WEIGHT)) * number(job, SUBSET_GUARD) + number(job, EPS)
-    return tl.where(least > denominator, least, denominator)
+    if F.packed_bits != 0 and F.transposed:  # the second pass reads momentum that was stored relative to this
+        earlier, mask = row_pointers(job, batch, row, SQUARES, F)
+        tl.store(earlier, old, mask)
+    return denominator
 
 
 @DeviceFunction

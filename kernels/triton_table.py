@@ -54,7 +54,7 @@ INNER_DIMENSIONS = tl.constexpr(sizeof(Row) // 8)
 LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS = _floats("lr decay beta1 gain1 beta2 gain2 eps")
 CORRECTION1, CORRECTION2, SCALE, STATE_FREE_LR_SCALE = _floats("correction1 correction2 scale state_free_lr_scale")
 SUBSET_KEEP, SUBSET_GAIN, SUBSET_CORRECTION = _floats("subset_keep subset_gain subset_correction")
-NESTEROV_SCALE, SUBSET_GUARD, MAX_STEP = _floats("nesterov_scale subset_guard max_step")
+NESTEROV_SCALE, SUBSET_GUARD, MAX_STEP, MASKS_ZEROS = _floats("nesterov_scale subset_guard max_step masks_zeros")
 SUBSET_WEIGHT, SIGN_TOLERANCE = _floats("subset_weight sign_tolerance", Row, 0)
 
 

@@ -132,6 +132,16 @@ def test_frozen_blocks_under_activation_checkpointing(reentrant):
     torch.testing.assert_close(toy.weights(model), toy.weights(trained(9)[0]), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("cause", ["reentrant", "unused"])
+def test_a_loss_with_no_gradient_for_the_active_block_names_the_remedy(cause):
+    model = checkpointed(reentrant=cause == "reentrant")
+    model.spare = torch.nn.Linear(32, 32)
+    blocks = ["embedding", "layers" if cause == "reentrant" else "spare"]
+    optimizer = toy.build("BAdam", model, freeze_inactive=True, blocks=blocks)
+    with pytest.raises(RuntimeError, match=r"use_reentrant=False.*freeze it before.*freeze_inactive=False"):
+        toy.train(model, optimizer, range(9))
+
+
 def test_a_block_that_reentrant_checkpointing_starves_is_trained_with_a_warning():
     model = checkpointed(reentrant=True)
     # The head belongs to no optimizer here, so the backward pass succeeds with no gradient for the active block.

@@ -1,8 +1,9 @@
-"""What a released version stored must open whole, and go on as it would have.
+"""What a released version stored must open whole, and go on under today's rules.
 
 `python tests/test_stored_formats.py` writes the file of a new format version. The older files never change.
 """
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import frugal_opt
 from frugal_opt.numerics import newton_schulz
-from frugal_opt.optimizer.versions import FIRST_RULE, FORMAT_VERSION
+from frugal_opt.optimizer.versions import FORMAT_VERSION
 
 DATA = Path(__file__).parent / "data"
 GAP = {"update_gap": 2}
@@ -39,7 +40,10 @@ CASES_BY_VERSION = {
         "AdamSN four": {"state_bits": 4},
         "AdamSNSM": {"column_guard": True, "subset_guard": True, "max_step": 2.0, **GAP},
     },
+    3: {"LeanAdamW": GAP, "LeanMuon": {}, "AdamSN four": {"state_bits": 4}, "AdamSN 8bit": {"state_dtype": "8bit"}},
 }
+# These take other steps than they would have then.
+CORRECTED = {1: ("LeanAdamW", "AdamSN 8bit"), 2: ("LeanAdamW table", "LeanMuon", "AdamSN four"), 3: ()}
 
 
 def start(case, weights=None, **options):
@@ -74,13 +78,21 @@ def test_stored_state_opens_and_goes_on(version, case, float32_products):
     stored = torch.load(DATA / f"optimizer-state-v{version}.pt", weights_only=True)[case]
     params, optimizer = start(case, stored["weights"], backend="torch")
     optimizer.load_state_dict(stored["optimizer"])
-    expected = tree_map_only(int, lambda count: torch.tensor(float(count)), stored["optimizer"]["state"])
-    torch.testing.assert_close(optimizer.state_dict()["state"], expected, rtol=0, atol=0)
+    is_corrected = case.startswith(CORRECTED[version])
+    migrated = ("exp_avg", "exp_avg_scale", "exp_avg_absmax") if is_corrected and case.startswith("AdamSN") else ()
+    for place, state in tree_map_only(int, float, stored["optimizer"]["state"]).items():
+        for name in state.keys() - migrated:
+            assert torch.equal(optimizer.state[params[place]][name], torch.as_tensor(state[name])), name
     # After one 8-bit step the result would depend on the library's rounding.
-    torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
+    later = go_on(params, optimizer, later_steps(case))
+    if not is_corrected:
+        torch.testing.assert_close(later, stored["later"])
+        return
+    for then, ours, theirs in zip(stored["weights"], later, stored["later"], strict=True):
+        assert torch.cosine_similarity((ours - then).flatten(), (theirs - then).flatten(), 0) > 0.9
 
 
-@pytest.mark.parametrize("case", ["LeanAdamW", "Frugal", "BAdam", "GaLore"])
+@pytest.mark.parametrize("case", ["Frugal", "BAdam", "GaLore"])
 def test_a_sharded_checkpoint_with_integer_counts_goes_on(tmp_path, case):
     stored = torch.load(DATA / "optimizer-state-v1.pt", weights_only=True)[case]
     dcp.save({"optimizer": stored["optimizer"]}, checkpoint_id=tmp_path)
@@ -95,14 +107,56 @@ def test_a_sharded_checkpoint_with_integer_counts_goes_on(tmp_path, case):
     torch.testing.assert_close(go_on(params, optimizer, later_steps(case)), stored["later"])
 
 
-def test_a_group_that_an_old_run_adds_later_has_its_rule():
-    saved = torch.load(DATA / "optimizer-state-v1.pt", weights_only=True)["LeanAdamW"]["optimizer"]
-    for _ in range(2):  # the second checkpoint has version 2
-        _, optimizer = start("LeanAdamW")
-        optimizer.load_state_dict(saved)
-        saved = optimizer.state_dict()
-        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.zeros(8, 8))]})
-        assert all(FIRST_RULE.items() <= group.items() for group in optimizer.param_groups)
+def test_leanadamw_of_version_1_gets_the_safeguards():
+    _, optimizer = start("LeanAdamW")
+    optimizer.load_state_dict(torch.load(DATA / "optimizer-state-v1.pt", weights_only=True)["LeanAdamW"]["optimizer"])
+    todays = ("nesterov", "column_guard", "subset_guard", "max_step", "embedding_lr_scale")
+    assert {name: optimizer.defaults[name] for name in todays}.items() < optimizer.param_groups[0].items()
+
+
+def faulty_run(case, how):
+    """30 steps of version 2, on gradients of 1 and as much noise, times a size for each column."""
+    if "8bit" in case:
+        pytest.importorskip("bitsandbytes")
+    stored = torch.load(DATA / "faulty-runs-v2.pt", weights_only=True)[case]
+    if how == "pickle":
+        return pickle.loads(stored["pickle"]), stored["sizes"]
+    with pytest.MonkeyPatch.context() as patch:  # to get at the state dict as it was
+        patch.setattr(frugal_opt.PartitionedOptimizer, "__setstate__", torch.optim.Optimizer.__setstate__)
+        saved = torch.optim.Optimizer.state_dict(pickle.loads(stored["pickle"]))
+    optimizer = pickle.loads(stored["pickle"])
+    optimizer.state.clear()
+    optimizer.load_state_dict(saved)
+    return optimizer, stored["sizes"]
+
+
+def next_step(optimizer, gradient):
+    (weight,) = optimizer.param_groups[0]["params"]
+    before, weight.grad = weight.detach().clone(), gradient.expand_as(weight).clone()
+    optimizer.step()
+    return (before - weight.detach()) / 1e-3
+
+
+@pytest.mark.parametrize("how", ["pickle", "state dict"])
+@pytest.mark.parametrize("case", ["AdamSN 4 bits", "AdamSN 8bit"])
+def test_momentum_in_few_bits_of_version_2_is_kept_without_its_wild_steps(case, how):
+    optimizer, sizes = faulty_run(case, how)
+    step = next_step(optimizer, torch.zeros(()))
+    assert step.abs().max() < 4
+    assert step[:, sizes > 0.3].mean() == pytest.approx(0.9 / 2**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("how", ["pickle", "state dict"])
+def test_columns_that_leanmuon_of_version_2_held_back_get_their_steps(how):
+    optimizer, sizes = faulty_run("LeanMuon", how)
+    steps = [next_step(optimizer, (1 + torch.randn(16, 16)) * sizes) for _ in range(30)]
+    assert torch.stack(steps[-5:])[:, :, sizes.argmax()].square().mean().sqrt() > 0.15
+
+
+@pytest.mark.parametrize("how", ["pickle", "state dict"])
+def test_a_group_of_version_2_that_asked_for_no_muon_goes_on_with_adamw(how):
+    optimizer, sizes = faulty_run("LeanMuon without Muon", how)
+    torch.testing.assert_close(next_step(optimizer, sizes), torch.ones(16, 16), rtol=0, atol=1e-3)
 
 
 def later_steps(case):

@@ -92,6 +92,7 @@ class Direction(NamedTuple):
     low: Tensor | None  # L, where the remainder's sign is taken
     denominator: Tensor | None  # sqrt(v) + eps, shaped like `subset_sq`
     sign_floor: Tensor | None  # (batch, rows)
+    old_subset_sq: Tensor | None = None  # from before this step, where momentum is stored relative to it
 
 
 class Signature(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends.job import Job
-from frugal_opt.specs.rule import mode_bases
-from frugal_opt.specs.view import Piece
+from frugal_opt.specs.rule import UpdateRule, mode_bases
+from frugal_opt.specs.view import Piece, View
 
 
 def coordinate_slots(slots: Tensor, shifts: Tensor, columns: int, rank: int) -> Tensor:
@@ -112,15 +112,14 @@ class TuckerMaps(SubspaceMaps):
         return along_modes(matrices.unflatten(2, [*map(len, factors)]), factors, first=2).flatten(2)
 
 
-def _run_indices(job: Job, piece: Piece) -> Tensor:
+def _run_indices(rule: UpdateRule, view: View, piece: Piece, device: torch.device) -> Tensor:
     """The run that each element belongs to, counted along the whole stored tensor."""
-    view = job.view
     batches, rows, columns = (
-        torch.arange(at, at + size, device=job.grad.device) for at, size in zip(view.start, view.shape, strict=True)
+        torch.arange(at, at + size, device=device) for at, size in zip(view.start, view.shape, strict=True)
     )
     row_stride, column_stride = (1, view.whole[1]) if view.transposed else (view.whole[2], 1)
     row_starts = batches[piece[0], None] * (view.whole[1] * view.whole[2]) + rows[piece[1]] * row_stride
-    return (row_starts[:, :, None] + columns * column_stride) // job.rule.subset_size
+    return (row_starts[:, :, None] + columns * column_stride) // rule.subset_size
 
 
 def add_to_subsets(totals: Tensor, squares: Tensor, job: Job, piece: Piece) -> None:
@@ -132,20 +131,24 @@ def add_to_subsets(totals: Tensor, squares: Tensor, job: Job, piece: Piece) -> N
             totals.view(batch, columns)[piece[0]] += squares.sum(1)
         case "tensor":
             totals += squares.sum()
-        case "runs" if totals.is_cpu:  # each device has its own deterministic way to add by index
-            totals.index_add_(0, _run_indices(job, piece).flatten(), squares.flatten())
         case "runs":
-            totals.index_put_((_run_indices(job, piece).flatten(),), squares.flatten(), accumulate=True)
+            runs = _run_indices(job.rule, job.view, piece, totals.device).flatten()
+            if totals.is_cpu:  # each device has its own deterministic way to add by index
+                totals.index_add_(0, runs, squares.flatten())
+            else:
+                totals.index_put_((runs,), squares.flatten(), accumulate=True)
 
 
-def from_subsets(values: Tensor, job: Job, piece: Piece) -> Tensor:
+def from_subsets(values: Tensor, rule: UpdateRule, view: View, piece: Piece) -> Tensor:
     """One value a subset, in a shape that broadcasts over the piece."""
-    batch, rows, columns = job.view.shape
-    match job.rule.subsets:
+    batch, rows, columns = view.shape
+    match rule.subsets:
         case "rows":
             return values.view(batch, rows, 1)[piece]
         case "columns":
             return values.view(batch, 1, columns)[piece[0]]
         case "runs":
-            return values[_run_indices(job, piece)]
+            return values[_run_indices(rule, view, piece, values.device)]
+        case "elements":
+            return view.of(values)[piece]
     return values

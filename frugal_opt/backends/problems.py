@@ -19,7 +19,7 @@ from frugal_opt.specs.view import Triple, View
 _SCALARS = (
     NO_SCALARS._replace(lr=0.05, decay=0.97, eps=0.01, scale=0.6, nesterov_scale=0.3, state_free_lr_scale=1.3)
     ._replace(beta1=0.81, gain1=0.19, correction1=0.7, beta2=0.95, gain2=0.05, correction2=0.4)
-    ._replace(subset_keep=0.9, subset_gain=0.15, subset_correction=0.5, subset_guard=1.9, max_step=1.5)
+    ._replace(subset_keep=0.9, subset_gain=0.15, subset_correction=0.5, subset_guard=1.9, max_step=1.5, masks_zeros=1)
 )
 _SIGN_TOLERANCE = 0.02  # the one that every kind of operand takes as it is
 _ENTRIES_OF_A_BASIS_VECTOR = 64
@@ -63,6 +63,9 @@ def made_up(signature: Signature, transposed: bool, size: Triple) -> Job:
     }
     state = {name: values[name]().to(dtype) for name, dtype in signature.state_dtypes}
     weight, grad = uniform(*stored).mul_(0.05), uniform(*stored).mul_(2).round_()
+    if rule.clips_rows:
+        state["subset_sq"][::3] *= 0.01
+        view.of(grad)[:, 1::5] = 0
     tensors = weight.to(signature.weight_dtype), grad.to(signature.grad_dtype), state
     return Job(*tensors, rule, view, _SCALARS, 0xDEADBEEF, (0, 0, 0))
 

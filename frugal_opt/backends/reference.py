@@ -8,6 +8,8 @@
 
 Under the column guard, with D its scales, G D stands for G in v and wherever G is used as it is, while
 down(G) = G D^(1/2) P and up(L) = L P^T D^(1/2). A root on each side keeps the step one of descent.
+Under the subset guard and a basis, a row of G far above its running root is clipped before it enters v and the moments.
+With `masks_zeros`, U is zero wherever G is, and the momentum of a row of zeros waits for the row's next gradient.
 Orthogonalisation is no backend's work: `stepping/orthogonal.py` puts it between two of these steps.
 
 `project` reads G, `update` works on the small tensors, and `apply` writes W. Shards add their sums between the first
@@ -32,6 +34,9 @@ from frugal_opt.specs.view import Piece, Triple, View, pieces
 
 # L is clamped to this, and NaN becomes 0, so that a product that overflows cannot poison the moments.
 LOW_LIMIT = 1e30
+
+# A row is clipped where the subset guard would raise its denominator by more than this factor.
+ROW_SPIKE = 4.0
 
 _TF32_SIGN_TOLERANCE = 2e-2
 
@@ -82,29 +87,48 @@ def project(job: Job) -> Sums:
 def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direction:
     """`matrix_squares` (batch,) is each whole matrix's sum of squares, where other shards hold some of its rows."""
     rule, scalars = job.rule, job.scalars
-    delta = low = denominator = sign_floor = None
-    if sums.low is not None:
-        low = saturated(sums.low).contiguous()
-        moments = {name: job.state[name].view(low.shape) for name in MOMENTS if name in job.state}
-        delta = _stateful(job, low, moments, job.moment_start)
-        if rule.state_free == "sgd":  # up(S) + R = G + up(S - L), which saves a product
-            delta.sub_(low, alpha=scalars.state_free_lr_scale)
+    delta = low = denominator = sign_floor = old_subset_sq = kept = None
     if sums.subset_squares is not None:
         squares = sums.subset_squares
         if rule.subsets == "runs" and rule.subset_mean:
             squares[-1] *= rule.subset_size / ((math.prod(job.view.whole) - 1) % rule.subset_size + 1)
         second_moment = _working(job, job.state["subset_sq"], dtype=squares.dtype)
+        old_subset_sq = second_moment.clone() if rule.relative_momentum else None
+        own_root = (squares * rule.subset_weight).sqrt_().mul_(scalars.subset_guard)
+        if rule.clips_rows and (scalars.subset_guard or scalars.masks_zeros):
+            squares, kept = _clipped_rows(job, squares, own_root, second_moment)
         denominator = _shared_step_size(second_moment, squares, rule.subset_weight, scalars)
         if scalars.subset_guard:
-            own_root = (squares * rule.subset_weight).sqrt_()
-            denominator = denominator.maximum(own_root.mul_(scalars.subset_guard).add_(scalars.eps))
+            denominator = denominator.maximum(own_root.add_(scalars.eps))
         _store(job, "subset_sq", job.state["subset_sq"], second_moment, job.view.start)
+    if sums.low is not None:
+        low = saturated(sums.low).contiguous()
+        moments = {name: job.state[name].view(low.shape) for name in MOMENTS if name in job.state}
+        before = [] if kept is None else [(moment, moment.clone()) for moment in moments.values()]
+        delta = _stateful(job, low if kept is None else low * kept, moments, job.moment_start)
+        if rule.state_free == "sgd":  # up(S) + R = G + up(S - L), which saves a product
+            delta.sub_(low, alpha=scalars.state_free_lr_scale)
+        if kept is not None:
+            delta.masked_fill_(kept == 0, 0)
+            for moment, old in before:
+                moment.copy_(torch.where(kept == 0, old, moment))
     if sums.row_squares is not None:
         _, rows, columns = job.view.whole
         mean_row = (sums.row_squares.sum(1) if matrix_squares is None else matrix_squares) / rows
         # A row far above the mean has rounding errors to match.
         sign_floor = (torch.maximum(sums.row_squares, mean_row[:, None]) / columns).sqrt_() * rule.sign_tolerance
-    return Direction(delta, low if rule.state_free == "sign" else None, denominator, sign_floor)
+    return Direction(delta, low if rule.state_free == "sign" else None, denominator, sign_floor, old_subset_sq)
+
+
+def _clipped_rows(job: Job, squares: Tensor, own_root: Tensor, second_moment: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' squares as they enter v, and the share of L that enters the moments. At 0, those stay as they are."""
+    limit = _denominator(second_moment, job.scalars).mul_(ROW_SPIKE)
+    is_spike = (own_root > limit) & (second_moment > 0)
+    kept = torch.where(is_spike, limit / own_root, 1)
+    if job.scalars.masks_zeros:
+        kept.masked_fill_(squares == 0, 0)
+    most = (limit / job.scalars.subset_guard).square_() / job.rule.subset_weight
+    return torch.where(is_spike, most, squares), kept.view(*job.view.shape[:2], 1)
 
 
 def apply(job: Job, direction: Direction) -> None:
@@ -118,7 +142,7 @@ def apply(job: Job, direction: Direction) -> None:
         start = (view.start[0] + piece[0].start, view.start[1] + piece[1].start, view.start[2])
         grad = subspace.guarded(grads[piece].to(dtype), piece)
         if rule.packed_bits:
-            change = _stateful_in_few_bits(job, grad, piece, start)
+            change = _stateful_in_few_bits(job, grad, direction, piece, start)
         elif rule.subspace == "whole":
             moments = {name: view.of(job.state[name])[piece] for name in MOMENTS if name in job.state}
             change = _stateful(job, grad, moments, start)
@@ -133,7 +157,7 @@ def apply(job: Job, direction: Direction) -> None:
             change.div_(_shared_step_size(second_moment, grad.square(), 1.0, scalars))
             _store(job, "subset_sq", stored, second_moment, start)
         elif direction.denominator is not None:
-            change.div_(maps.from_subsets(direction.denominator, job, piece))
+            change.div_(maps.from_subsets(direction.denominator, rule, view, piece))
         if scalars.max_step < math.inf:
             change.clamp_(-scalars.max_step, scalars.max_step)
 
@@ -162,6 +186,8 @@ def _low_rank_change(job: Job, grad: Tensor, direction: Direction, subspace: map
     change = subspace.up(direction.delta[piece], piece)
     if job.rule.state_free == "sgd":
         change.add_(grad, alpha=job.scalars.state_free_lr_scale)
+        if job.scalars.masks_zeros and "slots" not in job.state:  # a selection spreads nothing
+            change.masked_fill_(grad == 0, 0)
     elif direction.low is not None:
         if direction.sign_floor is None:  # a selection: the remainder is all that was not selected
             signs = grad.sign().masked_fill_(maps.slots_of(job, piece) < job.rule.rank, 0)
@@ -198,7 +224,7 @@ def _stateful(job: Job, grad: Tensor, stored: Mapping[str, Tensor], start: Tripl
     return direction
 
 
-def _stateful_in_few_bits(job: Job, grad: Tensor, piece: Piece, start: Triple) -> Tensor:
+def _stateful_in_few_bits(job: Job, grad: Tensor, given: Direction, piece: Piece, start: Triple) -> Tensor:
     """The direction comes from the momentum as it is before rounding."""
     bits, view = job.rule.packed_bits, job.view
 
@@ -213,11 +239,28 @@ def _stateful_in_few_bits(job: Job, grad: Tensor, piece: Piece, start: Triple) -
     )
     momentum = turned(packing.unpack(codes, scales, turned(grad).shape[2], bits))
     second = {name: view.of(job.state[name])[piece] for name in MOMENTS[1:] if name in job.state}
+    if job.rule.relative_momentum:
+        before, after = _second_moments(job, grad, given, piece)
+        packing.from_relative_(momentum, before)
     direction = _stateful(job, grad, {"exp_avg": momentum, **second}, start)
+    if job.rule.relative_momentum:
+        packing.to_relative_(momentum, after)
     draws = noise(grad.shape, start, job.noise_key, "exp_avg", grad.device)
     for stored, new in zip((codes, scales), packing.pack(turned(momentum), turned(draws), bits), strict=True):
         stored.copy_(new if job.skip is None else torch.where(job.skip, stored, new))
     return direction
+
+
+def _second_moments(job: Job, grad: Tensor, given: Direction, piece: Piece) -> tuple[Tensor, Tensor]:
+    """What divides the momentum of a piece, before this step and after it."""
+    rule, view, scalars = job.rule, job.view, job.scalars
+    if rule.stateful == "adam":
+        before = view.of(job.state["exp_avg_sq"])[piece].to(grad.dtype)
+        return before, (before * scalars.beta2).addcmul_(grad, grad, value=scalars.gain2)
+    stored = maps.from_subsets(job.state["subset_sq"], rule, view, piece).to(grad.dtype)
+    if given.old_subset_sq is None:  # each element has its own, which is yet to be updated
+        return stored, (stored * scalars.subset_keep).addcmul_(grad, grad, value=scalars.subset_gain)
+    return maps.from_subsets(given.old_subset_sq, rule, view, piece), stored
 
 
 def _as_batch(matrices: Tensor) -> Tensor:
@@ -226,6 +269,10 @@ def _as_batch(matrices: Tensor) -> Tensor:
 
 def _shared_step_size(second_moment: Tensor, squares: Tensor, subset_weight: float, scalars: StepScalars) -> Tensor:
     second_moment.mul_(scalars.subset_keep).add_(squares, alpha=scalars.subset_gain * subset_weight)
+    return _denominator(second_moment, scalars)
+
+
+def _denominator(second_moment: Tensor, scalars: StepScalars) -> Tensor:
     return second_moment.sqrt().div_(math.sqrt(scalars.subset_correction)).add_(scalars.eps)
 
 

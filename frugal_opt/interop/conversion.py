@@ -115,16 +115,15 @@ def _fill_state(record: ParameterRecord, saved: Saved) -> None:
     theirs1, theirs2 = (1 - float(beta) ** step for beta in saved.group["betas"])
     if rule.column_guard:  # first, since every moment is of the gradient times its scales
         column_guard.fill(record, _local_copy(record, saved, "exp_avg_sq").div_(theirs2), step)
+    sign = -1 if saved.group.get("maximize") else 1  # torch keeps the negated gradient's
+
+    def first_moment() -> Tensor:
+        return _local_copy(record, saved, "exp_avg").mul_(sign * scalars.correction1 / theirs1)
+
     low_first = None
-    if rule.stateful:
-        sign = -1 if saved.group.get("maximize") else 1  # torch keeps the negated gradient's
-        first = _local_copy(record, saved, "exp_avg").mul_(sign * scalars.correction1 / theirs1)
-        if rule.rank:
-            refresh.refresh([(record, first)], budget=0)
-            first = low_first = _projected(record, first, power=1)
-        else:
-            first = _guarded(record, first, power=1)
-        record.write("exp_avg", first)
+    if rule.rank:
+        refresh.refresh([(record, first := first_moment())], budget=0)
+        low_first = _projected(record, first, power=1)
         del first
 
     if rule.stateful == "adam":
@@ -140,6 +139,9 @@ def _fill_state(record: ParameterRecord, saved: Saved) -> None:
             scalars.subset_correction / theirs2 * _damping(record, saved)
         )
         record.write("subset_sq", second if rule.subsets == "elements" else _pooled(record, second))
+        del second
+    if rule.stateful:  # last, since it may be stored relative to a second moment
+        record.write("exp_avg", _guarded(record, first_moment(), power=1) if low_first is None else low_first)
     counters.write(record.state, "moment_step", step)  # choosing a subspace has reset it
 
 

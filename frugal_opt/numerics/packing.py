@@ -6,6 +6,8 @@ Each stored row is cut into blocks of 64 values, of which the last may be short.
 
 so nothing is clipped and zero is exact. Codes are two's complement, in int8. At 4 bits an even column takes the low
 half of a byte and the next column the high half. Each row begins a new byte, and a half that is left over is zero.
+
+Under `UpdateRule.relative_momentum` a value is the momentum over the root of its stored second moment.
 """
 
 import math
@@ -42,6 +44,16 @@ def pack(values: Tensor, noise: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         codes = pad(codes, (0, columns % 2))
         codes = (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
     return codes, scales
+
+
+def to_relative_(momentum: Tensor, second: Tensor) -> Tensor:
+    """Divides by the root of a second moment. Where that has overflowed, no momentum is left."""
+    return momentum.div_(second.to(momentum.dtype).clamp(min=torch.finfo(momentum.dtype).tiny).sqrt_())
+
+
+def from_relative_(stored: Tensor, second: Tensor) -> Tensor:
+    limits = torch.finfo(stored.dtype)
+    return stored.mul_(second.to(stored.dtype).clamp(limits.tiny, limits.max).sqrt_())
 
 
 def _blocks(values: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
-"""8-bit state, through bitsandbytes' block-wise quantisation."""
+"""8-bit state, in bitsandbytes' block-wise format."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from types import ModuleType
 
 import torch
@@ -54,32 +52,16 @@ def quantize(
     flat = value.float().flatten()
     flat = (flat.sqrt() if _is_second_moment(name) else flat).nan_to_num(0.0, _LIMIT, -_LIMIT)
     blocks = torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK_SIZE)).view(1, -1, BLOCK_SIZE)
-    with _ordered_with_default_stream(blocks.device):
-        nearest, details = bitsandbytes().quantize_blockwise(blocks.view(-1), code=levels, blocksize=BLOCK_SIZE)
-    if noise_key is not None:
-        _dither(name, nearest.view(blocks.shape), blocks, details.absmax.view(1, -1, 1), levels, noise_key)
-    for stored, new in ((codes.view(-1), nearest[: len(flat)]), (scales, details.absmax)):
-        stored.copy_(new if skip is None else torch.where(skip, stored, new))
-
-
-@contextlib.contextmanager
-def _ordered_with_default_stream(device: torch.device) -> Iterator[None]:
-    """bitsandbytes quantises on the default stream, whichever is current."""
-    if device.type != "cuda":
-        yield
-        return
-    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
-    default.wait_stream(current)
-    yield
-    current.wait_stream(default)
-
-
-def _dither(name: str, codes: Tensor, blocks: Tensor, scales: Tensor, levels: Tensor, noise_key: int) -> None:
-    """Moves codes to the level beyond the value at random. Otherwise a slow average would never leave its level."""
+    peaks, new = blocks.abs().amax(2, keepdim=True), torch.empty_like(blocks, dtype=torch.uint8)
+    # On a CPU, bitsandbytes' own search misses by several levels near zero, and gives zero itself another value.
     for piece in pieces(blocks):
-        nearest = codes[piece].int()
-        level = levels[nearest]
-        error = blocks[piece] / scales[piece].clamp(min=torch.finfo(torch.float32).tiny) - level
-        beyond = (nearest + error.sign().int()).clamp_(0, len(levels) - 1)
-        draws = noise(error.shape, (0, piece[1].start, 0), noise_key, name, error.device)
-        codes[piece] = torch.where(draws * (levels[beyond] - level).abs_() < error.abs_() * 65536, beyond, nearest)
+        shares = blocks[piece] / peaks[piece].clamp(min=torch.finfo(torch.float32).tiny)
+        below = torch.bucketize(shares, levels[1:-1], right=True, out_int32=True)
+        way_up = shares.sub_(levels[below]).div_(levels.diff()[below]).mul_(65536)
+        # Under rounding to nearest, a slow average would never leave its level.
+        draws = (
+            32768 if noise_key is None else noise(shares.shape, (0, piece[1].start, 0), noise_key, name, flat.device)
+        )
+        new[piece] = below.add_(way_up > draws)
+    for stored, value in ((codes.view(-1), new.view(-1)[: len(flat)]), (scales, peaks.view(-1))):
+        stored.copy_(value if skip is None else torch.where(skip, stored, value))

@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from frugal_opt.backward.handle import BackwardHandle, live_handles
 from frugal_opt.foreign import wrappers
+from frugal_opt.layout import fused
 from frugal_opt.optimizer import checkpoint, intake, option_checks, option_help, savings, templates, versions
 from frugal_opt.optimizer.roster import Choices, Roster
 from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, UNCOMPRESSED, CommonOptions, RoleOptions
@@ -89,6 +90,8 @@ class PartitionedOptimizer(Optimizer):
         "rank": OPTIONAL_RANK,
         "state_free": one_of(None, "sgd", "sign"),
     }
+    _group_keys: ClassVar[tuple[str, ...]] = ()  # those that a class honours in a group, and not as keywords
+    _head_sizes: Mapping[tuple[int, ...], int] = {}
 
     @offers_options
     def __init__(
@@ -140,6 +143,7 @@ class PartitionedOptimizer(Optimizer):
         return group["role"] or group["param_roles"][position]
 
     def _group_of(self, module: nn.Module) -> Group:
+        self._head_sizes = {**self._head_sizes, **fused.head_sizes_in(module)}
         return intake.group_of(module, self._roster.module_findings)
 
     @property
@@ -152,7 +156,9 @@ class PartitionedOptimizer(Optimizer):
         if roster is None or not roster.belongs_to(self):  # other wrappers copy the attributes
             weak, cls = weakref.proxy(self), type(self)
             role, options = functools.partial(cls._role, weak), functools.partial(cls._options_for, weak)
-            roster = self._own_roster = Roster(self, Choices(role, options, self._allowed))
+            roster = self._own_roster = Roster(
+                self, Choices(role, options, self._allowed, lambda: weak._head_sizes, self._group_keys)
+            )
         return roster
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -230,7 +236,7 @@ class PartitionedOptimizer(Optimizer):
             raise
 
     def _adopt(self, group: Group) -> None:
-        option_checks.reject_unknown_group_keys(type(self).__name__, group, self.defaults)
+        option_checks.reject_unknown_group_keys(type(self).__name__, group, [*self.defaults, *self._group_keys])
         self._roster.check_options(group)
         self._roster.check_parameters(group)
         group.update(optimizer=_preset_of(self).__name__, format_version=versions.FORMAT_VERSION)
@@ -269,14 +275,35 @@ class PartitionedOptimizer(Optimizer):
         self._roster.confirm_refreshes()
         handle = self.backward_handle
         is_own = handle and handle is vars(self).get("_own_handle")
-        return super().__getstate__() | ({"step_in_backward": handle._hand_over()} if is_own else {})
+        return (
+            super().__getstate__()
+            | {"_head_sizes": self._head_sizes}
+            | ({"step_in_backward": handle._hand_over()} if is_own else {})
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        preset = _preset_of(self)
-        versions.upgrade_pickled(vars(self), preset.__name__, inspect.signature(preset).parameters)
+        self._upgrade_pickled()
         if arguments := vars(self).pop("step_in_backward", None):
             self._step_in_backward(arguments)
+
+    def _upgrade_pickled(self) -> None:
+        """In place, since a scheduler or a wrapper in the same pickle may share the groups."""
+        groups = [group for group in vars(self).get("param_groups", ()) if "format_version" in group]
+        if all(group["format_version"] == versions.FORMAT_VERSION for group in groups):
+            return
+        offered = inspect.signature(_preset_of(self)).parameters.values()
+        fresh = {each.name: each.default for each in offered if each.name in ALLOWED}
+        version = groups[0]["format_version"]
+        for options in (*groups, self.defaults):
+            versions.check({"format_version": version} | options)
+            upgraded = versions.upgraded_group({"format_version": version} | options, fresh)
+            options.clear()
+            options.update(upgraded)
+        del self.defaults["format_version"]
+        versions.upgrade_in_place(self._roster.records)
+        for group in groups:
+            group["format_version"] = versions.FORMAT_VERSION
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
@@ -307,7 +334,6 @@ class PartitionedOptimizer(Optimizer):
         if any(map(checkpoint.is_by_name, state_dict["param_groups"])):
             turns.refuse_dropped_state(records)
         self._roster.replace(groups, checkpoint.restore_states(records))
-        versions.pass_on_first_rule(groups, self.defaults)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -51,7 +51,7 @@ def merge_groups(groups: list[Group], state_dict: dict[str, Any]) -> list[Group]
         if damage := _group_damage(saved):
             raise ValueError(f"Group {number} of the checkpoint is damaged: {damage}. Resume from an earlier one.")
         first += len(group["params"])
-        saved = versions.upgraded_group(saved, group["optimizer"], group)
+        saved = versions.upgraded_group(saved, group)
         kept = {name: value for name, value in saved.items() if name not in _LOCAL_KEYS}
         if _implies_head(group, saved):
             kept["has_head"] = True
@@ -138,7 +138,7 @@ def _check_parameters(group: Group, saved: Group, number: int, first: int) -> No
 
 
 def saved_states(state_dict: dict[str, Any], groups: list[Group]) -> dict[Tensor, dict[str, Any]]:
-    """Each of these groups' parameters with its saved state, in today's format."""
+    """Each of these groups' parameters with its saved state."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     if stray := state_dict["state"].keys() - set(keys):
         raise ValueError(
@@ -146,16 +146,15 @@ def saved_states(state_dict: dict[str, Any], groups: list[Group]) -> dict[Tensor
             "If it went through JSON, turn its keys back into integers."
         )
     params = (param for group in groups for param in group["params"])
-    states = {param: dict(state_dict["state"].get(key, {})) for param, key in zip(params, keys, strict=True)}
-    for group, saved in zip(groups, state_dict["param_groups"], strict=True):
-        if versions.is_old(saved):
-            versions.upgrade_states(group, states)
-    return states
+    return {param: dict(state_dict["state"].get(key, {})) for param, key in zip(params, keys, strict=True)}
 
 
 @torch.no_grad()
 def restore_states(records: list[ParameterRecord]) -> dict[Tensor, dict[str, Any]]:
     """Private copies of a preview's saved states, made once all of them are known to fit."""
+    for record in records:
+        if record.state:
+            versions.upgrade_keys(record)
     records = [_as_saved(record) for record in records if record.state]
     for record in records:
         _drop_leftovers(record)
@@ -166,7 +165,10 @@ def restore_states(records: list[ParameterRecord]) -> dict[Tensor, dict[str, Any
             )
         if damage := _damage(record, record.state):
             raise ValueError(f"The checkpoint of {record.label} is damaged: {damage}. Resume from an earlier one.")
-    return {record.param: record.restored() for record in records}
+    for record in records:
+        record.states[record.param] = record.restored()
+        versions.upgrade_values(record)
+    return {record.param: record.state for record in records}
 
 
 def _as_saved(record: ParameterRecord) -> ParameterRecord:
@@ -212,8 +214,8 @@ def _bad_values(name: str, tensor: Tensor) -> str | None:
         return "NaN"
     if name.startswith(_SECOND_MOMENTS):  # as in AdamW, these overflow in a run that goes on
         return "a negative value" if least < 0 else None
-    if name == "column_scale" and (least < 0 or most > 1):
-        return "a value outside 0 to 1"
+    if name == "column_scale" and least < 0:
+        return "a negative value"
     if "basis" in name and max(-least, most) > _LARGEST_BASIS_ENTRY:
         return "a value that no unit vector has"
     return "an infinity" if math.isinf(least) or math.isinf(most) else None
@@ -224,7 +226,7 @@ def replace_options(groups: list[Group], loaded_groups: list[Group]) -> None:
     filled: dict[Tensor, float] = {}
     for group, loaded in zip(groups, loaded_groups, strict=True):
         rate, saved_rate = group["lr"], float(loaded["lr"])
-        group.update(loaded)
+        group.update(loaded, format_version=versions.FORMAT_VERSION)
         if isinstance(rate, Tensor):
             # Groups share a default rate's tensor, which can hold only one value.
             shared = filled.setdefault(rate, saved_rate) != saved_rate

@@ -18,19 +18,17 @@ from frugal_opt.stepping.turns import GROUP_KEYS
 # What the optimizer itself keeps in a group.
 _BOOKKEEPING_KEYS = ("params", "param_names", *LAYOUT_KEYS, *GROUP_KEYS, "has_head", "format_version", "optimizer")
 SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
-# Switched on, each of these would change the mathematics of some other optimizer.
-_OTHER_OPTIMIZERS_KEYS = (
-    "nesterov",
-    "dampening",
-    "centered",
-    "lr_decay",
-    "initial_accumulator_value",
-    "learning_rate",
-    "eps_before_correction",
-    "step_in_backward",
-)
+# Each of these changes the mathematics of some other optimizer, unless it has this value.
+_OTHER_OPTIMIZERS_KEYS: Group = {
+    **dict.fromkeys(("nesterov", "dampening", "centered", "lr_decay", "initial_accumulator_value"), False),
+    **dict.fromkeys(("eps_before_correction", "step_in_backward", "caution", "cautious", "use_muon", "is_muon"), False),
+    **dict.fromkeys(("momentum", "alpha", "beta1", "beta2", "learning_rate", "wd", "algorithm", "use_adam"), None),
+    **dict.fromkeys(("ns_steps", "ns_coefficients", "adjust_lr_fn", "muon_lr", "adamw_lr", "adamw_betas"), None),
+    **dict.fromkeys(("adamw_eps", "adamw_wd"), None),
+    **dict.fromkeys(("decoupled_weight_decay", "adam_w_mode"), True),
+}
 # Where a class lacks the first name, the second has its job. The closest spelling would mislead.
-_OTHER_NAMES = {"momentum": "betas", "alpha": "betas", "learning_rate": "lr"}
+_OTHER_NAMES = {"momentum": "betas", "alpha": "betas", "learning_rate": "lr", "wd": "weight_decay"}
 # BAdam's options that need blocks of whole parameters, with what serves in their place.
 _NOT_WITH_A_RATIO = {
     "blocks": "exclude or requires_grad to keep parameters as they are",
@@ -63,14 +61,25 @@ def reject_unknown_keywords(owner: str, given: Mapping[str, Any], known: Collect
             raise TypeError(_unknown(owner, name, value, known))
 
 
+def is_ignored_option(name: Any, value: Any) -> bool:
+    """Whether a key that a class does not offer asks for other mathematics."""
+    return name in _OTHER_OPTIMIZERS_KEYS and value is not None and plain(value) != _OTHER_OPTIMIZERS_KEYS[name]
+
+
+def reject_ignored_options(owner: str, group: Group, known: Collection[str]) -> None:
+    """Scripts also write such keys into a group in mid-run, as when they warm `momentum` up."""
+    for name in group.keys() & _OTHER_OPTIMIZERS_KEYS.keys() - known:
+        if is_ignored_option(name, group[name]):
+            raise ValueError(_unknown(owner, name, group[name], known))
+
+
 def reject_unknown_group_keys(owner: str, group: Group, known: Collection[str]) -> None:
     """A group may carry the user's own keys, but none that looks like an option and would be ignored."""
-    for name, value in group.items():
-        if not isinstance(name, str) or name in (*known, *_BOOKKEEPING_KEYS, *SCHEDULER_KEYS, "lr_scale", "name"):
-            continue
-        is_an_option = value if name in _OTHER_OPTIMIZERS_KEYS else name in ALLOWED
-        if is_an_option or any(_is_typo(name, option) for option in known):
-            raise ValueError(_unknown(owner, name, value, known))
+    reject_ignored_options(owner, group, known)
+    accepted = {*known, *_OTHER_OPTIMIZERS_KEYS, *_BOOKKEEPING_KEYS, *SCHEDULER_KEYS, "lr_scale", "name"}
+    for name in group.keys() - accepted:
+        if isinstance(name, str) and (name in ALLOWED or any(_is_typo(name, option) for option in known)):
+            raise ValueError(_unknown(owner, name, group[name], known))
 
 
 def _is_typo(name: str, option: str) -> bool:

@@ -55,7 +55,7 @@ subset_reduction: Whether a subset's squared gradients enter as their `"mean"`, 
 bias_correction: Corrects the compressed parameters' moments for their start at zero, as Adam does.
 nesterov: Steps along `b1 M + (1 - b1) L` in place of the momentum `M`, where `L` is the new gradient in the
     subspace. It needs the momentum rule, `"sgdm"`.
-column_guard: Scales down each column whose gradients are larger than the median column's, so that one badly
+column_guard: Scales each column's gradients to about the median column's, so that one badly
     scaled input cannot stall a layer. It needs a shared step size or orthogonalisation.
     See docs/methods.md#safeguards.
 subset_guard: Keeps one large gradient after a quiet spell from throwing its subset far. It needs a shared

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from frugal_opt import layout
+from frugal_opt import layout, sharding
+from frugal_opt.layout import fused
 from frugal_opt.layout.evidence import Finding
 from frugal_opt.optimizer import checkpoint, intake, option_checks
 from frugal_opt.options import RoleOptions
@@ -26,7 +27,7 @@ from frugal_opt.stepping.step_loop import Squad
 States = dict[Tensor, dict[str, Any]]
 
 # What a record is made from, of the keys that the optimizer itself keeps in a group.
-_NOTES = (*layout.LAYOUT_KEYS, "has_head", *turns.WINDOW_NOTES)
+_NOTES = (*layout.LAYOUT_KEYS, "has_head", "use_muon", *turns.WINDOW_NOTES)
 
 
 class Choices(NamedTuple):
@@ -35,6 +36,8 @@ class Choices(NamedTuple):
     role: Callable[[Group, int], str]
     options: Callable[[Group, str], RoleOptions]
     allowed: Mapping[str, Allowed]
+    head_sizes: Callable[[], Mapping[tuple[int, ...], int]]
+    group_keys: tuple[str, ...]
 
 
 class Lineup(NamedTuple):
@@ -91,12 +94,20 @@ class Roster:
                 records.append(
                     ParameterRecord(param, group, position, len(records), role, options, plan, shard, states)
                 )
+        if orthogonal := [record for record in records if record.plan.rule.orthogonal]:
+            entries = [entry for own in layout.entries_by_group(groups) for entry in own]
+            parts = fused.parts_of(entries, self._choices.head_sizes())
+            for record in orthogonal:
+                record.parts = parts.get(record.index_in_optimizer) if sharding.joins_in_order(record.param) else None
         return Lineup(records, turns.open_windows(records))
 
     def _current(self, for_step: bool = False) -> Lineup:
         if self._marks != self._take_marks():
             self._marks = None
             self.notice_replaced_parameters()
+            known = {*self._optimizer.defaults, *self._choices.group_keys}
+            for group in self.groups:
+                option_checks.reject_ignored_options(group["optimizer"], group, known)
         self._notice_changed_options()
         self._known = None  # a wrapper may swap parameters before the next group is added
         if self._marks is None:
@@ -118,7 +129,7 @@ class Roster:
         for group in self.groups:
             params = group["params"]
             notes = [[*note] if type(note) is list else note for note in map(group.get, _NOTES)]
-            marks += id(group), notes, [*map(id, params)], [*map(type, params)]
+            marks += id(group), len(group), notes, [*map(id, params)], [*map(type, params)]
             marks += [param.shape for param in params], [param.dtype for param in params]
         return marks
 

@@ -1,25 +1,28 @@
-"""The versions of the stored state, and how a run of an older one goes on under the rule that it began with."""
+"""The versions of the stored state, and the migrations by which an older run goes on under today's rules."""
 
-from collections.abc import Collection
-from typing import Any
+import math
 
-from torch import Tensor
+import torch
 
+from frugal_opt.numerics import packing, quantization
+from frugal_opt.optimizer.option_checks import is_ignored_option
+from frugal_opt.sharding import local
 from frugal_opt.specs import Group
+from frugal_opt.specs.view import COLUMNS
 from frugal_opt.stepping import counters
+from frugal_opt.stepping.record import ParameterRecord
 
 # Kept in each group: torch.distributed.checkpoint drops every other place.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The options that version 2 gave to a class of version 1, each with the value at which it changes nothing.
 ADDED_OPTIONS = {"side": "short", "nesterov": False, "column_guard": False, "subset_guard": False, "max_step": None}
 ADDED_OPTIONS |= {"orthogonalize": False, "update_rms": 0.25, "state_bits": None}
 ADDED_OPTIONS |= {"tucker": False, "update_ratio": None, "always_train": ()}
 
-# Only this class's defaults changed. With these options a new run takes the steps of version 1.
-CHANGED_CLASS = "LeanAdamW"
-_FIRST_PARTS = {name: ADDED_OPTIONS[name] for name in ("side", "nesterov", "column_guard", "subset_guard", "max_step")}
-FIRST_RULE = _FIRST_PARTS | {"embedding_lr_scale": 8.0}
+_FIRST_BOOST = 8.0  # version 1's default, which every table got for good
+# Before version 3, momentum in few bits could hold noise that gave a step of hundreds of times the rate.
+_LONGEST_OLD_STEP = 4
 
 
 def check(saved: Group) -> None:
@@ -36,50 +39,56 @@ def check(saved: Group) -> None:
         )
 
 
-def is_old(saved: Group) -> bool:
-    return saved.get("format_version") == 1
-
-
-def _added_options(class_name: str, offered: Collection[str]) -> Group:
-    """Those of a class's options that version 1 lacked. The other classes that offer `side` always have."""
-    names = [name for name in ADDED_OPTIONS if name in offered and (name != "side" or class_name == CHANGED_CLASS)]
-    return {name: ADDED_OPTIONS[name] for name in names}
-
-
-def upgraded_group(saved: Group, class_name: str, offered: Collection[str]) -> Group:
-    """An added option that an old group does hold is not the run's: torch fills gaps from the loading optimizer."""
-    if not is_old(saved):
+def upgraded_group(saved: Group, own: Group) -> Group:
+    """`own` has the options that a new run would get. The version stays, until the group's state has followed."""
+    if saved["format_version"] == FORMAT_VERSION:
         return saved
-    return saved | _added_options(class_name, offered) | {"format_version": FORMAT_VERSION}
+    offered = own.keys() & ADDED_OPTIONS.keys()
+    upgraded = {name: ADDED_OPTIONS[name] for name in offered}
+    upgraded |= {name: value for name, value in saved.items() if name in own or not is_ignored_option(name, value)}
+    if saved["format_version"] > 1:
+        return upgraded
+    # An added option that such a group does hold is not the run's: torch fills gaps from the loading optimizer.
+    if "embedding_lr_scale" not in own:
+        return upgraded | {name: ADDED_OPTIONS[name] for name in offered - {"side"}}
+    # LeanAdamW gets its safeguards. Only the side stays, since the momentum lies along it.
+    renewed = offered | ({"embedding_lr_scale"} if saved["embedding_lr_scale"] == _FIRST_BOOST else set())
+    return upgraded | {name: own[name] for name in renewed} | {"side": "short"}
 
 
-def upgrade_states(group: Group, states: dict[Tensor, dict[str, Any]]) -> None:
-    """Gives the tables of an old group their count for the boost. Version 1's rule never reads it."""
-    if group.get("optimizer") == CHANGED_CLASS:
-        for param, inferred in zip(group["params"], group.get("param_roles", ()), strict=False):
-            if states.get(param) and (group["role"] or inferred) in ("embedding", "head"):
-                states[param]["boost"] = counters.new()
+def upgrade_keys(record: ParameterRecord) -> None:
+    """Gives an older state the entries that today's rule needs."""
+    version, state = record.group["format_version"], record.state
+    if version < 3 and not record.group.get("use_muon", True) and "exp_avg_sq" not in state:
+        state.clear()  # the key was ignored, and AdamW has no use for the other rule's state
+    elif version == 1:
+        added = {"boost", "column_sq", "column_scale"} & {*record.plan.counters, *record.plan.tensors}
+        state.update({name: value for name, value in record.new_state().items() if name in added} if added else {})
 
 
-def upgrade_pickled(attributes: dict[str, Any], class_name: str, offered: Collection[str]) -> None:
-    """In place, since a scheduler or a wrapper in the same pickle may share the groups."""
-    for group in attributes.get("param_groups", ()):
-        if "format_version" in group:
-            check(group)
-        if is_old(group):
-            attributes["defaults"].update(_added_options(class_name, offered))
-            upgrade_states(group, attributes["state"])
-            group.update(upgraded_group(group, class_name, offered))
-        for name, value in _added_options(class_name, offered).items():  # some came later than version 2 did
-            group.setdefault(name, attributes["defaults"].setdefault(name, value))
+def upgrade_values(record: ParameterRecord) -> None:
+    """Takes a private state that fits. Version 3 stores momentum in few bits relative to the second moment."""
+    rule, state = record.plan.rule, record.state
+    if record.group["format_version"] >= 3 or not record.plan.has_relative_momentum:
+        return
+    if rule.packed_bits:
+        stored = (local(state[name]) for name in ("exp_avg", packing.SCALES))
+        momentum = packing.unpack(*stored, record.shard.view.stored[COLUMNS], rule.packed_bits).contiguous()
+    else:
+        momentum = quantization.dequantize("exp_avg", state["exp_avg"], state["exp_avg" + quantization.SCALE_SUFFIX])
+    (beta1, beta2), steps = record.options.step.betas, max(1, counters.read(state, "moment_step"))
+    usual = (1 - beta1**steps) / math.sqrt(1 - beta2**steps) * math.sqrt(rule.subset_size or 1 if rule.rank else 1)
+    values, second = record.beside_second_moment(momentum)
+    limit = second.to(values.dtype).sqrt() * (_LONGEST_OLD_STEP * usual)
+    values.clamp_(-limit, limit)
+    record.write("exp_avg", momentum)
 
 
-def pass_on_first_rule(groups: list[Group], defaults: Group) -> None:
-    """If a loaded run is under version 1's rule, so is a group that it adds later, however often it is resumed."""
-
-    def follows(group: Group) -> bool:
-        is_changed = group["optimizer"] == CHANGED_CLASS
-        return is_changed and _FIRST_PARTS.items() <= group.items() and group["embedding_lr_scale"] != "auto"
-
-    if all(map(follows, groups)):
-        defaults.update(FIRST_RULE if defaults["embedding_lr_scale"] == "auto" else _FIRST_PARTS)
+@torch.no_grad()
+def upgrade_in_place(records: list[ParameterRecord]) -> None:
+    for record in records:
+        if record.state:
+            upgrade_keys(record)
+        if record.state and record.plan.has_relative_momentum and not record.state_mismatch():
+            record.state.update(record.restored())
+            upgrade_values(record)

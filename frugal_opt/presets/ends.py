@@ -17,7 +17,7 @@ from frugal_opt.stepping import boost
 
 _TABLE_STEP = 7.5  # as a multiple of `max_step`
 # Momentum in a subspace, SGD on the rest, and a shared step size.
-PARTS: dict[str, Any] = {"stateful": "sgdm", "state_free": "sgd", "step_size": "average"}
+PARTS: dict[str, Any] = {"stateful": "sgdm", "state_free": "sgd", "step_size": "average", "masks_zeros": True}
 
 
 class WithLeanEnds(Preset):
@@ -31,7 +31,7 @@ class WithLeanEnds(Preset):
         # A rare token has to make up in one step for all those in which it was absent, so it is held back less.
         limits = {"subset_guard": False, "max_step": group["max_step"] and _TABLE_STEP * group["max_step"]}
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.
-        scales = {"state_free_lr_scale": factor, "most_boost": most_boost}
+        scales = {"state_free_lr_scale": factor, "most_boost": most_boost, "layer_groups": self._layer_groups()}
         tokens = PARTS | limits | scales | {"subset": "row", "side": "right", "is_table": True}
         if not has_momentum or (role == "embedding" and self._has_head(group)):
             return RoleOptions.of(group, projection="empty", **tokens)
@@ -39,6 +39,10 @@ class WithLeanEnds(Preset):
             return RoleOptions.of(group, projection="whole", scale=factor, **tokens)
         # A head's leading directions move every logit at once, so they take shorter steps still.
         return RoleOptions.of(group, scale=group["scale"] / 2, **tokens)
+
+    def _layer_groups(self) -> tuple[Group, ...]:
+        groups = self.param_groups
+        return tuple(each for each in groups if "matrix" in ([each["role"]] if each["role"] else each["param_roles"]))
 
     def _group_of(self, module: nn.Module) -> Group:
         group = super()._group_of(module)

@@ -28,8 +28,9 @@ class LeanMuon(WithLeanEnds):
         embedding, head     as in LeanAdamW
         everything else     AdamW
 
-    M is kept in `state_bits` bits and rounded stochastically. Columns whose gradients stand out are scaled down, in G
-    and again in U. With `betas=(0, b2)` no parameter has any momentum.
+    M is kept in `state_bits` bits and rounded stochastically. A fused matrix is orthogonalised in its parts. A weight
+    whose gradient is zero takes no step, and a column of large inputs takes short ones for as long as they overshoot.
+    With `betas=(0, b2)` no parameter has any momentum. A group with the key `use_muon=False` gets AdamW.
 
     Args:
         state_bits: `None` is not allowed here.
@@ -42,6 +43,7 @@ class LeanMuon(WithLeanEnds):
     """
 
     _allowed: ClassVar[dict[str, Allowed]] = {"state_bits": one_of(4, 8, 32)}
+    _group_keys = ("use_muon",)
 
     @offers_options
     def __init__(
@@ -61,6 +63,9 @@ class LeanMuon(WithLeanEnds):
         head_momentum: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None: ...
+
+    def _role(self, group: Group, position: int) -> str:
+        return super()._role(group, position) if group.get("use_muon", True) else "dense"
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         has_momentum = bool(group["betas"][0])

@@ -168,7 +168,7 @@ def _phrases(record: ParameterRecord) -> Iterator[str]:
     if rule.subsets:
         yield "step size per " + ("coordinate" if rule.subsets == "elements" else f"{rule.subset_size} values")
     if rule.orthogonal:
-        yield "orthogonalised"
+        yield "orthogonalised" + (f" in {len(record.parts.sizes)} parts" if record.parts else "")
     is_shared = rule.subsets not in (None, "elements")
     guards = {"column": rule.column_guard, "subset": tuning.subset_guard and is_shared}
     if names := [name for name, is_on in guards.items() if is_on]:

@@ -35,10 +35,11 @@ def rates_of(record: ParameterRecord) -> Rates:
 
 def _boost(record: ParameterRecord) -> tuple[float, bool]:
     if record.state.get("boost"):
-        return boost.faded(counters.read(record.state, "boost"), counters.read(record.state, "step") + 1), False
+        return boost.faded(record, counters.read(record.state, "boost"), counters.read(record.state, "step") + 1), False
     if record.param.is_meta or sharding.is_sharded(record.param):  # the other ranks may not be asking
-        return boost.boost_of_noise(record), boost.boost_of_noise(record) > 1
-    return boost.first_boost(record), False
+        most = boost.faded(record, boost.boost_of_noise(record), 1)
+        return most, most > 1
+    return boost.faded(record, boost.first_boost(record), 1), False
 
 
 def by_role(records: Iterable[ParameterRecord]) -> str:

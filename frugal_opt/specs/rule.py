@@ -46,6 +46,7 @@ class UpdateRule(NamedTuple):
     compensated: bool = False
     column_guard: bool = False  # only with subsets that are shared or before products, and never with a sign
     packed_bits: int = 0  # 4 or 8, only in the whole space
+    relative_momentum: bool = False  # packed momentum is stored over the root of its second moment
     orthogonal: bool = False  # a backend never sees this, but the two rules below
     ranks: tuple[int, ...] = ()  # of each mode, in Tucker's form
     row_modes: int = 0  # how many of those come before the view's columns: two in a stack, and else one
@@ -64,6 +65,20 @@ class UpdateRule(NamedTuple):
             compensated=self.compensated,
             column_guard=self.column_guard,
         )
+
+    @property
+    def clips_rows(self) -> bool:
+        """Whether the subset guard also keeps a row's spike out of the state."""
+        return self.subspace == "basis" and self.subsets == "rows" and self.state_free != "sign"
+
+    @property
+    def second_moment(self) -> str | None:
+        """The state that divides the momentum, if each value of the momentum has one of its values."""
+        if self.stateful == "adam":
+            return "exp_avg_sq"
+        by_row = self.subspace in ("basis", "columns", "coordinates") and self.subsets == "rows"
+        is_divided = by_row or (self.subspace == "whole" and self.subsets)
+        return "subset_sq" if self.stateful == "sgdm" and is_divided else None
 
     @property
     def subset_weight(self) -> float:

@@ -26,6 +26,7 @@ class StepScalars(NamedTuple):
     subset_correction: float
     subset_guard: float  # a shared sqrt(v) counts as no less than this share of the step's own root. 0: no guard
     max_step: float  # the bound on each element of U, which may be infinite
+    masks_zeros: float  # 1 or 0: whether U is zero wherever G is, under a basis with SGD on the remainder
 
 
 # For a job that is only packed, or only projected.

@@ -7,6 +7,7 @@ import torch
 from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
+from frugal_opt.specs import Group
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
@@ -18,8 +19,13 @@ MOST = 8
 _WIDTH_FOR_EACH = 16
 _FULL_STEPS = 200  # after these it fades, since in a long run its noise outweighs its head start
 _COLUMNS_READ = 32
-# The rows' count times the mean squared cosine of two columns. Noise gives 1, give or take 0.07.
-_MOST_LIKENESS_OF_NOISE = 2.0
+# What independent draws give, from uniform to normal ones, for each statistic of a table's first columns.
+_NOISE = {
+    "likeness": (0.6, 1.6),  # the rows' count times the mean squared cosine of two columns
+    "spread": (0.1, 6.0),  # the rows' count times the relative variance of the columns' squared norms
+    "smoothness": (-6.0, 6.0),  # the correlation of each row with the next, in standard errors
+    "kurtosis": (1.6, 3.8),
+}
 
 
 def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
@@ -28,7 +34,7 @@ def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
         return scalars
     if not counters.read(record.state, "boost"):
         counters.write(record.state, "boost", first_boost(record))
-    factor = faded(counters.read(record.state, "boost"), counters.read(record.state, "step"))
+    factor = faded(record, counters.read(record.state, "boost"), counters.read(record.state, "step"))
     if record.plan.rule.subspace != "whole":
         return scalars._replace(state_free_lr_scale=scalars.state_free_lr_scale * factor)
     return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
@@ -41,26 +47,40 @@ def boost_of_noise(record: ParameterRecord) -> int:
 def first_boost(record: ParameterRecord) -> int:
     """It reads the weights, so every shard must ask."""
     most = boost_of_noise(record)
-    return most if most > 1 and lockstep.run([_likeness(record)])[0] < _MOST_LIKENESS_OF_NOISE else 1
+    return most if most > 1 and lockstep.run([_is_noise(record)])[0] else 1
 
 
-def faded(boost: int, step: int) -> float:
+def faded(record: ParameterRecord, boost: int, step: int) -> float:
+    """A table whose rate is not that of the layers has been tuned by the user, and keeps it."""
+    if boost == 1 or not all(_have_one_rate(record.group, group) for group in record.options.step.layer_groups):
+        return 1.0
     return max(1.0, boost * min(1.0, math.sqrt(_FULL_STEPS / step)))
 
 
-def _likeness(record: ParameterRecord) -> Task[float]:
-    """How much more alike a table's first columns are than independent noise would be, at any scale."""
+def _have_one_rate(one: Group, other: Group) -> bool:
+    return one["lr"] is other["lr"] or math.isclose(one["lr"], other["lr"], rel_tol=1e-6)
+
+
+def _is_noise(record: ParameterRecord) -> Task[bool]:
     view = record.shard.view
-    wanted = max(0, _COLUMNS_READ - view.start[COLUMNS])
-    columns = view.of(sharding.local(record.param))[:, :, :wanted]
-    gram = columns.new_zeros(_COLUMNS_READ, _COLUMNS_READ, dtype=arithmetic_dtype(columns.dtype))
+    columns = view.of(sharding.local(record.param))[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
+    sums = columns.new_zeros(_COLUMNS_READ + 1, _COLUMNS_READ, dtype=arithmetic_dtype(columns.dtype))
     span = slice(view.start[COLUMNS], view.start[COLUMNS] + columns.shape[COLUMNS])
     for piece in pieces(columns):
-        values = columns[piece].flatten(0, 1).to(gram.dtype)
-        gram[span, span] += values.T @ values
+        values = columns[piece].flatten(0, 1).to(sums.dtype)
+        sums[span, span] += values.T @ values
+        sums[-1, 0] += (values[1:] * values[:-1]).sum()
+        sums[-1, 1] += values.pow(4).sum()
         del values
-    gram = yield from record.shard.sum(gram, BATCH, ROWS, COLUMNS)
-    lengths = gram.diagonal().sqrt().clamp(min=torch.finfo(gram.dtype).tiny)
-    cosines = (gram / lengths / lengths[:, None]).fill_diagonal_(0)
-    mean_square = cosines.square().sum() / cosines.count_nonzero().clamp(min=1)
-    return (yield from lockstep.read(mean_square)) * view.whole[BATCH] * view.whole[ROWS]
+    sums = yield from record.shard.sum(sums, BATCH, ROWS, COLUMNS)
+    gram, (with_next, fourth_powers), rows = sums[:-1], sums[-1, :2], view.whole[BATCH] * view.whole[ROWS]
+    squares, count = gram.diagonal(), rows * _COLUMNS_READ
+    cosines = (gram / squares.sqrt() / squares.sqrt()[:, None]).fill_diagonal_(0)
+    found = {
+        "likeness": rows * cosines.square().sum() / cosines.count_nonzero(),
+        "spread": rows * (squares / squares.mean()).var(),
+        "smoothness": math.sqrt(count) * with_next / squares.sum(),
+        "kurtosis": count * fourth_powers / squares.sum().square(),
+    }
+    fits = torch.stack([(least < found[name]) & (found[name] < most) for name, (least, most) in _NOISE.items()])
+    return bool((yield from lockstep.read(fits.all())))

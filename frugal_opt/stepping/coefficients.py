@@ -44,5 +44,6 @@ def scalars_for(
         subset_correction=correction(beta2, step) if averaged else 1.0,
         subset_guard=tuning.subset_guard / _LONGEST_SUBSET_STEP,
         max_step=tuning.max_step or math.inf,
+        masks_zeros=tuning.masks_zeros,
     )
     return whole if part.parts == 1 else scalars_of_part(whole, part, not averaged, options.state.state_free == "sign")

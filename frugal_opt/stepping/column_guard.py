@@ -1,11 +1,13 @@
-"""The column guard. One v a row cannot see that a column's gradients are far larger than the others'.
+"""The column guard. One v a row cannot see that a column's gradients are far larger or smaller than the others'.
 
-Such a column would set the step of every row, and the layer would stall. So every few steps each column's mean square
-is measured, and those above the median are scaled down to it. Nothing here waits for the device.
+A large column would set the step of every row, and a small one would hardly move. So each column's mean square is
+measured, and the gradient's columns are scaled to about the median. Nothing here waits for the device.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +19,20 @@ from frugal_opt.stepping.record import ParameterRecord
 
 GAP = 10
 # Roughly how many float32 values a column of a batch holds at once. The sort's indices count twice.
-VALUES_A_COLUMN = 10
+VALUES_A_COLUMN = 12
+# A column counts in its running mean as no more than this many times its usual size.
+_SPIKE = 8
+# Columns are scaled up to this share of the median.
+_LEAST_SHARE = 0.25
+
+
+class Measurement(NamedTuple):
+    """Of some parameters of one shape. The first dimension runs over them, and within each over its stack."""
+
+    roots: Tensor  # the usual norm of every column of the whole matrices, or an eighth of the present one
+    squares: Tensor  # the present squared norms of this shard's columns
+    is_first: Tensor  # those of them that have had no gradient before
+    counts: Tensor  # False where the step is skipped, or its gradient is not finite
 
 
 def update(records: list[ParameterRecord], grads: list[Tensor], guarded: list[int]) -> None:
@@ -29,54 +44,82 @@ def update(records: list[ParameterRecord], grads: list[Tensor], guarded: list[in
         # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
         is_new = not (known.moment_step if known.subspace_age is None else known.subspace_age).value
         if (is_new or known.step.value % GAP < 1) and not record.part.earlier:
-            tuning, step = record.options.step, max(0, int(known.step.value))
-            alike[record.batch_key(grads[at]), tuning.betas[1], tuning.eps, step].append(at)
+            alike[batch_key(record, grads[at]), max(0, int(known.step.value))].append(at)
     if alike:
         lockstep.run(
             _renew([records[at] for at in places], [grads[at] for at in places], step)
-            for (*_, step), places in alike.items()
+            for (_, step), places in alike.items()
         )
 
 
-def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Task[None]:
-    first = records[0]
-    shard, (stack, _, columns), own = first.shard, first.shard.view.shape, first.shard.span(COLUMNS)
-    stored, scales = ([record.read(name) for record in records] for name in ("column_sq", "column_scale"))
-    # A cast of the state to float16 may have overflowed, and an infinity would never decay.
-    old = torch.stack(stored).view(len(records) * stack, columns).nan_to_num_(posinf=0)
-    if math.prod(shard.view.shape):
-        squares = first.preparation.backend.call("row_squares", grads, shard.view.swapped()).to(old.dtype)
-    else:
-        squares = torch.zeros_like(old)
-    squares = yield from shard.sum(squares, ROWS)
+def batch_key(record: ParameterRecord, grad: Tensor) -> object:
+    tuning = record.options.step
+    return record.batch_key(grad), record.parts, tuning.betas[1], tuning.eps, tuning.subset_guard
 
-    keep = _keep(first)
-    whole = old.new_zeros(len(old), shard.view.whole[COLUMNS])
-    whole[:, own] = squares.mul_(first.part.parts).add_(old, alpha=keep if step else 0)
-    whole = yield from shard.sum(whole, COLUMNS)
-    counts = whole.isfinite().all(1, keepdim=True)
+
+def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Task[None]:
+    found = yield from measure(records, grads, step)
+    store_scales(records, scales_for(records[0], found.roots), found.counts)
+
+
+def measure(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Task[Measurement]:
+    """Every tenth step enters the running means, and so does a column's first gradient. `step` counts from 0."""
+    first, shard = records[0], records[0].shard
+    # A cast of the state to float16 may have overflowed, and an infinity would never decay.
+    old = stacked(records, "column_sq").nan_to_num_(posinf=0).mul_(step > 0)
+    squares = yield from shard.sum(_column_squares(first, grads).to(old.dtype).mul_(first.part.parts), ROWS)
+
+    keep, is_first, total = _keep(first), old == 0, old
+    if not step % GAP:
+        most = old * (_SPIKE**2 / max(1.0, _weight_of(step // GAP, keep)))
+        total = squares.minimum(most).add_(old, alpha=keep)
+    total = torch.where(is_first, squares, total)
+    sizes = old.new_zeros(len(old), shard.view.whole[COLUMNS])
+    sizes[:, shard.span(COLUMNS)] = (total / _weight_of(step // GAP + 1, keep)).maximum(squares / _SPIKE**2)
+    sizes = yield from shard.sum(sizes, COLUMNS)
+
+    counts = sizes.isfinite().all(1, keepdim=True)
     if any(record.skip is not None for record in records):
         no = counts.new_zeros(())
         skips = torch.stack([no if record.skip is None else record.skip for record in records])
-        counts &= ~skips[:, None].expand(-1, stack).reshape(-1, 1)
+        counts &= ~skips[:, None].expand(-1, shard.view.shape[0]).reshape(-1, 1)
+    _copy_into(records, "column_sq", torch.where(counts, total, old))
+    return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, counts)
 
-    least = _least_root(first, _weight_of(step // GAP + 1, keep))
-    earlier = torch.stack(scales).view_as(old)
+
+def _column_squares(record: ParameterRecord, tensors: list[Tensor]) -> Tensor:
+    """Of tensors that are shaped like this record's shard."""
+    view = record.shard.view
+    if math.prod(view.shape):
+        return record.preparation.backend.call("row_squares", tensors, view.swapped())
+    return record.read("column_sq").new_zeros(len(tensors) * view.shape[0], view.shape[COLUMNS])
+
+
+def stacked(records: list[ParameterRecord], name: str) -> Tensor:
+    stack, _, columns = records[0].shard.view.shape
+    return torch.stack([record.read(name) for record in records]).view(len(records) * stack, columns)
+
+
+def store_scales(records: list[ParameterRecord], scales: Tensor, counts: Tensor) -> None:
+    earlier = stacked(records, "column_scale")
     # Scales that a user has zeroed would stop the matrix.
-    renewed = torch.where(counts, scales_for(whole, least)[:, own], earlier.masked_fill_(earlier == 0, 1))
-    both = torch.cat([torch.where(counts, whole[:, own], old), renewed])
-    torch._foreach_copy_(stored + scales, both.view(2 * len(records), *stored[0].shape).unbind())
+    _copy_into(records, "column_scale", torch.where(counts, scales, earlier.masked_fill_(earlier == 0, 1)))
+
+
+def _copy_into(records: list[ParameterRecord], name: str, values: Tensor) -> None:
+    stored = [record.read(name) for record in records]
+    torch._foreach_copy_(stored, values.reshape(len(records), *stored[0].shape).unbind())
 
 
 def fill(record: ParameterRecord, mean_squares: Tensor, step: int) -> None:
     """Writes the state as if each measurement so far had found these mean squares of this shard's gradient."""
     shard, own, keep = record.shard, record.shard.span(COLUMNS), _keep(record)
-    weight = _weight_of(math.ceil(step / GAP), keep) if keep < 1 else 1.0  # a v that sums starts from one step too
     whole = mean_squares.new_zeros(shard.view.shape[0], shard.view.whole[COLUMNS])
-    whole[:, own] = shard.view.of(mean_squares).sum(ROWS) * weight
+    whole[:, own] = shard.view.of(mean_squares).sum(ROWS)
     whole = lockstep.run([shard.sum(whole, ROWS, COLUMNS)])[0].nan_to_num_()
-    record.write("column_sq", whole[:, own])
-    record.write("column_scale", scales_for(whole, _least_root(record, weight))[:, own])
+    weight = _weight_of(math.ceil(step / GAP), keep) if keep < 1 else 1.0  # a v that sums starts from one step too
+    record.write("column_sq", (whole[:, own] * weight).nan_to_num_())
+    record.write("column_scale", scales_for(record, whole.sqrt_()))
 
 
 def _keep(record: ParameterRecord) -> float:
@@ -84,19 +127,52 @@ def _keep(record: ParameterRecord) -> float:
     return record.options.step.betas[1] ** GAP if record.options.state.step_size != "sum" else 1.0
 
 
-def _least_root(record: ParameterRecord, weight: float) -> float:
-    """Where most columns are nearly idle, scaling the others below eps would stall them too."""
-    return record.options.step.eps * math.sqrt(record.shard.view.whole[ROWS] * weight)
-
-
 def _weight_of(measurements: int, keep: float) -> float:
     return measurements if keep == 1 else (1 - keep**measurements) / (1 - keep)
 
 
-def scales_for(squares: Tensor, least: float = 0.0) -> Tensor:
-    """What brings the roots of (batch, columns) down to their median, or to `least`. Zeros do not count."""
-    columns = squares.shape[1]
-    middle = columns - 1 - (squares > 0).sum(1, keepdim=True).div(2, rounding_mode="floor")
-    roots = squares.sqrt()
-    median = roots.sort(1).values.gather(1, middle).clamp_(min=least)
-    return torch.where(roots > median, median / roots, 1)
+def scales_for(record: ParameterRecord, roots: Tensor) -> Tensor:
+    """What brings this shard's columns to about the median."""
+    rule, least = record.plan.rule, _least_root(record)
+    # A column that is scaled up may be a spike at its next gradient, which only these two rules withstand.
+    scales_up = rule.orthogonal or (rule.clips_rows and record.options.step.subset_guard)
+
+    def scales(roots: Tensor) -> Tensor:
+        median = _quantile(roots, 0.5).clamp_(min=least)
+        raised = (median * _LEAST_SHARE / (roots + least)).clamp_(min=1).masked_fill_(roots == 0, 1) if scales_up else 1
+        return torch.where(roots > median, median / roots, raised)
+
+    return _for_own_columns(record, roots, scales)
+
+
+def scales_down_to(record: ParameterRecord, roots: Tensor, share: float) -> Tensor:
+    """What brings this shard's columns down to the one that `share` of all lie below."""
+
+    def scales(roots: Tensor) -> Tensor:
+        level = _quantile(roots, share).clamp_(min=_least_root(record))
+        return torch.where(roots > level, level / roots, 1)
+
+    return _for_own_columns(record, roots, scales)
+
+
+def _for_own_columns(record: ParameterRecord, roots: Tensor, scales: Callable[[Tensor], Tensor]) -> Tensor:
+    """A fused matrix's parts are compared each within itself, where they lie side by side."""
+    parts = record.parts
+    if parts and parts.are_columns != record.plan.view.transposed:
+        whole = roots.clone()
+        for part in parts.views(whole, 1):
+            part.copy_(scales(part.flatten(1)).view(part.shape))
+    else:
+        whole = scales(roots)
+    return whole[:, record.shard.span(COLUMNS)].contiguous()
+
+
+def _least_root(record: ParameterRecord) -> float:
+    """Where most columns are nearly idle, scaling the others below eps would stall them too."""
+    return max(record.options.step.eps, 1e-20) * math.sqrt(record.shard.view.whole[ROWS])
+
+
+def _quantile(roots: Tensor, share: float) -> Tensor:
+    """Of each row. Zeros do not count."""
+    above = ((roots > 0).sum(1, keepdim=True) * round(100 * (1 - share))).div_(100, rounding_mode="floor")
+    return roots.sort(1, descending=True).values.gather(1, above)

@@ -1,14 +1,14 @@
-"""An orthogonalised step is two ordinary jobs with products between them, so every backend can take it.
+"""An orthogonalised step: a job that writes the rule's direction, the Newton-Schulz products, and one that applies it.
 
-The first writes the rule's direction into an operand, as a step at a rate of -1 on a weight of zeros. The second takes
-the orthogonalised operand for its gradient, and moves the weight by SGD. The column guard scales both gradients:
-the products would undo the first scaling, and a column of large inputs needs short steps.
+The column guard scales the gradient before the products, which undo that. A column of large inputs also needs short
+steps, so here `column_scale` shortens the result. Large gradients alone do not show how far: the same ones come from
+inputs of ordinary size among many small ones. So each scale follows whether its column's steps overshoot.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,13 +16,33 @@ from torch import Tensor
 
 from frugal_opt import sharding
 from frugal_opt.backends.job import Job
+from frugal_opt.layout.fused import Parts
 from frugal_opt.numerics import lockstep, newton_schulz
+from frugal_opt.numerics.lockstep import Task
 from frugal_opt.sharding import local
 from frugal_opt.specs.rule import AFTER_PRODUCTS
-from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.specs.view import ROWS
-from frugal_opt.stepping import owners
+from frugal_opt.specs.view import COLUMNS, ROWS, pieces
+from frugal_opt.stepping import column_guard, counters, dispatch, owners
 from frugal_opt.stepping.record import ParameterRecord
+
+_LONGEST_STEP = 16  # in units of `update_rms`. A sparse gradient would give a few weights the step of a whole row
+# A column's scale starts where it matches the column that this share of all lie below.
+_FIRST_SHARE = 0.9
+# Its logarithm then moves by the cosine of gradient and momentum, plus a bias under which mere noise lets it rise.
+_ADAPTATION_RATE, _ADAPTATION_BIAS = 0.3, 0.1
+
+
+@dataclass(slots=True)
+class _Step:
+    record: ParameterRecord
+    job: Job  # as it would be without the products
+    operand: Tensor
+    bounds: Tensor | None = None  # on the operand after the products, where the gradient is zero. None: zeros
+
+
+def step(entries: list[tuple[ParameterRecord, Any]], budget: int) -> None:
+    for wave in waves([record for record, _ in entries]):
+        _step_wave([_start(*entries[at]) for at in wave], budget)
 
 
 def waves(records: list[ParameterRecord]) -> Iterator[list[int]]:
@@ -44,32 +64,134 @@ def _cuts(record: ParameterRecord) -> tuple[owners.Cut, ...]:
     return tuple((group, dim) for dim, groups in enumerate(record.shard.stored_groups[ROWS:]) for group in groups)
 
 
-def new_operand(record: ParameterRecord) -> Tensor:
+def _start(record: ParameterRecord, inputs: Any) -> _Step:
     weight = local(record.param)
-    return torch.zeros(weight.shape, dtype=record.operand_dtype, device=weight.device)
+    return _Step(
+        record, record.job(*inputs), torch.zeros(weight.shape, dtype=record.operand_dtype, device=weight.device)
+    )
 
 
-def first_job(job: Job, operand: Tensor) -> Job:
+def _step_wave(steps: list[_Step], budget: int) -> None:
+    guarded = defaultdict(list)
+    for each in steps:
+        if each.job.rule.column_guard:
+            key = column_guard.batch_key(each.record, each.job.grad)
+            guarded[key, counters.read(each.record.state, "step") - 1, _share_of_gradient(each.job)].append(each)
+    found = lockstep.run(_scale_gradients(alike, step) for (_, step, _), alike in guarded.items())
+    dispatch.run(((each.record, job_before(each.job, each.operand)) for each in steps), budget)
+    lockstep.run(_adapt_scales(alike, *own) for alike, own in zip(guarded.values(), found, strict=True))
+    _orthogonalize_(steps)
+    dispatch.step_together((each.record, _job_after(each)) for each in steps)
+
+
+def job_before(job: Job, operand: Tensor) -> Job:
     # The bound keeps the largest float32 values from rounding to a bfloat16 infinity.
     scalars = job.scalars._replace(lr=-1.0, decay=1.0, max_step=torch.finfo(operand.dtype).max)
     state = {name: tensor for name, tensor in job.state.items() if name != "compensation"}
     return replace(job, weight=operand, state=state, rule=job.rule.before_products(), scalars=scalars)
 
 
-def orthogonalize_(records: list[ParameterRecord], operands: list[Tensor], floors: list[float]) -> None:
+def _job_after(step: _Step) -> Job:
+    record, job, operand = step.record, step.job, step.operand
+    # The products spread a step over the weights that have no gradient, and give a fading momentum a full step.
+    if step.bounds is None:
+        operand.masked_fill_(job.grad == 0, 0)
+    else:
+        bounds, step.bounds = step.bounds.masked_fill_(job.grad != 0, math.inf), None
+        operand.clamp_(max=bounds).clamp_(min=bounds.neg_())
+    longest = min(job.scalars.max_step, _LONGEST_STEP * record.options.step.update_rms)
+    scalars = job.scalars._replace(state_free_lr_scale=_gain(record), max_step=longest)
+    state = {name: record.read(name) for name in AFTER_PRODUCTS if name in record.plan.tensors}
+    rule, start = job.rule.after_products(), job.view.start
+    return replace(job, grad=operand, state=state, rule=rule, scalars=scalars, moment_start=start)
+
+
+def _gain(record: ParameterRecord) -> float:
+    return record.options.step.update_rms * math.sqrt(max(record.plan.view.whole[ROWS:]))
+
+
+def _scale_gradients(steps: list[_Step], step: int) -> Task[tuple[column_guard.Measurement, Tensor]]:
+    """Beside the products, a measurement in every step costs little, and so no spike reaches the momentum."""
+    found = yield from column_guard.measure([each.record for each in steps], [each.job.grad for each in steps], step)
+    scales = column_guard.scales_for(steps[0].record, found.roots)
+    for each, own in zip(steps, scales.unflatten(0, (len(steps), -1)), strict=True):
+        each.job.state["column_scale"] = own.view_as(each.job.state["column_scale"])
+    return found, scales
+
+
+def _adapt_scales(steps: list[_Step], found: column_guard.Measurement, before: Tensor) -> Task[None]:
+    records = [each.record for each in steps]
+    least, first = (column_guard.scales_down_to(records[0], found.roots, share) for share in (0.5, _FIRST_SHARE))
+    if _share_of_gradient(steps[0].job):
+        _bound_by_momentum(steps, found.roots[:, records[0].shard.span(COLUMNS)] * before)
+    cosines = yield from _cosines(steps, found.squares * before.square(), before)
+    growth = cosines.add_(_ADAPTATION_BIAS).mul_(found.squares > 0).mul_(_ADAPTATION_RATE).exp_()
+    scales = torch.where(found.is_first, first, column_guard.stacked(records, "column_scale") * growth)
+    column_guard.store_scales(records, scales.maximum(least).clamp_(max=1), found.counts)
+
+
+def _bound_by_momentum(steps: list[_Step], roots: Tensor) -> None:
+    """With no gradient, a weight moves no further than Adam would take it: its momentum over the usual gradient."""
+    record, view = steps[0].record, steps[0].job.view
+    factors = (math.sqrt(view.whole[ROWS]) / (roots * _gain(record))).nan_to_num_(0, 0).to(steps[0].operand.dtype)
+    for each, own in zip(steps, factors.view(len(steps), view.shape[0], 1, view.shape[COLUMNS]), strict=True):
+        each.bounds = each.operand.abs()
+        view.of(each.bounds).mul_(own)
+
+
+def _share_of_gradient(job: Job) -> float:
+    """The gradient's weight in a direction that is its sum with the momentum, and 0 under any other rule."""
+    rule, scalars = job.rule, job.scalars
+    is_a_sum = rule.subspace == "whole" and rule.stateful == "sgdm" and not rule.subsets
+    return is_a_sum * (scalars.nesterov_scale + scalars.gain1 * scalars.scale / scalars.correction1)
+
+
+def _cosines(steps: list[_Step], squares: Tensor, scales: Tensor) -> Task[Tensor]:
+    """Between each column of the scaled gradient, which has these `squares`, and of the momentum before it."""
+    record, view = steps[0].record, steps[0].job.view
+    if not (share := _share_of_gradient(steps[0].job)):
+        return torch.zeros_like(squares)
+    sums = squares.new_zeros(2, len(steps), view.shape[0], view.shape[COLUMNS])
+    for each, (products, direction_squares) in zip(steps, sums.unbind(1), strict=True):
+        directions, grads = view.of(each.operand), view.of(each.job.grad)
+        for piece in pieces(grads):
+            direction = directions[piece].to(sums.dtype)
+            products[piece[0]].add_((direction * grads[piece]).sum(ROWS))
+            direction_squares[piece[0]].add_(direction.square().sum(ROWS))
+    products, direction_squares = yield from record.shard.sum(sums.flatten(1, 2), ROWS)
+    products = products * scales - share * squares
+    momentum_squares = (direction_squares - share * (2 * products + share * squares)).clamp_(min=0)
+    # Where there is next to no momentum, the differences above are rounding errors.
+    lengths = momentum_squares.add_(squares, alpha=(share / 4) ** 2).sqrt_().mul_(squares.sqrt())
+    return products.div_(lengths).nan_to_num_(0, 0, 0).clamp_(-1, 1)
+
+
+def _orthogonalize_(steps: list[_Step]) -> None:
     """Each matrix of a stack by itself."""
     alike: dict[tuple[Any, ...], list[owners.Part]] = defaultdict(list)
-    for record, operand, floor in zip(records, operands, floors, strict=True):
+    for record, job, operand in ((each.record, each.job, each.operand) for each in steps):
         cuts, largest = _cuts(record), sharding.largest_box(record.param)[1:]
-        matrices = operand.view(record.shard.view.stored)
-        alike[cuts, operand.dtype, operand.device] += [owners.Part(matrix, largest, floor) for matrix in matrices]
+        tag = job.scalars.eps, record.parts, record.plan.view.stored[ROWS:]
+        matrices = operand.view(job.view.stored)
+        alike[cuts, operand.dtype, operand.device] += [owners.Part(matrix, largest, tag) for matrix in matrices]
     for (cuts, *_), parts in alike.items():
-        owners.work_on_whole(parts, cuts, newton_schulz.orthogonalize_)
+        owners.work_on_whole(parts, cuts, _orthogonalize_whole_)
 
 
-def second_job(record: ParameterRecord, operand: Tensor, scalars: StepScalars, key: int, skip: Tensor | None) -> Job:
-    rule, view = record.plan.rule.after_products(), record.shard.view
-    gain = record.options.step.update_rms * math.sqrt(max(view.whole[1:]))
-    state = {name: record.read(name) for name in AFTER_PRODUCTS if name in record.plan.tensors}
-    scalars = scalars._replace(state_free_lr_scale=gain)
-    return Job(local(record.param), operand, state, rule, view, scalars, key, view.start, skip)
+def _orthogonalize_whole_(matrices: list[Tensor], tags: list[tuple[float, Parts | None, tuple[int, int]]]) -> None:
+    """A fused matrix's parts each get the step that they would have as matrices of their own."""
+    found = []
+    for matrix, (floor, parts, shape) in zip(matrices, tags, strict=True):
+        if parts is None:
+            found.append((matrix, floor, None, 1.0))
+            continue
+        dim = int(parts.are_columns)
+        for view in parts.views(matrix, dim):
+            gain = math.sqrt(max(view.shape[dim] * view.shape[dim + 1], shape[1 - dim]) / max(shape))
+            found.append((view.flatten(dim, dim + 1), floor, view, gain))
+    newton_schulz.orthogonalize_([matrix for matrix, *_ in found], [floor for _, floor, *_ in found])
+    for matrix, _, part, gain in found:
+        if gain != 1:
+            matrix.mul_(gain)
+        if part is not None and part.data_ptr() != matrix.data_ptr():  # an interleaved one has been copied
+            part.copy_(matrix.view(part.shape))

@@ -1,12 +1,12 @@
 """Work that needs whole matrices, on sharded ones: each goes to one rank by all-to-all, and comes back the same way.
 
 Shards are filled up with zeros to one size and joined in the ranks' order. So no rank needs to know another's box, and
-the work must be such that rows or columns of zeros, and their order, change nothing.
+the work must be such that rows or columns of zeros change nothing. Under one cut, the zeros come last.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,12 +20,12 @@ class Part(NamedTuple):
 
     values: Tensor
     largest: tuple[int, int]  # the shape of the largest shard
-    tag: float  # the same on every rank. It is passed on to the work
+    tag: Any  # the same on every rank. It is passed on to the work
 
 
 # The ranks that share a matrix out, and the dimension that they cut.
 Cut = tuple["dist.ProcessGroup", int]
-Work = Callable[[list[Tensor], list[float]], None]
+Work = Callable[[list[Tensor], list[Any]], None]
 
 
 def assign(costs: list[int], ranks: int) -> list[int]:

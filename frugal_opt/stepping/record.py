@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from frugal_opt import backends, sharding
+from frugal_opt.backends import maps
 from frugal_opt.backends.job import Job, Signature, is_wrapper
 from frugal_opt.layout import label
+from frugal_opt.layout.fused import Parts
 from frugal_opt.numerics import newton_schulz, packing, quantization
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.options import RoleOptions
@@ -62,6 +64,7 @@ class ParameterRecord:
     shard: Shard
     # The optimizer's whole state. Holding on to one parameter's would keep alive what a user has deleted or offloaded.
     states: dict[Tensor, dict[str, Any]]
+    parts: Parts | None = None  # of a fused matrix that is orthogonalised
     preparation: Any = None  # a `Preparation`, from the first step on
     skip: Tensor | None = None  # as in `Job`, for the next step. A skipped step is still counted
     part: MicroStep = WHOLE_STEP  # anything else only while step_in_backward steps it
@@ -229,11 +232,24 @@ class ParameterRecord:
 
     def read(self, name: str) -> Tensor:
         """The local tensor itself, or a float32 copy of 8-bit state."""
-        if name in self.plan.quantized:
-            return quantization.dequantize(name, self.state[name], self.state[name + SCALE_SUFFIX])
-        return local(self.state[name])
+        if name not in self.plan.quantized:
+            return local(self.state[name])
+        value = quantization.dequantize(name, self.state[name], self.state[name + SCALE_SUFFIX])
+        if name == "exp_avg" and self.plan.has_relative_momentum:
+            packing.from_relative_(*self.beside_second_moment(value))
+        return value
 
-    def write(self, name: str, value: Tensor, noise_key: int | None = None, skip: Tensor | None = None) -> None:
+    def write(
+        self,
+        name: str,
+        value: Tensor,
+        noise_key: int | None = None,
+        skip: Tensor | None = None,
+        second: Tensor | None = None,
+    ) -> None:
+        """Momentum may be stored relative to the second moment, so that is written first, or given as `second`."""
+        if name == "exp_avg" and self.plan.has_relative_momentum:
+            packing.to_relative_(*self.beside_second_moment(value := value.contiguous(), second))
         if name in self.plan.quantized:
             quantization.quantize(name, value, self.state[name], self.state[name + SCALE_SUFFIX], noise_key, skip)
         elif name == "exp_avg" and self.plan.rule.packed_bits:  # to the nearest level, since it is written only once
@@ -244,6 +260,15 @@ class ParameterRecord:
         else:
             stored = local(self.state[name])
             stored.copy_(value.reshape(stored.shape))
+
+    def beside_second_moment(self, momentum: Tensor, second: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """A view of contiguous momentum, and the second moment in a shape that broadcasts over it."""
+        rule, view = self.plan.rule, self.shard.view
+        second = self.read(str(rule.second_moment)) if second is None else second
+        if rule.stateful == "adam":
+            return momentum.view(second.shape), second
+        matrices = momentum.view(self.moment_box()[0]) if rule.rank else view.of(momentum)
+        return matrices, maps.from_subsets(second, rule, view, (slice(None), slice(None)))
 
     def restart(self, name: str) -> None:
         local(self.state[name + SCALE_SUFFIX if name in self.plan.quantized else name]).zero_()

@@ -111,8 +111,11 @@ def _refresh_one(record: ParameterRecord, grad: Tensor, peak: float) -> Task[Non
         if _carries_in_place(record):
             _carry_in_place(record, old["basis"].mT @ new["basis"])
         else:
+            carried = []
             for name in moments:
-                yield from _carry(record, name, old, new)
+                carried.append((name, (yield from _carry(record, name, old, new))))
+            for name, moment in reversed(carried):
+                record.write(name, moment)
 
 
 def _carries_in_place(record: ParameterRecord) -> bool:
@@ -128,7 +131,7 @@ def _carry_in_place(record: ParameterRecord, overlap: Tensor) -> None:
         moment[piece] = moment[piece].to(overlap.dtype) @ overlap[piece[0]]
 
 
-def _carry(record: ParameterRecord, name: str, old: dict[str, Tensor], new: dict[str, Tensor]) -> Task[None]:
+def _carry(record: ParameterRecord, name: str, old: dict[str, Tensor], new: dict[str, Tensor]) -> Task[Tensor]:
     """Moves a first moment by C = P_old^T P_new, and a second moment by the squares of C.
 
     What the old subspace did not cover of a new direction gets the row's mean second moment. With none, the next
@@ -145,7 +148,7 @@ def _carry(record: ParameterRecord, name: str, old: dict[str, Tensor], new: dict
         mean = moment.mean(2, keepdim=True)
         uncovered = (1 - _transfer(record, torch.ones_like(moment), old, new, power=2)).clamp_(min=0)
         carried = _transfer(record, moment, old, new, power=2).addcmul_(uncovered, mean)
-    record.write(name, carried[:, :, record.rank_span()] if record.has_sharded_rank else carried)
+    return carried[:, :, record.rank_span()] if record.has_sharded_rank else carried
 
 
 def _transfer(

@@ -2,20 +2,16 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from frugal_opt import backends, sharding
-from frugal_opt.backends import reference, replicas
-from frugal_opt.backends.job import Inputs, Job, Sums
-from frugal_opt.numerics import lockstep
-from frugal_opt.numerics.lockstep import Task
+from frugal_opt.backends import replicas
+from frugal_opt.backends.job import Inputs
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.specs.view import COLUMNS, ROWS
-from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, orthogonal, refresh, turns
+from frugal_opt.stepping import batched_refresh, boost, column_guard, counters, dispatch, orthogonal, refresh, turns
 from frugal_opt.stepping.coefficients import scalars_for
 from frugal_opt.stepping.fingerprint import Fingerprint
 from frugal_opt.stepping.micro_steps import MicroStep
@@ -49,6 +45,7 @@ class Squad:
         # These add up over shards, so they go in the order of `records`: an empty shard is not packed, and comes last.
         as_given = sorted(range(len(moving)), key=self._order.__getitem__)
         self._guarded = [at for at in as_given if moving[at].plan.rule.column_guard]
+        self._guarded = [at for at in self._guarded if not moving[at].plan.rule.orthogonal]
         self._tables = [at for at in as_given if moving[at].options.state.is_table]
 
     def step(self, records: list[ParameterRecord]) -> None:
@@ -158,71 +155,6 @@ def _step_one_by_one(records: list[ParameterRecord], inputs: Inputs) -> None:
     """Each job is made anew."""
     entries = [*zip(records, zip(*inputs, strict=True), strict=True)]
     budget = refresh.budget_for(records)
-    _run(((record, record.job(*own)) for record, own in entries if not record.plan.rule.orthogonal), budget)
-    entries = [entry for entry in entries if entry[0].plan.rule.orthogonal]
-    for wave in orthogonal.waves([record for record, _ in entries]) if entries else ():
-        _step_orthogonally([entries[at] for at in wave], budget)
-
-
-def _step_orthogonally(entries: list[tuple[ParameterRecord, Any]], budget: int) -> None:
-    """Each record comes with its own `Inputs`."""
-    records = [record for record, _ in entries]
-    operands = [*map(orthogonal.new_operand, records)]
-    both = [*zip(entries, operands, strict=True)]
-    _run(((record, orthogonal.first_job(record.job(*own), operand)) for (record, own), operand in both), budget)
-    orthogonal.orthogonalize_(records, operands, [scalars.eps for _, (_, scalars, *_) in entries])
-    batches: dict[backends.BackendChoice, list[Job]] = defaultdict(list)
-    for (record, (_, *own)), operand in both:
-        if operand.numel():
-            batches[record.preparation.backend].append(orthogonal.second_job(record, operand, *own))
-    for backend, jobs in batches.items():
-        backend.call("step", jobs)
-
-
-def _run(entries: Iterable[tuple[ParameterRecord, Job]], budget: int) -> None:
-    """Takes each job as it is made, so that only one parameter's 8-bit state is ever held in float32."""
-    batches: dict[backends.BackendChoice, list[Job]] = defaultdict(list)
-    reduced: list[tuple[Task[None], int]] = []
-    for record, job in entries:
-        if record.needs_reduction:
-            stack, rows, _ = record.plan.view.whole
-            reduced.append((_step_with_reductions(record, job), 3 * stack * rows * (job.rule.rank + 1)))
-        elif record.plan.quantized:
-            record.preparation.backend.call("step", [job])
-            _requantize(record, job)
-        elif job.grad.numel():
-            batches[record.preparation.backend].append(job)
-    for backend, jobs in batches.items():
-        backend.call("step", jobs)
-    for wave in lockstep.waves(reduced, budget):
-        lockstep.run(wave)
-
-
-def _requantize(record: ParameterRecord, job: Job) -> None:
-    noise_key = None if record.options.state.rounding == "nearest" else job.noise_key
-    for name in record.plan.quantized:
-        if not name.endswith("basis"):
-            record.write(name, job.state.pop(name), noise_key, job.skip)
-
-
-def _step_with_reductions(record: ParameterRecord, job: Job) -> Task[None]:
-    """The three phases apart, with sums over the shards between them."""
-    shard, backend = record.shard, record.preparation.backend
-    if 0 in job.view.shape:
-        backend = backends.backend_choice("torch", "torch", backend.device)
-    low, subset_squares, row_squares = backend.call("project", job)
-    matrix_squares = None
-    if subset_squares is not None:
-        subset_squares = yield from shard.sum(subset_squares, *record.subset_axes)
-    if row_squares is not None:
-        row_squares = yield from shard.sum(row_squares, COLUMNS)
-        matrix_squares = yield from shard.sum(row_squares.sum(1), ROWS)
-    if low is not None:
-        low = yield from shard.sum(low, *record.low_axes)
-
-    own_low = low[:, :, record.rank_span()] if record.has_sharded_rank else low
-    direction = reference.update(job, Sums(own_low, subset_squares, row_squares), matrix_squares)
-    if direction.delta is not None and record.has_sharded_rank:
-        delta = yield from shard.sum(record.with_whole_rank(direction.delta), COLUMNS)
-        direction = direction._replace(delta=delta, low=None if direction.low is None else reference.saturated(low))
-    backend.call("apply", job, direction)
+    dispatch.run(((record, record.job(*own)) for record, own in entries if not record.plan.rule.orthogonal), budget)
+    if entries := [entry for entry in entries if entry[0].plan.rule.orthogonal]:
+        orthogonal.step(entries, budget)

@@ -6,15 +6,16 @@ Groups with the same schedule share one window. Its cursor, `block_turn` and `bl
 
 import functools
 import warnings
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from frugal_opt import layout, sharding
-from frugal_opt.foreign import wrappers
+from frugal_opt.foreign import patches, wrappers
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.numerics import randomness
 from frugal_opt.plan import make_plan
@@ -230,7 +231,26 @@ def freeze(records: list[ParameterRecord]) -> None:
 
 
 def _set(param: Tensor, requires_grad: bool) -> None:
+    if not is_marked(param):
+        weakref.finalize(param, _while_frozen.release, id(param))
+    _while_frozen.hold(id(param))
     setattr(param.requires_grad_(requires_grad), _MARK, requires_grad)
+
+
+def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        backward(*args, **kwargs)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}. BAdam(freeze_inactive=True) has frozen all but one block, and the loss has no gradient for that "
+            "one. Reentrant activation checkpointing does this: checkpoint with use_reentrant=False. If the loss does "
+            "not use the block, freeze it before you build the optimizer. freeze_inactive=False serves in either case."
+        ) from None
+
+
+_while_frozen = patches.Shared(backward=_name_the_remedy)
 
 
 def thaw(groups: list[Group]) -> None:
@@ -248,7 +268,12 @@ def thaw_marked(params: Iterable[Tensor]) -> None:
 
 def _thaw(params: Iterable[Tensor]) -> None:
     for param in params:
-        vars(param.requires_grad_(True)).pop(_MARK, None)
+        _unmark(param.requires_grad_(True))
+
+
+def _unmark(param: Tensor) -> None:
+    vars(param).pop(_MARK, None)
+    _while_frozen.release(id(param))
 
 
 def take_over(groups: list[Group]) -> None:
@@ -266,7 +291,7 @@ def take_over(groups: list[Group]) -> None:
             stacklevel=5,
         )
         for param in marked:
-            delattr(param.requires_grad_(is_as_left or param.requires_grad), _MARK)
+            _unmark(param.requires_grad_(is_as_left or param.requires_grad))
     for group in groups:
         if "freeze_inactive" in group:
             group["param_trained"] = [param.requires_grad for param in group["params"]]

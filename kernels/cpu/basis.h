@@ -160,6 +160,7 @@ struct Basis {
     }
 
     NOINLINE void write(const Box& tile) {
+        const float masked = block.rules.masks_zeros && !takes_sign ? 0 : __builtin_nanf("");  // nothing equals NaN
         auto write_rows = [&](const Rules& rules) INLINE_LAMBDA {
             for (Index row = 0; row < tile.rows; ++row) {
                 const float *const up_delta = changes + row * TILE_STRIDE, *const up_low = inside + row * TILE_STRIDE;
@@ -170,7 +171,8 @@ struct Basis {
                         const Floats remainder = grad - load(up_low + at);
                         grad = magnitude(remainder) <= floors.read(at) ? Floats{} : sign(remainder);
                     }
-                    return multiply_add(rules.state_free_lr_scale, grad, load(up_delta + at));
+                    const Floats sum = multiply_add(rules.state_free_lr_scale, grad, load(up_delta + at));
+                    return grad == masked ? Floats{} : sum;
                 };
                 block.template write_row<false>(rules, tile.row + row, tile.column, tile.columns, change);
             }

@@ -36,7 +36,7 @@ struct Block {
 
     // These hold the view rows that are being worked on, from `current` on.
     Index current = 0;
-    float *low, *delta, *squares, *step_size, *sign_floor;
+    float *low, *delta, *squares, *step_size, *sign_floor, *kept, *old_subset_sq;
     uint32_t* noise_tables[5];
 
     // Only takes scratch space, for `held_rows` view rows at a time. `open` reads the job's tensors.
@@ -57,6 +57,8 @@ struct Block {
         squares = arena.take<float>(held_rows);
         step_size = arena.take<float>(held_rows);
         sign_floor = arena.take<float>(held_rows);
+        kept = arena.take<float>(held_rows);
+        old_subset_sq = arena.take<float>(held_rows);
         const bool noisy = job.rule.stochastic_weight || job.rule.stochastic_state;
         for (uint32_t*& table : noise_tables) table = arena.take<uint32_t>(noisy ? larger(box.columns, rank) : 0);
     }
@@ -125,26 +127,40 @@ struct Block {
 
     // From `low` and `squares` to `delta` and `step_size`, through the state.
     INLINE void update(Index count) {
-        if (rank) update_moments(count);
-        if (rules.subsets != Subsets::rows) return;
-        float* const second = reinterpret_cast<float*>(job.subset_sq.data) + offset();
-        const Line<Storage::float32> seconds{reinterpret_cast<char*>(second)};
-        for_each_vector(count, [&](Index at, Index lanes) INLINE_LAMBDA {
-            store(step_size + at, rules.row_step_sizes(load(squares + at), seconds, at, lanes));
-        });
+        const bool has_rows = rules.subsets == Subsets::rows;
+        const bool clips = has_rows && job.rule.subspace == Subspace::basis && rules.state_free != StateFree::sign &&
+                           (rules.subset_guard || rules.masks_zeros);
+        if (has_rows) {
+            const Line<Storage::float32> seconds = row_subsets();
+            for_each_vector(count, [&](Index at, Index lanes) INLINE_LAMBDA {
+                const Floats old = seconds.read(at, lanes);
+                const Rules::RowStep step = rules.row_step(load(squares + at), old, clips);
+                seconds.write(at, lanes, step.second);
+                store(step_size + at, step.step_size), store(kept + at, step.kept), store(old_subset_sq + at, old);
+            });
+        }
+        if (rank) update_moments(count, clips);
     }
 
-    NOINLINE void update_moments(Index count) {
+    // The second moments of the view rows, from the current one on.
+    INLINE Line<Storage::float32> row_subsets() const { return {job.subset_sq.data + offset() * sizeof(float)}; }
+
+    NOINLINE void update_moments(Index count, bool clips) {
         const Rules local = rules;
         constexpr Index ahead = 2048;
         for (Index row = 0; row < count; ++row) {
             const Line<storage> first = exp_avg.line(current + row), second = exp_avg_sq.line(current + row);
             float *const low_row = low + row * low_stride, *const delta_row = delta + row * low_stride;
+            const float share = clips ? kept[row] : 1;
+            if (share == 0) {  // the moments stay as they are
+                __builtin_memset(delta_row, 0, round_up(rank, LANES) * sizeof(float));
+                continue;
+            }
             for_each_vector(rank, [&](Index at, Index lanes) INLINE_LAMBDA {
                 prefetch(first.address(at) + ahead);
                 if (local.stateful == Stateful::adam) prefetch(second.address(at) + ahead);
                 const Floats value = saturated(load(low_row + at));
-                const Floats direction = local.stateful_direction(value, first, second, at, lanes);
+                const Floats direction = local.stateful_direction(value * share, first, second, at, lanes);
                 const bool has_sgd = local.state_free == StateFree::sgd;
                 store(low_row + at, value);
                 store(delta_row + at, has_sgd ? multiply_add(-local.state_free_lr_scale, value, direction) : direction);
@@ -180,6 +196,7 @@ struct Block {
             if (given.delta) __builtin_memcpy(delta + row * low_stride, given.delta + at * rank, rank * sizeof(float));
             if (given.denominator) step_size[row] = 1 / given.denominator[at];
             if (given.sign_floor) sign_floor[row] = given.sign_floor[at];
+            if (given.old_subset_sq) old_subset_sq[row] = given.old_subset_sq[at];
         }
     }
 

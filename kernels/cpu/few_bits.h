@@ -133,11 +133,32 @@ struct FewBits {
         }
     }
 
+    struct Seconds {
+        Floats before, after;
+    };
+
+    // What divides these values of the momentum. A second moment of their own is yet to be updated.
+    INLINE Seconds seconds(const Rules& rules, Floats grad, Index row, Index at, Index count) const {
+        if (rules.stateful == Stateful::adam) {
+            const Floats old = block.exp_avg_sq.line(row).read(at, count);
+            return {old, multiply_add(rules.gain2 * grad, grad, old * rules.beta2)};
+        }
+        if (rules.subsets == Subsets::rows) return {load(block.old_subset_sq + at), block.row_subsets().read(at, count)};
+        const Floats old = block.subset_sq.line(row).read(at, count);
+        return {old, multiply_add(rules.weighted_subset_gain, grad * grad, old * rules.subset_keep)};
+    }
+
     INLINE void write(const Rules& rules, Index row, Index column, Index size) {
         const Line<Storage::float32> first{reinterpret_cast<char*>(momentum.values)};
         const Line<storage> second = block.exp_avg_sq.line(row, column);
+        const bool is_relative = block.job.rule.relative_momentum;
         auto change = [&](Floats grad, Index at, Index count) INLINE_LAMBDA {
-            return rules.stateful_direction(grad, first, second, at, count);
+            if (!is_relative) return rules.stateful_direction(grad, first, second, at, count);
+            const Seconds divisor = seconds(rules, grad, row, column + at, count);
+            store(momentum.values + at, from_relative(load(momentum.values + at), divisor.before));
+            const Floats direction = rules.stateful_direction(grad, first, second, at, count);
+            store(momentum.values + at, to_relative(load(momentum.values + at), divisor.after));
+            return direction;
         };
         block.template write_row<true>(rules, row, column, size, change);
     }

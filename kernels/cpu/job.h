@@ -30,7 +30,7 @@ struct Rule {
     Stateful stateful;
     StateFree state_free;
     Subsets subsets;
-    int64_t stochastic_weight, stochastic_state, packed_bits;
+    int64_t stochastic_weight, stochastic_state, packed_bits, relative_momentum;
     double subset_weight, sign_tolerance;
 };
 
@@ -48,7 +48,7 @@ struct Scalars {
 // The small tensors that Pass::project writes (Sums) and Pass::apply reads (Direction).
 struct Between {
     float *low, *subset_squares, *row_squares;
-    const float *delta, *denominator, *sign_floor;
+    const float *delta, *denominator, *sign_floor, *old_subset_sq;
 };
 
 struct Job {

@@ -5,12 +5,22 @@
 
 namespace {
 
-constexpr float LOW_LIMIT = 1e30f;
+constexpr float LOW_LIMIT = 1e30f, ROW_SPIKE = 4;
 
 INLINE Floats saturated(Floats low) {
     low = low > LOW_LIMIT ? splat(LOW_LIMIT) : low;
     low = low < -LOW_LIMIT ? splat(-LOW_LIMIT) : low;
     return low == low ? low : Floats{};
+}
+
+// Packed momentum may be stored over the root of its second moment.
+INLINE Floats from_relative(Floats stored, Floats second) {
+    second = second > __FLT_MAX__ ? splat(__FLT_MAX__) : second;
+    return stored * square_root(second < __FLT_MIN__ ? splat(__FLT_MIN__) : second);
+}
+
+INLINE Floats to_relative(Floats momentum, Floats second) {
+    return momentum / square_root(second < __FLT_MIN__ ? splat(__FLT_MIN__) : second);
 }
 
 // The choices that the inner loops branch on.
@@ -53,13 +63,23 @@ struct Rules : Form, Scalars {
         if (storage == Storage::any || !(runs_as(forms) || ...)) body(Rules(*this));
     }
 
-    // Updates some rows' second moments, and returns 1 / (sqrt(v) + eps).
-    INLINE Floats row_step_sizes(Floats squares, const Line<Storage::float32>& subset_sq, Index at, Index count) const {
-        const Floats second = subset_keep * subset_sq.read(at, count) + weighted_subset_gain * squares;
-        subset_sq.write(at, count, second);
-        const Floats root = subset_root_correction * square_root(second);
-        const Floats own = subset_guard * square_root(subset_weight * squares);
-        return 1.0f / ((own > root ? own : root) + eps);  // with no guard, `own` is 0 or NaN
+    struct RowStep {
+        Floats second, step_size, kept;  // the new v, 1 / (sqrt(v) + eps), and what clipping leaves of the gradient
+    };
+
+    INLINE RowStep row_step(Floats squares, Floats old, bool clips) const {
+        const Floats own = subset_guard * square_root(subset_weight * squares);  // with no guard, 0 or NaN
+        Floats added = weighted_subset_gain * squares, kept = splat(1);
+        if (clips) {
+            const Floats limit = ROW_SPIKE * (subset_root_correction * square_root(old) + eps);
+            const Floats root = limit / subset_guard;
+            const Lanes is_spike = (own > limit) & (old > 0);
+            added = is_spike ? subset_gain * root * root : added;
+            kept = is_spike ? limit / own : kept;
+            if (masks_zeros) kept = squares == 0 ? Floats{} : kept;
+        }
+        const Floats second = subset_keep * old + added, root = subset_root_correction * square_root(second);
+        return {second, 1.0f / ((own > root ? own : root) + eps), kept};
     }
 
     // Updates the moments, and returns `scale` times the state-full rule's direction.

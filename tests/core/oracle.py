@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+BASES = ("svd", "power", "tracking", "random", "srht")
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -36,6 +38,7 @@ class Spec:
     update_rms: float = 0.25
     state_bits: int | None = None
     tucker: bool = False
+    masks_zeros: bool = False
     block_order: str = "descending"
 
 
@@ -74,7 +77,8 @@ def spec_for(name, role, options):
         "BAdam": {"update_gap": 50},
         "LeanAdamW": momentum
         | {"step_size": "average", "rank": 1 / 16, "projection": "tracking", "update_gap": 10, "on_refresh": "carry"}
-        | {"scale": 0.4, "side": "input", "nesterov": True, "column_guard": True, "subset_guard": True, "max_step": 4},
+        | {"scale": 0.4, "side": "input", "nesterov": True, "column_guard": True, "subset_guard": True, "max_step": 4}
+        | {"masks_zeros": True},
         "PartitionedOptimizer": {"state_free": "sgd"},
     }[name]
     spec = Spec(**(defaults | options))
@@ -142,6 +146,7 @@ class Oracle:
         is_wide = weight.shape[0] < weight.shape[1] and spec.side != "input"
         self.subset = spec.subset if spec.subset != "auto" else "column" if is_wide else "row"
         self.energy, self.measured, self.scales = 0, 0, torch.ones_like(self.weight)
+        self.after = self.scales  # the scales that follow an orthogonalisation
         self.shared = torch.zeros_like(self.weight)
         self.undecided = torch.zeros_like(self.weight, dtype=torch.bool)  # a sign that rounding may decide
         self.restart()
@@ -164,20 +169,51 @@ class Oracle:
             return round(share * self.turn(self.weight).shape[1])
         return min(size, rank if isinstance(rank, int) else max(1, round(rank * size)))
 
+    @property
+    def clips_rows(self):
+        spec = self.spec
+        has_basis = spec.projection in BASES and spec.side != "both" and not self.modes and spec.state_free != "sign"
+        return has_basis and spec.subset_guard and spec.step_size and self.subset == ("row", "column")[self.transposed]
+
     def guard_columns(self, grad):
-        """Every tenth step, lines whose root mean square is above the median's are scaled down to it, or to eps."""
+        """Lines are scaled down to the median's root mean square, and under some rules up to a quarter of it."""
         spec, is_low_rank = self.spec, self.spec.projection not in ("whole", "empty")
-        if self.steps % 10 and not (is_low_rank and self.basis is None):
+        if self.steps % 10 and not (is_low_rank and self.basis is None) and not spec.orthogonalize:
             return
         keep = spec.betas[1] ** 10 if spec.step_size != "sum" else 1
-        along = int(self.transposed if is_low_rank else self.subset == "column" and bool(spec.step_size))
-        self.energy = keep * self.energy + grad.square().mean(along, keepdim=True)
+        self.along = int(self.transposed if is_low_rank else self.subset == "column" and bool(spec.step_size))
+        present = grad.square().mean(self.along, keepdim=True)
+        energy = self.energy + 0 * present
+        self.is_first = energy == 0
         if self.steps % 10 == 0:
+            energy = keep * energy + present.minimum(64 * energy / max(1, self.measured))
             self.measured = keep * self.measured + 1
-        if self.energy.any():
-            size = (self.energy / self.measured).sqrt()
-            usual = max(size[size > 0].median().item(), spec.eps)
-            self.scales = (usual / size).clamp(max=1).expand_as(grad)
+        self.energy = torch.where(self.is_first, present, energy)
+        self.size = (self.energy / self.measured).maximum(present / 64).sqrt()
+        if self.size.any():
+            scales = self.down_to(0.5)
+            if spec.orthogonalize or self.clips_rows:
+                raised = (self.level(0.5) / 4 / (self.size + spec.eps)).clamp(min=1).where(self.size > 0, 1)
+                scales = scales.where(scales < 1, raised)
+            self.scales = scales.expand_as(grad)
+
+    def level(self, share):
+        sizes = self.size[self.size > 0].sort(descending=True).values
+        return max(sizes[int(len(sizes) * (1 - share) + 1e-9)].item() if len(sizes) else 0, self.spec.eps)
+
+    def down_to(self, share):
+        return (self.level(share) / self.size).clamp(max=1)
+
+    def adapt(self, guarded, earlier, share):
+        """`earlier` is the momentum's part of the direction, and `share` the gradient's weight in it."""
+
+        def total(values):
+            return values.sum(self.along, keepdim=True)
+
+        squares = total(guarded**2)
+        cosines = total(guarded * earlier) / (squares * (total(earlier**2) + (share / 4) ** 2 * squares)).sqrt()
+        grown = self.after * (0.3 * (cosines.nan_to_num() + 0.1) * (squares > 0)).exp()
+        self.after = torch.where(self.is_first, self.down_to(0.9), grown).maximum(self.down_to(0.5)).clamp(max=1)
 
     def choose(self, grad, drawn):
         """The new (basis, row basis). Random choices are read from `drawn`, the library's state."""
@@ -263,12 +299,18 @@ class Oracle:
 
     def round_first(self, drawn):
         """Each value goes to either of the two levels around it. The library's state says to which."""
+        unit = torch.ones(())
+        if self.spec.stateful == "adam":
+            unit = self.second.sqrt()
+        elif self.spec.stateful == "sgdm" and self.spec.step_size:
+            unit = self.shared.sqrt()
+        unit = unit.clamp(min=1e-19)
         (rows, columns), top = self.first.shape, 2 ** (self.spec.state_bits - 1) - 1
         codes = drawn["exp_avg"].reshape(rows, -1).long()
         if self.spec.state_bits == 4:
             codes = (torch.stack([codes % 16, codes // 16], 2).flatten(1)[:, :columns] + 8) % 16 - 8
-        blocks = self.first.abs().split(64, dim=1)
-        level = torch.cat([block.amax(1, keepdim=True).expand_as(block) for block in blocks], 1) / top
+        blocks = (self.first / unit).abs().split(64, dim=1)
+        level = torch.cat([block.amax(1, keepdim=True).expand_as(block) for block in blocks], 1) / top * unit
         rounded = (-codes if self.spec.maximize else codes) * level
         assert ((rounded - self.first).abs() <= 1.0001 * level).all()
         self.first = rounded
@@ -276,7 +318,7 @@ class Oracle:
     def state_free(self, remainder, grad):
         if self.spec.state_free != "sign":
             return remainder if self.spec.state_free == "sgd" else 0 * remainder
-        if self.basis is None or self.spec.projection not in ("svd", "power", "tracking", "random", "srht"):
+        if self.basis is None or self.spec.projection not in BASES:
             return remainder.sign()
         size = remainder.abs() / grad.square().mean().sqrt()
         self.undecided |= (size > 1e-9) & (size < 1e-3)
@@ -295,33 +337,52 @@ class Oracle:
         is_low_rank = spec.projection not in ("whole", "empty", "blocks")
         guarded, root = grad * self.scales, self.scales.sqrt() if is_low_rank else 1
         grad = grad * root if is_low_rank else guarded
-        inside, remainder = 0, grad
+        inside, remainder, kept, earlier, share = 0, grad, 1, 0 * grad, 0
+        if spec.step_size:
+            squares, beta2 = subset_squares(guarded, self.subset, spec.subset_reduction), spec.betas[1]
+            is_sum = spec.step_size == "sum"
+            if self.clips_rows:
+                usual = (self.shared if is_sum else self.corrected(self.shared, beta2, self.steps + 1)).sqrt()
+                kept = (8 * (usual + spec.eps) / squares.sqrt()).clamp(max=1).where(self.shared > 0, 1)
+            added = squares * kept**2
+            self.shared = self.shared + added if is_sum else beta2 * self.shared + (1 - beta2) * added
+            second = self.shared if is_sum else self.corrected(self.shared, beta2, self.steps + 1)
+            if spec.subset_guard and shares_steps:
+                second = torch.maximum(second, squares / 4)
+
         if spec.projection == "whole" or (spec.projection == "blocks" and active):
+            before = self.first
             inside, remainder = self.stateful(grad), 0 * grad
+            if spec.stateful == "sgdm" and not spec.step_size:
+                beta1 = spec.betas[0]
+                weight = self.corrected(beta1 if spec.nesterov else 1, beta1, self.count)
+                earlier, share = earlier + weight * beta1 * before, (weight + spec.nesterov) * (1 - beta1)
             if "exp_avg_scale" in (drawn or ()):
                 self.round_first(drawn)
         elif is_low_rank:
             if (self.basis is None or self.age >= spec.update_gap) and grad.any():
-                self.refresh(self.turn(grad), drawn)
+                self.refresh(self.turn(grad / root * self.after.sqrt() if spec.orthogonalize else grad), drawn)
             if self.basis is not None:
                 self.age += 1
-                low = self.down(self.turn(grad))
-                inside, remainder = self.up(self.stateful(low)), grad - self.up(low)
+                before = self.first
+                inside = self.up(self.stateful(self.down(self.turn(grad * kept))))
+                if spec.masks_zeros and spec.projection in BASES and self.subset == ("row", "column")[self.transposed]:
+                    self.first = self.first.where(self.turn(grad).any(1, keepdim=True), before)
+                remainder = grad - self.up(self.down(self.turn(grad)))
         update = root * (spec.scale * inside + spec.state_free_lr_scale * self.state_free(remainder, grad))
+        if spec.masks_zeros and spec.projection in BASES and self.rank < self.turn(grad).shape[1]:
+            update = update * (grad != 0)
 
         self.steps += 1
         if spec.step_size:
-            squares, beta2 = subset_squares(guarded, self.subset, spec.subset_reduction), spec.betas[1]
-            if spec.step_size == "sum":
-                self.shared = second = self.shared + squares
-            else:
-                self.shared = beta2 * self.shared + (1 - beta2) * squares
-                second = self.corrected(self.shared, beta2, self.steps)
-            if spec.subset_guard and shares_steps:
-                second = torch.maximum(second, squares / 4)
             update = update / (second.sqrt() + spec.eps)
         if spec.orthogonalize:
-            update = spec.update_rms * max(update.shape) ** 0.5 * orthogonalized(update) * self.scales
+            if spec.column_guard:
+                self.adapt(guarded, earlier, share)
+            adams = update.abs() / (self.size * self.scales) if spec.column_guard and share else 0 * update
+            update = spec.update_rms * max(update.shape) ** 0.5 * orthogonalized(update)
+            update = update.where(grad != 0, update.clamp(-adams.nan_to_num(0, 0), adams.nan_to_num(0, 0))) * self.after
+            update = update.clamp(-16 * spec.update_rms, 16 * spec.update_rms)
         if spec.max_step:
             update = update.clamp(-spec.max_step, spec.max_step)
         self.weight = self.weight * (1 - spec.lr * spec.weight_decay) - spec.lr * update

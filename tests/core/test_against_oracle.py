@@ -244,6 +244,23 @@ def test_tuckers_form_with_other_parts(parts, precision):
     Pair("PartitionedOptimizer", precision, CONVOLUTIONS, **ADAM, **options, **parts).run(3)
 
 
+@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon"])
+def test_zeros_spikes_and_small_columns(name, precision):
+    def sparse(grad):
+        rows, columns = (torch.arange(size) + pair.steps for size in grad.shape)
+        return grad * (rows[:, None] % 4 > 0) * ((rows[:, None] + 2 * columns) % 5 > 0)
+
+    def uneven(grad):
+        return grad * torch.logspace(0, -2, grad.shape[1])
+
+    def spiked(grad):
+        return uneven(grad) * torch.where(torch.arange(grad.shape[1]) == 1, 100, 1)
+
+    pair = Pair(name, precision, **CLASSES[name])
+    for edit in [uneven, uneven, spiked, sparse, sparse, *[uneven] * 5, spiked, uneven]:
+        pair.step(edit=edit)
+
+
 @pytest.mark.parametrize("order", ["descending", "ascending", "mirror"])
 def test_badam_by_ratio(order, precision):
     Pair("BAdam", precision, **EVERY_ROLE, **ADAM, update_gap=2, update_ratio=0.4, block_order=order).run(8)

@@ -144,4 +144,5 @@ def test_a_pickle_that_lacks_the_options_goes_on():
     twin = pickle.loads(pickle.dumps(optimizer))
     for options in (twin.defaults, *twin.param_groups):
         del options["always_train"], options["update_ratio"]
+    twin.param_groups[0]["format_version"] = 2
     assert_same(snapshot(train(pickle.loads(pickle.dumps(twin)), 3, 1)), snapshot(train(optimizer, 3, 1)))

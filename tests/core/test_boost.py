@@ -66,3 +66,49 @@ def test_a_run_taken_over_from_adamw_gets_none():
     optimizer = lean(params)
     frugal_opt.convert(train(torch.optim.AdamW(params), 1), optimizer)
     assert [int(train(optimizer, 2, 1).state[params[place]]["boost"]) for place in (0, -1)] == [1, 1]
+
+
+def sinusoids(order):
+    angles = torch.arange(TOKENS)[:, None] * torch.logspace(0, -4, 64)
+    both = torch.stack([angles.sin(), angles.cos()], 1)
+    return (both if order == "halves" else both.mT).flatten(1)
+
+
+TABLES = {
+    "normal": (lambda table: table, 8),
+    "uniform": (lambda table: torch.erf(table / 2**0.5) * 1e-3, 8),
+    "with a padding row": (lambda table: table * (torch.arange(TOKENS) > 0)[:, None], 8),
+    "sinusoids in halves": (lambda _: sinusoids("halves"), 1),
+    "sinusoids in pairs": (lambda _: sinusoids("pairs"), 1),
+    "shuffled sinusoids": (lambda _: sinusoids("halves")[noise((TOKENS,), 1).argsort()], 1),
+    "smooth": (lambda table: table + table.roll(1, 0) / 2, 1),
+    "whitened": (lambda table: torch.linalg.qr(table).Q, 1),
+    "rows of many lengths": (lambda table: table * noise((TOKENS, 1), 1).mul(0.4).exp(), 1),
+    "columns of many lengths": (lambda table: table * noise((128,), 1).mul(0.2).exp(), 1),
+    "zeros": (torch.zeros_like, 1),
+}
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_only_independent_draws_are_noise(kind):
+    (change, boost), params = TABLES[kind], language_model()
+    params[0].data = change(params[0].data).contiguous()
+    assert frugal_opt.describe(lean(params)).parameters[0].remainder_rate == pytest.approx(boost * LR)
+
+
+@pytest.mark.parametrize("cls", [frugal_opt.LeanAdamW, frugal_opt.LeanMuon])
+@pytest.mark.parametrize("how", ["group", "schedule"])
+@pytest.mark.parametrize("factor", [8, 0.5])
+def test_a_table_that_has_a_rate_of_its_own_gets_none(cls, how, factor):
+    def run(**options):
+        embedding, *layers, head = language_model()
+        own = {"lr": factor * LR} if how == "group" else {}
+        optimizer = cls([{"params": [embedding, head], **own}, {"params": layers}], LR, **options)
+        ramps = [lambda step: step * (factor if how == "schedule" else 1), lambda step: step]  # both begin at zero
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, ramps)
+        for step in range(3):
+            train(optimizer, step + 1, step)
+            schedule.step()
+        return weights_of(optimizer)
+
+    assert_same(run(), run(embedding_lr_scale=1))

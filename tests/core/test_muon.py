@@ -199,9 +199,44 @@ def test_packed_momentum_larger_than_one_piece(shape):
     state = train(frugal_opt.AdamSN([weight], role="matrix", state_bits=4, backend="torch"), 1).state[weight]
     momentum = packing.unpack(state["exp_avg"], state["exp_avg_scale"], shape[1], 4)
     levels = state["exp_avg_scale"].repeat_interleave(64, 1)[:, : shape[1]]
-    assert ((momentum - 0.1 * weight.grad).abs() <= 1.001 * levels).all()
+    unit = state["subset_sq"].sqrt() if shape[0] < shape[1] else 1  # its blocks span several second moments
+    assert ((momentum - 0.1 * weight.grad / unit).abs() <= 1.001 * levels).all()
 
 
 def test_state_bits_needs_full_size_momentum():
     with pytest.raises(ValueError, match=r"state_bits=4.*projection='svd'.*state_dtype"):
         frugal_opt.PartitionedOptimizer([parameter(40, 32)], projection="svd", state_bits=4)
+
+
+def test_a_group_that_asks_for_no_muon_gets_adamw():
+    ours, theirs = new_model(), new_model()
+    train(frugal_opt.LeanMuon([{"params": ours.parameters(), "use_muon": False}]), 3)
+    train(torch.optim.AdamW(theirs.parameters()), 3)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [("LeanAdamW", "use_muon", True), ("LeanMuon", "ns_steps", 3), ("LeanMuon", "momentum", 0.9), ("AdamSN", "wd", 0)],
+)
+def test_a_key_of_another_optimizer_is_refused_also_in_mid_run(name, key, value):
+    with pytest.raises(ValueError, match=key):
+        getattr(frugal_opt, name)([{"params": [parameter(40, 32)], key: value}])
+    optimizer = train(getattr(frugal_opt, name)([parameter(40, 32)]), 1)
+    optimizer.param_groups[0][key] = value
+    for _ in range(2):
+        with pytest.raises(ValueError, match=key):
+            train(optimizer, 1)
+
+
+@pytest.mark.parametrize("large", [2, 24])
+def test_it_learns_when_most_inputs_are_small(large):
+    sizes, truth = torch.where(torch.arange(64) < large, 1, 1e-4), noise((64, 48), 0) / 5
+    layer = torch.nn.Linear(64, 48, bias=False)
+    optimizer = frugal_opt.LeanMuon(layer.parameters(), 2e-2, weight_decay=0)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 300)
+    for step in range(300):
+        inputs = noise((128, 64), step % 20) * sizes
+        (loss := torch.nn.functional.mse_loss(layer(inputs), inputs @ truth)).backward()
+        optimizer.step(), optimizer.zero_grad(), schedule.step()
+    assert loss < 1e-4

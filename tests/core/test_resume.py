@@ -71,7 +71,7 @@ def test_a_checkpoint_is_plain_values_and_is_not_aliased(name, options):
     saved = train(build(name, new_model(), **options), 3).state_dict()
     assert all(is_plain(value) for group in saved["param_groups"] for value in group.values())
     assert all(type(value) is torch.Tensor for state in saved["state"].values() for value in state.values())
-    assert all(group["format_version"] == 2 for group in saved["param_groups"])
+    assert all(group["format_version"] == 3 for group in saved["param_groups"])
     before, optimizer = copy.deepcopy(saved), build(name, new_model())
     optimizer.load_state_dict(saved)
     train(optimizer, 5, 3)
@@ -239,7 +239,7 @@ def test_indices_out_of_range_are_refused():
         ({"projection": "columns"}, "slots", 0, "rising order"),
         ({"step_size": "sum", "column_guard": True}, "column_sq", -1.0, "'column_sq' holds a negative value"),
         ({"step_size": "sum", "column_guard": True}, "column_scale", torch.nan, "'column_scale' holds NaN"),
-        ({"step_size": "sum", "column_guard": True}, "column_scale", 2.0, "outside 0 to 1"),
+        ({"step_size": "sum", "column_guard": True}, "column_scale", -2.0, "a negative value"),
     ],
 )
 def test_values_that_no_run_makes_are_refused(options, name, value, message):

@@ -111,12 +111,11 @@ def test_a_count_that_is_none_raises_before_anything_moves():
     assert_same(weights_of(optimizer), before)
 
 
-@pytest.mark.parametrize("name", ["LeanAdamW", "GaLore"])
-@pytest.mark.parametrize("remedy", [None, "hook", "dense"])
-def test_pruned_weights_stay_zero_only_with_a_remedy(name, remedy):
+@pytest.mark.parametrize("remedy", [None, "hook", "columns"])
+def test_under_a_papers_basis_pruned_weights_stay_zero_only_with_a_remedy(remedy):
     weight, mask = parameter(40, 32), noise((40, 32), 1) > 0
     weight.data.mul_(mask)
-    optimizer = build(name, [weight], role="dense" if remedy == "dense" else None)
+    optimizer = build("AdamSNSM", [weight], projection="columns" if remedy == "columns" else "svd")
     if remedy == "hook":
         optimizer.register_step_post_hook(lambda *_: weight.data.mul_(mask))
     for step in range(3):

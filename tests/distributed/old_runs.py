@@ -1,7 +1,6 @@
 """Ways to load a run of format version 1 into a LeanAdamW with today's defaults, on one rank or on each of several.
 
-Release 0.1.0 wrote the sample: `get_optimizer_state_dict` in both forms after three steps of `toy.feed`, and the
-weights that four more steps made of a new model's.
+Release 0.1.0 wrote the sample: `get_optimizer_state_dict` in both forms after three steps of `toy.feed`.
 """
 
 from pathlib import Path
@@ -40,12 +39,16 @@ def load_folder(folder, form, prepare):
 
 
 def assert_goes_on(model, optimizer):
-    toy.feed(model, optimizer, range(3, 7))
-    torch.testing.assert_close(toy.weights(model), sample("later"), **scenarios.FLOAT32)
+    """As after a plain `load_state_dict` in one process."""
+    plain = frugal_opt.LeanAdamW(twin := new_model())
+    plain.load_state_dict(sample("nested"))
+    for each in ((model, optimizer), (twin, plain)):
+        toy.feed(*each, range(3, 7))
+    torch.testing.assert_close(toy.weights(model), toy.weights(twin), **scenarios.FLOAT32)
 
 
 def a_folder_goes_on(folder, form, prepare):
-    """Through a second checkpoint too, which has version 2 and the old rule."""
+    """Through a second checkpoint too, which has today's version."""
     model, optimizer = load_folder(folder / "old", form, prepare)
     options = StateDictOptions(flatten_optimizer_state_dict=form == "flattened")
     dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer, options=options)}, checkpoint_id=folder / "new")

@@ -8,7 +8,6 @@ from distributed import old_runs
 from torch.distributed.checkpoint import CheckpointException
 
 import frugal_opt
-from frugal_opt.optimizer.versions import FIRST_RULE
 
 
 @pytest.mark.parametrize("prepare", [False, True])
@@ -28,7 +27,11 @@ def test_a_full_state_dict_of_version_1_goes_on(ranks, form, broadcast):
     ranks(3).run(old_runs.a_full_state_dict_goes_on, form, broadcast)
 
 
-@pytest.mark.parametrize("options", [FIRST_RULE, {"role": "dense"}, {"rank": 3, "state_dtype": "bfloat16"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"side": "short", "column_guard": False}, {"role": "dense"}, {"rank": 3, "state_dtype": "bfloat16"}],
+    ids=str,
+)
 def test_the_folder_decides_the_keys_shapes_and_dtypes(tmp_path, options):
     saver, loader = train(frugal_opt.LeanAdamW(new_model(), **options), 2), train(frugal_opt.LeanAdamW(new_model()), 1)
     dcp.save({"optimizer": saver}, checkpoint_id=tmp_path)

@@ -30,4 +30,4 @@ def halves(job, operand_dtype):
     """The jobs that write the operand, and that move the weight along one."""
     state = {name: tensor for name, tensor in job.state.items() if name in AFTER_PRODUCTS}
     second = replace(job, grad=job.grad.to(operand_dtype), state=state, rule=job.rule.after_products())
-    return orthogonal.first_job(job, torch.zeros_like(job.weight, dtype=operand_dtype)), second
+    return orthogonal.job_before(job, torch.zeros_like(job.weight, dtype=operand_dtype)), second

@@ -19,9 +19,9 @@ from frugal_opt.specs.view import View
 from tests.kernels.few_bits import assert_codes_agree, halves, packed_momentum
 
 F32, BF16 = torch.float32, torch.bfloat16
-SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.0, 0.6, 0.8, 0.2, 0.5, 0.0, math.inf)
+SCALARS = StepScalars(0.02, 0.99, 0.9, 0.1, 0.95, 0.05, 1e-3, 0.4, 0.3, 0.7, 0.0, 0.6, 0.8, 0.2, 0.5, 0.0, math.inf, 0)
 # The guard raises some rows' denominators and not others, and the bound cuts some elements and not others.
-GUARDED = SCALARS._replace(nesterov_scale=0.3, subset_guard=1.9, max_step=0.7)
+GUARDED = SCALARS._replace(nesterov_scale=0.3, subset_guard=1.9, max_step=0.7, masks_zeros=1)
 
 SUBSET_NORM = {"step_size": "average"}
 GUARD = {"column_guard": True, **SUBSET_NORM}
@@ -58,6 +58,7 @@ RULES = {
     "adam-snsm-guarded": {"projection": "svd", **MOMENTUM, **GUARD},
     "lean": {"projection": "svd", "side": "input", **MOMENTUM, **GUARD},
     "adam-sn-4-bit": {"stateful": "sgdm", "state_bits": 4, **GUARD},
+    "adam-sn-4-bit-elements": {"stateful": "sgdm", "state_bits": 4, "subset": 1, **SUBSET_NORM},
     "adamw-8-bit": {"state_bits": 8},
 }
 FAMILIES = ["adamw", "rmsprop", "adam-sn", "adam-snsm", "frugal-svd", "frugal-columns"]
@@ -115,6 +116,10 @@ def make_job(rule, shape, dtype=F32, seed=0, **options):
     weight, grad = (torch.randn(shape, generator=generator).to(dtype) for _ in range(2))
     view = plan.view._replace(start=(2, 1001, 77))
     scalars = GUARDED if plan.rule.column_guard else SCALARS
+    if plan.rule.column_guard and plan.rule.clips_rows:  # some rows to clip, and weights to mask
+        plan.view.of(grad)[:, ::3] *= 16
+        grad.view(-1)[::7] = 0
+        plan.view.of(grad)[:, 1::5] = 0
     return Job(weight, grad, state, plan.rule, view, scalars, 0xFEDCBA98 + seed, (2, 1001, 5))
 
 

@@ -135,7 +135,7 @@ def test_columns_of_very_unequal_scale(method, dtype, power):
     for job in jobs:
         scales = job.state["column_scale"]
         scales.copy_(torch.logspace(-12, 0, len(scales)))
-        job.view.of(job.grad).copy_(job.view.of(job.grad).float() * 0.01 / scales**power)
+        job.view.of(job.grad).copy_(job.view.of(job.grad).float().clamp(-5, 5) * 0.01 / scales**power)
         job.state["exp_avg"].zero_()
         job.state["subset_sq"].zero_()
         job.scalars = GUARDED._replace(eps=1e-8, max_step=math.inf)

@@ -39,10 +39,11 @@ SCALARS = StepScalars(
     subset_correction=0.5,
     subset_guard=0.0,
     max_step=math.inf,
+    masks_zeros=0.0,
 )
 
 # The guard raises some rows' denominators and not others, and the bound cuts some elements and not others.
-GUARDED = SCALARS._replace(nesterov_scale=0.3, subset_guard=1.9, max_step=1.0)
+GUARDED = SCALARS._replace(nesterov_scale=0.3, subset_guard=1.9, max_step=1.0, masks_zeros=1.0)
 
 # Powers of two, on inputs of few bits: float32 is then exact, and only the noise decides the result.
 EXACT = SCALARS._replace(
@@ -112,6 +113,10 @@ def make_job(method, shape, dtype=torch.float32, seed=0, device=DEVICE, **option
         state |= {name: values.to(device) for name, values in packed_momentum(plan, generator).items()}
     weight, grad = tensor("weight", shape, dtype), tensor("grad", shape, dtype)
     scalars = GUARDED if plan.rule.column_guard else SCALARS
+    if plan.rule.column_guard and plan.rule.clips_rows and device != "meta":  # some rows to clip, and weights to mask
+        plan.view.of(grad)[:, ::3] *= 16
+        grad.view(-1)[::7] = 0
+        plan.view.of(grad)[:, 1::5] = 0
     return Job(weight, grad, state, plan.rule, plan.view, scalars, (0xDEADBEEF + 977 * seed) % 2**32, (0, 0, 0))
 
 
