@@ -17,7 +17,7 @@ from torch import nn
 
 import frugal_opt
 from frugal_opt.interop.model_shapes import PRESETS
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 from frugal_opt.projections.traits import LowRank
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import batched_refresh, column_guard
@@ -55,19 +55,19 @@ def build(name: str, params: nn.ParameterList) -> frugal_opt.PartitionedOptimize
 def compute(name: str, preset: str, ranks: int) -> Traffic:
     step = refresh = 0
     optimizer = build(name, llama_parameters(preset, "meta"))
-    for record in roster_of(optimizer, "compute").records:
-        rule, projection = record.plan.rule, record.projection
-        _, rows, columns = record.plan.view.whole
+    for entry in param_table_of(optimizer, "compute").entries:
+        rule, projection = entry.plan.rule, entry.projection
+        _, rows, columns = entry.plan.view.whole
         # FSDP2 cuts the stored rows, which in a transposed view are the side that gets contracted.
-        columns_are_cut = record.plan.view.transposed
+        columns_are_cut = entry.plan.view.transposed
         low = 4 * rows * rule.rank
         if columns_are_cut:
             step += 2 * low + (4 * rows if rule.subsets else 0)  # L, D and the subset sums
         if isinstance(projection, LowRank):
             # A batch sends the gradient's size only where the rows are cut.
-            refresh += 4 * (not columns_are_cut or not batched_refresh.can_take(record))
+            refresh += 4 * (not columns_are_cut or not batched_refresh.can_take(entry))
             refresh += projection.traffic(rows, columns, rule.rank, ranks, columns_are_cut)
-        if columns_are_cut and record.options.step.on_refresh == "carry":
+        if columns_are_cut and entry.options.step.on_refresh == "carry":
             refresh += low
         refresh += 4 * columns * rule.column_guard
     return Traffic(step, refresh)

@@ -16,6 +16,7 @@ from frugal_opt.projections import PROJECTIONS, modes
 from frugal_opt.projections.traits import LowRank
 from frugal_opt.specs.rule import MOMENTS, Subsets, Subspace, TensorSpec, UpdateRule, arithmetic_dtype, mode_bases
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View, is_stack, matrix_shape
+from frugal_opt.specs.weight_format import WeightFormat
 
 # Where a remainder's sign is rounding noise, by the dtype that the basis is stored in.
 _SIGN_TOLERANCE = {torch.bfloat16: 2e-2, torch.uint8: 1e-1}
@@ -47,7 +48,9 @@ class Plan(NamedTuple):
     @property
     def is_noisy(self) -> bool:
         return (
-            self.rule.stochastic_weight or self.rule.stochastic_state or bool(self.quantized or self.rule.packed_bits)
+            self.rule.weight_format.stochastic
+            or self.rule.stochastic_state
+            or bool(self.quantized or self.rule.packed_bits)
         )
 
 
@@ -170,7 +173,7 @@ def _rule(
         return UpdateRule("empty")
 
     subsets, subset_size = _subsets(options, view)
-    compensated = dtype.itemsize == 2 and (options.rounding == "kahan" or (options.master_weights and active))
+    weight_format = WeightFormat.of(dtype, options.rounding, options.master_weights and active)
     stochastic = options.rounding != "nearest"
     orthogonal = options.orthogonalize and all(view.shape)
     is_packed = options.state_bits in (4, 8) and subspace == "whole" and all(view.shape)
@@ -182,9 +185,8 @@ def _rule(
         subsets=subsets,
         subset_size=subset_size,
         subset_mean=options.subset_reduction == "mean",
-        stochastic_weight=stochastic and dtype == torch.bfloat16 and not compensated,
-        stochastic_state=stochastic and (state_dtype == torch.bfloat16 or compensated),
-        compensated=compensated,
+        weight_format=weight_format,
+        stochastic_state=stochastic and (state_dtype == torch.bfloat16 or weight_format.is_compensated),
         column_guard=options.column_guard and (orthogonal or subsets not in (None, "elements")),
         packed_bits=options.state_bits if options.state_bits and is_packed else 0,
         orthogonal=orthogonal,
@@ -250,7 +252,6 @@ def _tensors(
     if rule.column_guard:
         tensors["column_sq"] = per_matrix(exact, (columns, COLUMNS))
         tensors["column_scale"] = per_matrix(exact, (columns, COLUMNS), fill=1)
-    if rule.compensated:
-        # A float32 compensation and the 16-bit weight add up to exactly the float32 master weight.
-        tensors["compensation"] = TensorSpec(shape, torch.float32 if options.master_weights else torch.bfloat16)
+    if rule.weight_format.compensation:
+        tensors["compensation"] = TensorSpec(shape, rule.weight_format.compensation)
     return tensors

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from frugal_opt.foreign import older_torch
+from frugal_opt.compat import older_torch
 from frugal_opt.numerics.lockstep import Request, Task
 from frugal_opt.specs.rule import TensorSpec
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple, View, is_stack, swap
@@ -29,6 +29,10 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) not in _PLAIN and isinstance(
         tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     )
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    return _PLAIN.issuperset(map(type, tensors)) or not any(map(is_sharded, tensors))
 
 
 def local(tensor: Any) -> Tensor:

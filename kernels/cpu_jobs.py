@@ -94,7 +94,7 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             SUBSPACES.index(rule.subspace),
             rule.rank,
             *kinds,
-            rule.stochastic_weight,
+            rule.weight_format.stochastic,
             rule.stochastic_state,
             rule.packed_bits,
             rule.relative_momentum,
@@ -133,7 +133,7 @@ def _state_sizes(job: Job) -> dict[str, int]:
         "exp_avg": moment if rule.stateful and not rule.packed_bits else 0,
         "exp_avg_sq": moment if rule.stateful == "adam" else 0,
         "subset_sq": {"rows": batch * rows, "elements": whole}.get(rule.subsets or "", 0),
-        "compensation": whole if rule.compensated else 0,
+        "compensation": whole if rule.weight_format.is_compensated else 0,
         "basis": batch * columns * rule.rank if rule.subspace == "basis" else 0,
     }
 

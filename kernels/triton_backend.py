@@ -22,7 +22,7 @@ from frugal_opt.backends.job import (
     product_jobs,
     square_jobs,
 )
-from frugal_opt.foreign.older_torch import allows_tf32
+from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.specs.view import View
 
 from .packed_scalars import packed

@@ -25,7 +25,7 @@ from typing import Any
 import torch
 import transformers
 
-from frugal_opt.foreign.older_torch import let_load_take_numbered_cpus
+from frugal_opt.compat.older_torch import let_load_take_numbered_cpus
 from frugal_opt.reports.render.text import format_bytes
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # finds the recipes' packages when this file is imported, too

@@ -8,7 +8,7 @@ import torch
 from core.support import build, new_model, train
 
 import frugal_opt
-from frugal_opt.foreign import patches
+from frugal_opt.compat import patches
 
 
 @pytest.mark.parametrize("name", patches.TARGETS)

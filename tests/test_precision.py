@@ -87,7 +87,7 @@ def test_a_second_moment_decays_at_beta2(state_dtype, backend):
     weight.grad.zero_()[:: quantization.BLOCK_SIZE] = 0.001**0.5
     for _ in range(300):
         optimizer.step()
-    second = optimizer._roster.records[0].read("exp_avg_sq").float()
+    second = optimizer._param_table.entries[0].read("exp_avg_sq").float()
     assert second[weight.grad == 0].mean().item() == pytest.approx(0.001 * 0.999**300, rel=0.02)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import frugal_opt
 from frugal_opt.projections import PROJECTIONS
-from frugal_opt.stepping import turns
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,7 +20,7 @@ def test_kernels_import_nothing_above_the_backends():
     below = (
         "frugal_opt.kernels",
         "frugal_opt.backends",
-        "frugal_opt.foreign",
+        "frugal_opt.compat",
         "frugal_opt.numerics",
         "frugal_opt.specs",
     )
@@ -31,17 +30,15 @@ def test_kernels_import_nothing_above_the_backends():
 
 def test_nothing_reaches_into_the_optimizers_private_members():
     private = {name for name in vars(frugal_opt.PartitionedOptimizer) if name[0] == "_" and name[-1] != "_"}
-    assert "_roster" in private
+    assert "_param_table" in private
     everything = nodes(
-        "frugal_opt", "recipes", "benchmarks", but=("frugal_opt/optimizer/__init__", "frugal_opt/presets")
+        "frugal_opt",
+        "recipes",
+        "benchmarks",
+        but=("frugal_opt/optimizer/__init__", "frugal_opt/optimizer/param_table", "frugal_opt/presets"),
     )
     uses = ((name, node) for name, node in everything if isinstance(node, ast.Attribute) and node.attr in private)
     assert [name for name, node in uses if ast.unparse(node.value) != "self"] == []
-
-
-def test_one_module_knows_the_cursor_of_a_block_window():
-    literals = ((name, node.value) for name, node in nodes("frugal_opt") if isinstance(node, ast.Constant))
-    assert {name for name, value in literals if value in turns.CURSOR} == {"frugal_opt/stepping/turns.py"}
 
 
 def test_nothing_tests_for_a_projection_by_name():

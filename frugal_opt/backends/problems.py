@@ -78,7 +78,7 @@ def copied(job: Job, device: torch.device) -> Job:
 def held_by(job: Job) -> dict[str, Tensor]:
     """A job's values. Of a weight and its compensation, only the sum is defined."""
     values = {"weight": job.weight, "gradient": job.grad, **job.state}
-    if job.rule.compensated:
+    if job.rule.weight_format.is_compensated:
         values["weight"] = job.weight.float() + values.pop("compensation")
     if job.rule.packed_bits:
         scales = torch.ones_like(values[packing.SCALES])

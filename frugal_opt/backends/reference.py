@@ -25,7 +25,7 @@ from torch import Tensor
 
 from frugal_opt.backends import maps
 from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs, square_jobs
-from frugal_opt.foreign.older_torch import allows_tf32
+from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.numerics import packing
 from frugal_opt.numerics.rounding import noise, round_stochastically
 from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
@@ -161,7 +161,7 @@ def apply(job: Job, direction: Direction) -> None:
         if scalars.max_step < math.inf:
             change.clamp_(-scalars.max_step, scalars.max_step)
 
-        compensation = view.of(job.state["compensation"])[piece] if rule.compensated else None
+        compensation = view.of(job.state["compensation"])[piece] if rule.weight_format.is_compensated else None
         _move_weight(job, weights[piece], compensation, change, start)
     view.write_back(job.weight, weights)
 
@@ -297,7 +297,7 @@ def _store(job: Job, name: str, stored: Tensor, value: Tensor, start: Triple) ->
     """The one rounding of a tensor that is stored less exactly than it is computed."""
     if value is stored:
         return
-    stochastic = job.rule.stochastic_weight if name == "weight" else job.rule.stochastic_state
+    stochastic = job.rule.weight_format.stochastic if name == "weight" else job.rule.stochastic_state
     if stochastic and stored.dtype == torch.bfloat16:
         value = round_stochastically(value.float(), start, job.noise_key, name)
     stored.copy_(value if job.skip is None else torch.where(job.skip, stored, value))

@@ -18,7 +18,7 @@ from frugal_opt.numerics.lockstep import Task
 from frugal_opt.sharding import Shard
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 _LEAST_SAMPLE = 4096
 
@@ -31,13 +31,13 @@ class Agreement:
         self._squares: dict[int, Tensor] = {}
         self._shards: dict[int, Shard] = {}
 
-    def add(self, records: list[ParameterRecord], grads: list[Tensor]) -> None:
-        places = [record.index_in_optimizer for record in records]
+    def add(self, entries: list[ParamEntry], grads: list[Tensor]) -> None:
+        places = [entry.index_in_optimizer for entry in entries]
         samples = [_sample_of(grad) for grad in grads]
-        for record, place, sample in zip(records, places, samples, strict=True):
+        for entry, place, sample in zip(entries, places, samples, strict=True):
             if place not in self._sums:
                 self._sums[place], self._squares[place] = torch.zeros_like(sample), sample.new_zeros(())
-                self._shards[place] = record.shard
+                self._shards[place] = entry.shard
         norms = torch._foreach_norm(samples)
         torch._foreach_add_([self._sums[place] for place in places], samples)
         torch._foreach_addcmul_([self._squares[place] for place in places], norms, norms)

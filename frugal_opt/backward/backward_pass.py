@@ -19,10 +19,11 @@ from frugal_opt.backward.buckets import Bucket, buckets_for
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.ddp_reducer import DDPReducer
 from frugal_opt.backward.gradients import gradient_bytes, hook_gradient
-from frugal_opt.foreign.older_torch import hidden_from_dynamo
+from frugal_opt.compat.older_torch import hidden_from_dynamo
 from frugal_opt.specs import Group
-from frugal_opt.stepping import micro_steps, preparation, turns
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping import allocation, micro_steps
+from frugal_opt.stepping.context import StepContext
+from frugal_opt.stepping.entry import ParamEntry
 
 _SECOND_PASS = (
     "step_in_backward has already updated the weights in an earlier backward pass, and optimizer.step() has not been "
@@ -55,9 +56,9 @@ class Core(Protocol):
     @property
     def groups(self) -> list[Group]: ...
     @property
-    def records(self) -> list[ParameterRecord]: ...
-    def begin_step(self) -> list[ParameterRecord]: ...
-    def step(self, records: list[ParameterRecord]) -> None: ...
+    def entries(self) -> list[ParamEntry]: ...
+    def sync(self) -> list[ParamEntry]: ...
+    def step(self, context: StepContext) -> None: ...
 
 
 class Reducer(Protocol):
@@ -77,7 +78,7 @@ IDLE, RUNNING, DONE = State  # a member is slow to look up, and each gradient's 
 
 
 class _Slot(NamedTuple):
-    record: ParameterRecord
+    entry: ParamEntry
     reducer: Reducer
     size: int
     current_stream: Callable[[], Any] | None
@@ -123,7 +124,7 @@ class BackwardPass:
         if self.stepped:
             raise RuntimeError("micro_batches cannot change within a step. Set it after optimizer.step().")
         if micro_batches > 1:
-            refuse_micro_steps(self._core.records)
+            refuse_micro_steps(self._core.entries)
         self.micro.count = micro_batches
 
     def close(self) -> None:
@@ -178,7 +179,7 @@ class BackwardPass:
 
     def _why_no_more(self, key: int) -> str:
         if self.state is RUNNING:
-            return _SECOND_GRADIENT.format(label=self._slots[key].record.label)
+            return _SECOND_GRADIENT.format(label=self._slots[key].entry.label)
         return _TOO_MANY_PASSES.format(count=self.micro.count) if self.micro.count > 1 else _SECOND_PASS
 
     def follow_task(self) -> None:
@@ -200,21 +201,21 @@ class BackwardPass:
 
     def _begin(self) -> None:
         self._on_begin()
-        records = self._core.begin_step()
-        params = [record.param for record in records]
-        marks = records, self.ddp.served, [param.requires_grad for param in params], [param.device for param in params]
+        entries = self._core.sync()
+        params = [entry.param for entry in entries]
+        marks = entries, self.ddp.served, [param.requires_grad for param in params], [param.device for param in params]
         if marks != self._slots_for:
             if self.micro.count > 1:
-                refuse_micro_steps(records)
+                refuse_micro_steps(entries)
             buckets = buckets_for(params)
             self._slots = {
                 id(param): _Slot(
-                    record, self.ddp if id(param) in self.ddp else bucket, gradient_bytes(param), _streams_of(param)
+                    entry, self.ddp if id(param) in self.ddp else bucket, gradient_bytes(param), _streams_of(param)
                 )
-                for param, record, bucket in zip(params, records, buckets, strict=True)
+                for param, entry, bucket in zip(params, entries, buckets, strict=True)
             }
             self._slots_for, self._buckets = marks, [*dict.fromkeys(buckets)]
-        self.clipper.open(records)
+        self.clipper.open(entries)
         self.state = RUNNING
 
     def end_layer(self, params: list[Tensor], streams: Any) -> Any:
@@ -252,23 +253,19 @@ class BackwardPass:
         slots = [slot for param in params if param.grad is not None and (slot := self._slots.get(id(param)))]
         if slots:
             sharding.await_offload(params[-1])
-            self._step([slot.record for slot in slots])
-            self.stepped.update([id(slot.record.param) for slot in slots])
+            self._step([slot.entry for slot in slots])
+            self.stepped.update([id(slot.entry.param) for slot in slots])
             if params[0].is_cpu and max([slot.size for slot in slots]) >= 2**20 and (trim := _malloc_trim()):
                 trim(0)
 
-    def _step(self, records: list[ParameterRecord]) -> None:
-        parted = records if self.micro.count > 1 else []
-        try:
-            for record in parted:
-                record.part = self.micro.take(record.index_in_optimizer)
-            self.clipper.take(records, self.micro.count)
-            self._core.step(records)
-        finally:
-            for record in parted:
-                record.part = micro_steps.WHOLE_STEP
-        for record in records:
-            record.param.grad = None
+    def _step(self, entries: list[ParamEntry]) -> None:
+        context = StepContext.of(entries)
+        if self.micro.count > 1:
+            context.micro_steps = [self.micro.take(entry.index_in_optimizer) for entry in entries]
+        self.clipper.take(context, self.micro.count)
+        self._core.step(context)
+        for entry in entries:
+            entry.param.grad = None
 
     def step_the_rest(self) -> str | None:
         """Steps the gradients that are still there, since the ordinary step would neither clip nor skip them.
@@ -279,23 +276,23 @@ class BackwardPass:
             pass
         if all(param.grad is None for group in self._core.groups for param in group["params"]):
             return None
-        records = self._core.begin_step()
-        late = [record for record in records if id(record.param) in self.stepped and record.param.grad is not None]
-        for record in late:
-            record.param.grad = None
-        rest = [record for record in records if record.param.grad is not None]
-        preparation.check(rest)
-        if rest and (self.stepped or not preparation.is_dry_run(rest)):
-            self.clipper.open(records)
+        entries = self._core.sync()
+        late = [entry for entry in entries if id(entry.param) in self.stepped and entry.param.grad is not None]
+        for entry in late:
+            entry.param.grad = None
+        rest = [entry for entry in entries if entry.param.grad is not None]
+        allocation.check(rest)
+        if rest and (self.stepped or not allocation.is_dry_run(rest)):
+            self.clipper.open(entries)
             self._step(rest)
             self.micro.end_pass()
         return _LATE_GRADIENT.format(label=late[0].label) if late else None
 
 
-def refuse_micro_steps(records: list[ParameterRecord]) -> None:
-    for record in records:
-        if obstacle := micro_steps.obstacle(turns.in_turn(record, True).plan):
-            raise ValueError(_NO_MICRO_STEPS.format(label=record.label, obstacle=obstacle))
+def refuse_micro_steps(entries: list[ParamEntry]) -> None:
+    for entry in entries:
+        if obstacle := micro_steps.obstacle(entry.in_turn(True).plan):
+            raise ValueError(_NO_MICRO_STEPS.format(label=entry.label, obstacle=obstacle))
 
 
 def _streams_of(param: Any) -> Callable[[], Any] | None:

@@ -18,8 +18,9 @@ from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
-from frugal_opt.stepping import preparation
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping import allocation
+from frugal_opt.stepping.context import StepContext
+from frugal_opt.stepping.entry import ParamEntry
 
 CPU_PIECE, _TINY = 2**18, 2**11
 
@@ -46,15 +47,15 @@ class Clipper:
         self._norms: list[Tensor] = []
         self._places: list[int] = []  # of each value in `_norms`, in a table of parameters by micro-steps
         self._agreement, self._parts = Agreement(), 1
-        self._records: list[ParameterRecord] = []
+        self._entries: list[ParamEntry] = []
         self._opened_for: Any = None
         self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
         self._limits: tuple[Tensor, Tensor] | None = None
 
-    def open(self, records: list[ParameterRecord]) -> None:
+    def open(self, entries: list[ParamEntry]) -> None:
         """Takes all of the optimizer's parameters."""
-        self._records = records
-        self.find_limits([record.param for record in records])
+        self._entries = entries
+        self.find_limits([entry.param for entry in entries])
 
     @torch.no_grad()
     def find_limits(self, params: list[Tensor]) -> None:
@@ -66,38 +67,41 @@ class Clipper:
             self._limits = self.history.limits(params, self._zero) if self.history else None
 
     @torch.no_grad()
-    def take(self, records: list[ParameterRecord], micro_batches: int) -> None:
-        """Notes these gradients' norms, unscales and clips them in place, and sets `skip` where one is not finite."""
+    def take(self, context: StepContext, micro_batches: int) -> None:
+        """Notes these gradients' norms, unscales and clips them in place, and skips those that are not finite."""
         self._parts = micro_batches
-        kinds: dict[Any, dict[ParameterRecord, Tensor]] = defaultdict(dict)
-        for record in records:
-            grad = sharding.local_grad(record.param)
+        kinds: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+        for at, entry in enumerate(context.entries):
+            grad = sharding.local_grad(entry.param)
             if grad.layout is not torch.strided:
-                preparation.check([record])
+                allocation.check([entry])
             # The whole shape, since every rank must group alike.
-            kinds[record.param.shape if grad.is_cpu else grad.device, grad.dtype, record.shard.groups][record] = grad
-        lockstep.run(self._take_alike([*alike], [*alike.values()]) for alike in kinds.values())
+            kinds[entry.param.shape if grad.is_cpu else grad.device, grad.dtype, entry.shard.groups][at] = grad
+        lockstep.run(self._take_alike(context, [*alike], [*alike.values()]) for alike in kinds.values())
 
-    def _take_alike(self, records: list[ParameterRecord], grads: list[Tensor]) -> Task[None]:
-        norms, shard = _norms_of(grads), records[0].shard
+    def _take_alike(self, context: StepContext, own: list[int], grads: list[Tensor]) -> Task[None]:
+        entries = [context.entries[at] for at in own]
+        norms, shard = _norms_of(grads), entries[0].shard
         if any(shard.groups):  # every rank must clip and skip alike
             norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
         if self.loss_scale:
-            for record in [record for record, grad in zip(records, grads, strict=True) if grad.dtype == torch.float16]:
-                widen_gradient(record.param)
+            for entry in [entry for entry, grad in zip(entries, grads, strict=True) if grad.dtype == torch.float16]:
+                widen_gradient(entry.param)
         inverse = self.loss_scale.inverse.to(norms) if self.loss_scale and not self.loss_scale.is_undone else None
         norms = norms if inverse is None else norms * inverse
-        places = tuple([record.index_in_optimizer for record in records])
+        places = tuple([entry.index_in_optimizer for entry in entries])
         self._norms.append(norms)
-        self._places += [record.index_in_optimizer * self._parts + record.part.earlier for record in records]
+        self._places += [
+            place * self._parts + context.micro_steps[at].earlier for place, at in zip(places, own, strict=True)
+        ]
         if self._parts > 1:
-            self._agreement.add(records, grads)
+            self._agreement.add(entries, grads)
             norms = norms * math.sqrt(self._parts)
 
         # On a CPU, flags and factors can be read with no wait. That spares the work where they change nothing.
         skips = is_not_finite(norms)
-        for record, skip in zip(records, skips.tolist() if norms.is_cpu else skips.unbind(), strict=True):
-            record.skip = None if skip is False else torch.as_tensor(skip, device=norms.device)
+        for at, skip in zip(own, skips.tolist() if norms.is_cpu else skips.unbind(), strict=True):
+            context.skips[at] = None if skip is False else torch.as_tensor(skip, device=norms.device)
         factors = self._factors(norms, places)
         if inverse is not None:
             factors = inverse.expand_as(norms) if factors is None else factors * inverse
@@ -105,7 +109,7 @@ class Clipper:
             return
         distinct = {*factors.tolist()} if norms.is_cpu else ()
         if distinct != {1}:
-            grads = [own_gradient(record.param) for record in records]
+            grads = [own_gradient(entry.param) for entry in entries]
             torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
 
     def _factors(self, norms: Tensor, places: tuple[int, ...]) -> Tensor | None:
@@ -117,20 +121,20 @@ class Clipper:
     @torch.no_grad()
     def finish(self, is_whole: bool = True) -> None:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
-        records, self._records, self.skips.in_last_step = self._records, [], None
+        entries, self._entries, self.skips.in_last_step = self._entries, [], None
         if not self._norms:
             return
         found = torch.cat([norms.to(self._zero) for norms in self._norms])
         places = _index(tuple(self._places), found.device)
         agreement, self._agreement, self._norms, self._places = self._agreement, Agreement(), [], []
-        by_part = found.new_zeros(len(records) * self._parts).index_copy_(0, places, found).view(-1, self._parts)
-        self.skips.note(by_part.T, lambda place: records[place].label)
+        by_part = found.new_zeros(len(entries) * self._parts).index_copy_(0, places, found).view(-1, self._parts)
+        self.skips.note(by_part.T, lambda place: entries[place].label)
         if not is_whole:
             return
         norms = largest = by_part[:, 0]
         if self._parts > 1:
             largest = by_part.amax(1) * math.sqrt(self._parts)
-            norms = torch.linalg.vector_norm(by_part, dim=1) * agreement.factors(len(records), found)
+            norms = torch.linalg.vector_norm(by_part, dim=1) * agreement.factors(len(entries), found)
         self.last_norm = torch.linalg.vector_norm(norms)
         if self.history:
             self.history.learn(largest, self.last_norm)

@@ -18,8 +18,8 @@ from torch.utils.hooks import RemovableHandle
 
 from frugal_opt.backward.buckets import bound_for
 from frugal_opt.backward.gradients import gradient_bytes, hook_gradient, own_gradient
-from frugal_opt.foreign import ddp
-from frugal_opt.foreign.older_torch import gradient_dtype
+from frugal_opt.compat import ddp
+from frugal_opt.compat.older_torch import gradient_dtype
 
 # More than this share of the trained bytes, as in a head's gradient, is not left pending beside the next bucket.
 _SHARE_PENDING = 1 / 32

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
-from frugal_opt.foreign.older_torch import gradient_dtype
+from frugal_opt.compat.older_torch import gradient_dtype
 
 
 def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from frugal_opt import sharding
 from frugal_opt.backward import segments
 from frugal_opt.backward.backward_pass import BackwardPass
-from frugal_opt.foreign import ddp, patches
+from frugal_opt.compat import ddp, patches
 
 _REPLICAS = (
     "step_in_backward runs on one of {ranks} ranks, and steps parameters that are not sharded by this rank's own "

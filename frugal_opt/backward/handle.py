@@ -14,7 +14,7 @@ from frugal_opt.backward import clip_history, guards
 from frugal_opt.backward.backward_pass import BackwardPass, Core
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.overflow import LossScale
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 
 # The first group carries what the next step needs of earlier ones, since checkpoints keep nothing but groups and state:
 # the norms to clip by, and pairs of a parameter's place and the share of a step that it has left unused.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import MOMENTS
-from frugal_opt.stepping import turns
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping import freezing
+from frugal_opt.stepping.entry import ParamEntry
 
 _REMEDY = (
     "Build this optimizer with the same groups as the AdamW, or load the checkpoint into an AdamW over this model and "
@@ -27,26 +27,26 @@ class Saved(NamedTuple):
     name: str | None
 
 
-def match(source: Any, records: list[ParameterRecord]) -> list[Saved | None]:
+def match(source: Any, entries: list[ParamEntry]) -> list[Saved | None]:
     """By identity for a live optimizer, else by name, by place in equal groups, or by shape where that is certain."""
     if not isinstance(source, Mapping) and isinstance(getattr(source, "optimizer", source), Optimizer):
         live = wrappers.unwrap(source)
         source = live.state_dict()
         params = [param for group in live.param_groups for param in group["params"]]
         by_identity = dict(zip(params, _read(source), strict=True))
-        if any(record.param in by_identity for record in records):
-            return _checked([by_identity.get(record.param) for record in records], records)
-    entries = _read(source)
+        if any(entry.param in by_identity for entry in entries):
+            return _checked([by_identity.get(entry.param) for entry in entries], entries)
+    stored = _read(source)
 
-    names = [_name_of(record) for record in records]
-    by_name = {entry.name: entry for entry in entries}
+    names = [_name_of(entry) for entry in entries]
+    by_name = {saved.name: saved for saved in stored}
     if None not in by_name and None not in names and by_name.keys() & set(names):
-        if stray := next((name for name, entry in by_name.items() if entry.state and name not in names), None):
+        if stray := next((name for name, saved in by_name.items() if saved.state and name not in names), None):
             raise ValueError(f"The checkpoint has state for {stray!r}, which this optimizer does not have. {_REMEDY}")
-        return _checked([by_name.get(name) for name in names], records)
-    if _group_starts([entry.group for entry in entries]) == _group_starts([record.group for record in records]):
-        return _checked(list(entries), records)
-    return _checked(_by_shape(entries, records), records)
+        return _checked([by_name.get(name) for name in names], entries)
+    if _group_starts([saved.group for saved in stored]) == _group_starts([entry.group for entry in entries]):
+        return _checked(list(stored), entries)
+    return _checked(_by_shape(stored, entries), entries)
 
 
 def _read(state_dict: Any) -> list[Saved]:
@@ -55,7 +55,7 @@ def _read(state_dict: Any) -> list[Saved]:
             "convert needs a torch.optim.AdamW or its state dict, with the keys 'state' and 'param_groups', "
             "as its first argument."
         )
-    entries = []
+    stored = []
     for group in state_dict["param_groups"]:
         if "format_version" in group:
             raise ValueError("This checkpoint was written by frugal_opt. Load it with optimizer.load_state_dict.")
@@ -70,35 +70,35 @@ def _read(state_dict: Any) -> list[Saved]:
                     f"This is not an AdamW checkpoint: parameter {name!r} has {sorted(state)}, but 'step' and "
                     "floating-point 'exp_avg' and 'exp_avg_sq' are needed."
                 )
-            entries.append(Saved(group, state, wrappers.unwrapped(name) if isinstance(name, str) else None))
-    return entries
+            stored.append(Saved(group, state, wrappers.unwrapped(name) if isinstance(name, str) else None))
+    return stored
 
 
 def _is_moment(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _name_of(record: ParameterRecord) -> str | None:
-    names = record.group.get("param_names")
-    return wrappers.unwrapped(names[record.index_in_group]) if names else None
+def _name_of(entry: ParamEntry) -> str | None:
+    names = entry.group.get("param_names")
+    return wrappers.unwrapped(names[entry.index_in_group]) if names else None
 
 
 def _group_starts(groups: list[Group]) -> list[bool]:
     return [place == 0 or group is not groups[place - 1] for place, group in enumerate(groups)]
 
 
-def _by_shape(entries: list[Saved], records: list[ParameterRecord]) -> list[Saved | None]:
+def _by_shape(stored: list[Saved], entries: list[ParamEntry]) -> list[Saved | None]:
     """A group keeps the model's order. So parameters of one shape pair up, if neither side spreads them over groups."""
     theirs: dict[tuple[int, ...], list[Saved]] = defaultdict(list)
-    ours: dict[tuple[int, ...], list[ParameterRecord]] = defaultdict(list)
+    ours: dict[tuple[int, ...], list[ParamEntry]] = defaultdict(list)
+    for saved in stored:
+        if saved.state:
+            theirs[tuple(saved.state["exp_avg"].shape)].append(saved)
     for entry in entries:
-        if entry.state:
-            theirs[tuple(entry.state["exp_avg"].shape)].append(entry)
-    for record in records:
-        if record.param.requires_grad or turns.is_managed(record):
-            ours[tuple(record.param.shape)].append(record)
+        if entry.param.requires_grad or freezing.is_managed(entry):
+            ours[tuple(entry.param.shape)].append(entry)
 
-    matched: list[Saved | None] = [None] * len(records)
+    matched: list[Saved | None] = [None] * len(entries)
     for shape in theirs | ours:
         if len(theirs[shape]) != len(ours[shape]):
             raise ValueError(
@@ -110,18 +110,18 @@ def _by_shape(entries: list[Saved], records: list[ParameterRecord]) -> list[Save
                 f"The checkpoint has other groups than this optimizer and no names in common with it, so there is no "
                 f"telling which state belongs to {ours[shape][0].label}. {_REMEDY}"
             )
-        for entry, record in zip(theirs[shape], ours[shape], strict=True):
-            matched[record.index_in_optimizer] = entry
+        for saved, entry in zip(theirs[shape], ours[shape], strict=True):
+            matched[entry.index_in_optimizer] = saved
     return matched
 
 
-def _checked(matched: list[Saved | None], records: list[ParameterRecord]) -> list[Saved | None]:
-    for entry, record in zip(matched, records, strict=True):
-        for name in MOMENTS if entry and entry.state else ():
-            if entry and entry.state[name].shape != record.param.shape:
+def _checked(matched: list[Saved | None], entries: list[ParamEntry]) -> list[Saved | None]:
+    for saved, entry in zip(matched, entries, strict=True):
+        for name in MOMENTS if saved and saved.state else ():
+            if saved and saved.state[name].shape != entry.param.shape:
                 raise ValueError(
-                    f"The checkpoint does not fit {record.label}: its {name!r} has shape "
-                    f"{tuple(entry.state[name].shape)}. It must come from torch.optim.AdamW on the same model, with "
+                    f"The checkpoint does not fit {entry.label}: its {name!r} has shape "
+                    f"{tuple(saved.state[name].shape)}. It must come from torch.optim.AdamW on the same model, with "
                     "the parameters in the same order."
                 )
     return matched

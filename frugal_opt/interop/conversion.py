@@ -11,19 +11,19 @@ from torch import Tensor
 from frugal_opt import sharding
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.interop import adamw_checkpoint
 from frugal_opt.interop.adamw_checkpoint import Saved
 from frugal_opt.numerics import lockstep
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 from frugal_opt.optimizer.option_checks import SCHEDULER_KEYS
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import TensorSpec
 from frugal_opt.specs.scalars import NO_SCALARS
 from frugal_opt.specs.view import COLUMNS
-from frugal_opt.stepping import column_guard, counters, preparation, refresh
+from frugal_opt.stepping import allocation, column_guard, counters, refresh
 from frugal_opt.stepping.coefficients import scalars_for
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 # In a smaller subspace, such as LeanAdamW's, momentum averages too little of the noise to keep the loss from rising.
 _LEAST_SHARE_WITH_MOMENTUM = 1 / 8
@@ -51,26 +51,24 @@ def convert(state_dict: Any, optimizer: Any) -> None:
         >>> optimizer.param_groups[0]["lr"]
         0.0003
     """
-    roster = roster_of(optimizer, "convert")
-    records = roster.records
-    matched = adamw_checkpoint.match(state_dict, records)
+    param_table = param_table_of(optimizer, "convert")
+    entries = param_table.entries
+    matched = adamw_checkpoint.match(state_dict, entries)
 
     groups = []
-    for number, group in enumerate(roster.groups):
-        sources = [
-            saved.group for record, saved in zip(records, matched, strict=True) if saved and record.group is group
-        ]
+    for number, group in enumerate(param_table.groups):
+        sources = [saved.group for entry, saved in zip(entries, matched, strict=True) if saved and entry.group is group]
         groups.append(group | _agreed_options(sources, wrappers.unwrap(optimizer).defaults, number))
-        roster.check_options(groups[-1])
+        param_table.check_options(groups[-1])
 
     stateful = {place: saved for place, saved in enumerate(matched) if saved and saved.state}
-    states = {records[place].param: dict(saved.state) for place, saved in stateful.items()}
-    records = roster.preview(groups, states).records
+    states = {entries[place].param: dict(saved.state) for place, saved in stateful.items()}
+    entries = param_table.preview(groups, states)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         for place, saved in stateful.items():
-            states[records[place].param] = records[place].new_state()
-            _fill_state(records[place], saved)
-    roster.replace(groups, states)
+            states[entries[place].param] = entries[place].new_state()
+            _fill_state(entries[place], saved)
+    param_table.replace(groups, states)
 
 
 def _agreed_options(sources: list[Group], known: Group, number: int) -> Group:
@@ -99,104 +97,104 @@ def _options_of(source: Group, known: Group) -> Group:
     return {name: value for name, value in taken.items() if name in known} | scheduled
 
 
-def _fill_state(record: ParameterRecord, saved: Saved) -> None:
-    if record.plan.quantized and sharding.is_sharded(record.param):
-        raise NotImplementedError(f"Cannot convert {record.label}: 8-bit state cannot be sharded. Use 'bfloat16'.")
-    preparation.check_shards(record)
+def _fill_state(entry: ParamEntry, saved: Saved) -> None:
+    if entry.plan.quantized and sharding.is_sharded(entry.param):
+        raise NotImplementedError(f"Cannot convert {entry.label}: 8-bit state cannot be sharded. Use 'bfloat16'.")
+    allocation.check_shards(entry)
     step = int(saved.state["step"])
-    counters.write(record.state, "step", step)
+    counters.write(entry.state, "step", step)
     if not step:
         return
-    if "boost" in record.plan.counters:  # the table has been trained, even if its weights are yet to be loaded
-        counters.write(record.state, "boost", 1)
+    if "boost" in entry.plan.counters:  # the table has been trained, even if its weights are yet to be loaded
+        counters.write(entry.state, "boost", 1)
 
     # Each moment is stored so that our bias correction, if there is one, gives what AdamW's gave.
-    scalars, rule = scalars_for(record.options, 0.0, step, step), record.plan.rule
+    scalars, rule = scalars_for(entry.options, 0.0, step, step), entry.plan.rule
     theirs1, theirs2 = (1 - float(beta) ** step for beta in saved.group["betas"])
     if rule.column_guard:  # first, since every moment is of the gradient times its scales
-        column_guard.fill(record, _local_copy(record, saved, "exp_avg_sq").div_(theirs2), step)
+        column_guard.fill(entry, _local_copy(entry, saved, "exp_avg_sq").div_(theirs2), step)
     sign = -1 if saved.group.get("maximize") else 1  # torch keeps the negated gradient's
 
     def first_moment() -> Tensor:
-        return _local_copy(record, saved, "exp_avg").mul_(sign * scalars.correction1 / theirs1)
+        return _local_copy(entry, saved, "exp_avg").mul_(sign * scalars.correction1 / theirs1)
 
     low_first = None
     if rule.rank:
-        refresh.refresh([(record, first := first_moment())], budget=0)
-        low_first = _projected(record, first, power=1)
+        refresh.refresh([(entry, first := first_moment())], budget=0)
+        low_first = _projected(entry, first, power=1)
         del first
 
     if rule.stateful == "adam":
-        second = _local_copy(record, saved, "exp_avg_sq").mul_(scalars.correction2 / theirs2)
-        second = (_projected if rule.rank else _guarded)(record, second, power=2)
-        if low_first is not None and "slots" not in record.state:
+        second = _local_copy(entry, saved, "exp_avg_sq").mul_(scalars.correction2 / theirs2)
+        second = (_projected if rule.rank else _guarded)(entry, second, power=2)
+        if low_first is not None and "slots" not in entry.state:
             # Squaring the basis treats coordinates as independent. Along the momentum's own directions they are not.
             second = second.maximum((low_first / scalars.correction1).square_().mul_(scalars.correction2))
-        record.write("exp_avg_sq", second)
+        entry.write("exp_avg_sq", second)
         del second
     if rule.subsets:
-        second = _local_copy(record, saved, "exp_avg_sq").mul_(
-            scalars.subset_correction / theirs2 * _damping(record, saved)
+        second = _local_copy(entry, saved, "exp_avg_sq").mul_(
+            scalars.subset_correction / theirs2 * _damping(entry, saved)
         )
-        record.write("subset_sq", second if rule.subsets == "elements" else _pooled(record, second))
+        entry.write("subset_sq", second if rule.subsets == "elements" else _pooled(entry, second))
         del second
     if rule.stateful:  # last, since it may be stored relative to a second moment
-        record.write("exp_avg", _guarded(record, first_moment(), power=1) if low_first is None else low_first)
-    counters.write(record.state, "moment_step", step)  # choosing a subspace has reset it
+        entry.write("exp_avg", _guarded(entry, first_moment(), power=1) if low_first is None else low_first)
+    counters.write(entry.state, "moment_step", step)  # choosing a subspace has reset it
 
 
-def _damping(record: ParameterRecord, saved: Saved) -> float:
+def _damping(entry: ParamEntry, saved: Saved) -> float:
     """A factor on the second moment that keeps the first steps as long as AdamW's. It fades as the moment does.
 
     Momentum shortens a noisy step, so without it the same rate can throw the loss far up. A role's step may also be
     scaled up.
     """
-    beta1, rule, tuning = float(saved.group["betas"][0]), record.plan.rule, record.options.step
-    is_mostly_remainder = rule.state_free and rule.rank < _LEAST_SHARE_WITH_MOMENTUM * record.plan.view.whole[COLUMNS]
+    beta1, rule, tuning = float(saved.group["betas"][0]), entry.plan.rule, entry.options.step
+    is_mostly_remainder = rule.state_free and rule.rank < _LEAST_SHARE_WITH_MOMENTUM * entry.plan.view.whole[COLUMNS]
     for_momentum = 1.0 if rule.stateful and not is_mostly_remainder else (1 + beta1) / (1 - beta1)
     return for_momentum * max(1.0, tuning.state_free_lr_scale if rule.state_free else tuning.scale) ** 2
 
 
-def _local_copy(record: ParameterRecord, saved: Saved, name: str) -> Tensor:
+def _local_copy(entry: ParamEntry, saved: Saved, name: str) -> Tensor:
     """This shard's part of a saved moment, in the dtype of the arithmetic."""
-    spec = TensorSpec(tuple(record.param.shape), reference.arithmetic_dtype(record.param.dtype))
-    copy = sharding.allocate(record.param, spec, record.plan.view)
+    spec = TensorSpec(tuple(entry.param.shape), reference.arithmetic_dtype(entry.param.dtype))
+    copy = sharding.allocate(entry.param, spec, entry.plan.view)
     sharding.copy_into(copy, saved.state[name].detach())
     part = sharding.local(copy)
-    if lockstep.run([refresh.peak_of(record, part)])[0] == math.inf:
-        raise ValueError(f"The checkpoint's {name!r} for {record.label} is not finite. Use an earlier checkpoint.")
+    if lockstep.run([refresh.peak_of(entry, part)])[0] == math.inf:
+        raise ValueError(f"The checkpoint's {name!r} for {entry.label} is not finite. Use an earlier checkpoint.")
     return part
 
 
-def _as_gradient(record: ParameterRecord, values: Tensor) -> Job:
+def _as_gradient(entry: ParamEntry, values: Tensor) -> Job:
     """The first pass of a step already projects and pools, so it is given a moment in a gradient's place."""
-    state, start = record.working_state(), record.moment_box()[1]
-    return Job(values, values, state, record.plan.rule, record.shard.view, NO_SCALARS, 0, start)
+    state, start = entry.working_state(), entry.moment_box()[1]
+    return Job(values, values, state, entry.plan.rule, entry.shard.view, NO_SCALARS, 0, start)
 
 
-def _guarded(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
+def _guarded(entry: ParamEntry, moment: Tensor, power: int) -> Tensor:
     """For a moment that stays as large as its weight."""
-    if record.plan.rule.column_guard:
-        view = record.shard.view
-        view.of(moment).mul_(record.read("column_scale").view(view.shape[0], 1, view.shape[COLUMNS]) ** power)
+    if entry.plan.rule.column_guard:
+        view = entry.shard.view
+        view.of(moment).mul_(entry.read("column_scale").view(view.shape[0], 1, view.shape[COLUMNS]) ** power)
     return moment
 
 
-def _projected(record: ParameterRecord, moment: Tensor, power: int) -> Tensor:
-    job = _as_gradient(record, moment)
-    names = job.state.keys() & {"basis", "row_basis", *record.mode_bases, "column_scale"}  # the factors of `down`
+def _projected(entry: ParamEntry, moment: Tensor, power: int) -> Tensor:
+    job = _as_gradient(entry, moment)
+    names = job.state.keys() & {"basis", "row_basis", *entry.mode_bases, "column_scale"}  # the factors of `down`
     factors = {name: job.state[name].to(moment.dtype) ** power for name in names}
     low = reference.project(replace(job, state=job.state | factors)).low
     assert low is not None
-    (low,) = lockstep.run([record.shard.sum(low, *record.low_axes)])
-    return low[:, :, record.rank_span()] if record.has_sharded_rank else low
+    (low,) = lockstep.run([entry.shard.sum(low, *entry.low_axes)])
+    return low[:, :, entry.rank_span()] if entry.has_sharded_rank else low
 
 
-def _pooled(record: ParameterRecord, second: Tensor) -> Tensor:
-    rule = record.plan.rule
-    sums = reference.project(_as_gradient(record, second.sqrt_())).subset_squares
+def _pooled(entry: ParamEntry, second: Tensor) -> Tensor:
+    rule = entry.plan.rule
+    sums = reference.project(_as_gradient(entry, second.sqrt_())).subset_squares
     assert sums is not None
-    (sums,) = lockstep.run([record.shard.sum(sums, *record.subset_axes)])
+    (sums,) = lockstep.run([entry.shard.sum(sums, *entry.subset_axes)])
     if rule.subsets == "runs" and rule.subset_mean:  # the last run may be shorter
-        sums[-1] *= rule.subset_size / ((record.param.numel() - 1) % rule.subset_size + 1)
+        sums[-1] *= rule.subset_size / ((entry.param.numel() - 1) % rule.subset_size + 1)
     return sums * rule.subset_weight

@@ -7,7 +7,7 @@ from typing import Any
 from swift.callbacks import TrainerCallback, callbacks_map
 from swift.optimizers import OptimizerCallback
 
-from frugal_opt.foreign import patches, wrappers
+from frugal_opt.compat import patches, wrappers
 from frugal_opt.interop import by_name
 from frugal_opt.interop.trainer import configure_trainer
 

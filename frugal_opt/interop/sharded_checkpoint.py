@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from frugal_opt.foreign.wrappers import unwrap
-from frugal_opt.optimizer import roster_of, templates
-from frugal_opt.stepping import turns
+from frugal_opt.compat.wrappers import unwrap
+from frugal_opt.optimizer import param_table_of, templates
+from frugal_opt.stepping import allocation, freezing
 
 
 def prepare_load(optimizer: Any, checkpoint_id: str | os.PathLike[str], key: str | None = None) -> None:
@@ -20,9 +20,9 @@ def prepare_load(optimizer: Any, checkpoint_id: str | os.PathLike[str], key: str
         checkpoint_id: The checkpoint's folder. Only the load itself reads it.
         key: It has no effect: the load finds the optimizer wherever it lies in the saved dict.
     """
-    roster = roster_of(optimizer, "prepare_load")
+    param_table = param_table_of(optimizer, "prepare_load")
     templates.expect_load(unwrap(optimizer))
-    turns.thaw(roster.groups)  # the load freezes them again
+    freezing.thaw(param_table.groups)  # the load freezes them again
     # Whose turn it is comes from the checkpoint, so no block gets state yet.
-    fresh = [record for record in roster.records if record.param.requires_grad and not record.state]
-    roster.allocate([turns.in_turn(record, False) for record in fresh])
+    fresh = [entry for entry in param_table.entries if entry.param.requires_grad and not entry.state]
+    allocation.allocate([entry.in_turn(False) for entry in fresh])

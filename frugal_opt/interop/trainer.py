@@ -9,10 +9,10 @@ from torch import nn
 from frugal_opt.backward.backward_pass import refuse_micro_steps
 from frugal_opt.interop import by_name
 from frugal_opt.interop.conversion import convert
-from frugal_opt.optimizer import PartitionedOptimizer, intake, roster_of
+from frugal_opt.optimizer import PartitionedOptimizer, intake, param_table_of
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.specs import Group
-from frugal_opt.stepping import turns
+from frugal_opt.stepping import freezing
 
 
 def configure_trainer(
@@ -70,7 +70,7 @@ def configure_trainer(
         optimizer = cls(_groups(model, set(trainer.get_decay_parameter_names(model))), **chosen)
         optimizer.register_load_state_dict_pre_hook(_convert_foreign)
         if callback and trainer.args.gradient_accumulation_steps > 1:
-            refuse_micro_steps(roster_of(optimizer, "configure_trainer").records)
+            refuse_micro_steps(param_table_of(optimizer, "configure_trainer").entries)
         return optimizer
 
     cast(Any, trainer).optimizer_cls_and_kwargs = (Factory(cls.__name__, build, callback), {})
@@ -89,7 +89,7 @@ def optimizer_of(trainer: Any) -> Any:
     finally:
         trainer.optimizer = None
     if isinstance(optimizer, PartitionedOptimizer):
-        turns.thaw(optimizer.param_groups)
+        freezing.thaw(optimizer.param_groups)
         if optimizer.backward_handle:
             optimizer.backward_handle.remove()
     return optimizer
@@ -112,7 +112,7 @@ def _groups(model: nn.Module, decayed: set[str]) -> list[Group]:
     whole = intake.group_of(model)
     groups: list[Group] = [{"params": [], "param_roles": []}, {"params": [], "param_roles": [], "weight_decay": 0.0}]
     for (name, param), role in zip(whole["params"], whole["param_roles"], strict=True):
-        if param.requires_grad or turns.is_marked(param):
+        if param.requires_grad or freezing.is_marked(param):
             group = groups[0] if name in decayed else groups[1]
             group["params"].append((name, param))
             group["param_roles"].append(role)

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from frugal_opt import sharding
 from frugal_opt.backward.clipping import Clipper
-from frugal_opt.foreign import ddp, patches, wrappers
+from frugal_opt.compat import ddp, patches, wrappers
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.optimizer.in_backward import step_in_backward
 

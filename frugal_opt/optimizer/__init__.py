@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar, cast, overload
 
@@ -13,15 +12,15 @@ from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from frugal_opt.backward.handle import BackwardHandle, live_handles
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.layout import fused
 from frugal_opt.optimizer import checkpoint, intake, option_checks, option_help, savings, templates, versions
-from frugal_opt.optimizer.roster import Choices, Roster
+from frugal_opt.optimizer.param_table import ParamTable
 from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, UNCOMPRESSED, CommonOptions, RoleOptions
 from frugal_opt.projections import PROJECTIONS
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import OPTIONAL_RANK, Allowed, one_of
-from frugal_opt.stepping import turns
+from frugal_opt.stepping import block_schedule, freezing
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 Loss = TypeVar("Loss")
@@ -46,12 +45,12 @@ def offers_options(signature: Signature) -> Signature:
     return cast(Signature, set_up)
 
 
-def roster_of(optimizer: Any, caller: str) -> Roster:
+def param_table_of(optimizer: Any, caller: str) -> ParamTable:
     """Looks through accelerate's and Lightning's wrappers."""
     core = wrappers.unwrap(optimizer)
     if not isinstance(core, PartitionedOptimizer):
         raise TypeError(f"{caller} needs one of frugal_opt's optimizers, but got {type(core).__name__}.")
-    return core._roster
+    return core._param_table
 
 
 def _preset_of(optimizer: Optimizer) -> type:
@@ -142,28 +141,28 @@ class PartitionedOptimizer(Optimizer):
     def _role(self, group: Group, position: int) -> str:
         return group["role"] or group["param_roles"][position]
 
+    @property
+    def _keys(self) -> set[str]:
+        return {*self.defaults, *self._group_keys}
+
     def _group_of(self, module: nn.Module) -> Group:
         self._head_sizes = {**self._head_sizes, **fused.head_sizes_in(module)}
-        return intake.group_of(module, self._roster.module_findings)
+        return intake.group_of(module, self._param_table.module_findings)
 
     @property
-    def _roster(self) -> Roster:
-        """Lightning's wrapper inherits this, and shares the roster of the optimizer whose state it shows."""
+    def _param_table(self) -> ParamTable:
+        """Lightning's wrapper inherits this, and shares the table of the optimizer whose state it shows."""
         inner = wrappers.unwrap(self)
         if inner is not self and isinstance(inner, PartitionedOptimizer) and inner.state is self.state:
-            return inner._roster
-        roster = vars(self).get("_own_roster")
-        if roster is None or not roster.belongs_to(self):  # other wrappers copy the attributes
-            weak, cls = weakref.proxy(self), type(self)
-            role, options = functools.partial(cls._role, weak), functools.partial(cls._options_for, weak)
-            roster = self._own_roster = Roster(
-                self, Choices(role, options, self._allowed, lambda: weak._head_sizes, self._group_keys)
-            )
-        return roster
+            return inner._param_table
+        param_table = vars(self).get("_own_param_table")
+        if param_table is None or not param_table.belongs_to(self):  # other wrappers copy the attributes
+            param_table = self._own_param_table = ParamTable(self)
+        return param_table
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "state" and "_own_roster" in vars(self):  # the records would keep the old one alive
-            self._own_roster.forget_records()
+        if name == "state" and "_own_param_table" in vars(self):  # the entries would keep the old one alive
+            self._own_param_table.forget_entries()
         super().__setattr__(name, value)
 
     def _set_up(self, params: Params, own: dict[str, Any], common: CommonOptions) -> None:
@@ -175,14 +174,14 @@ class PartitionedOptimizer(Optimizer):
         self.defaults, self._constructing = defaults, True
         super().__init__([self._group_of(params)] if isinstance(params, nn.Module) else params, defaults)
         self._constructing = False
-        turns.take_over(self.param_groups)
-        self._roster.lay_out()
-        savings.warn_of_none(type(self).__name__, self._roster.records, self._options_for)
+        freezing.take_over(self.param_groups)
+        self._param_table.lay_out()
+        savings.warn_of_none(type(self).__name__, self._param_table.entries, self._options_for)
         try:
             if in_backward is not False:
                 self._step_in_backward(in_backward)
         except Exception:
-            turns.thaw(self.param_groups)
+            freezing.thaw(self.param_groups)
             raise
 
     def _step_in_backward(self, asked: Any) -> None:
@@ -195,7 +194,7 @@ class PartitionedOptimizer(Optimizer):
         arguments = {} if asked is True else dict(asked)
         _, _, *known = inspect.signature(BackwardHandle).parameters
         option_checks.reject_unknown_keywords("step_in_backward", arguments, known)
-        self._own_handle = BackwardHandle(self, self._roster, **arguments)
+        self._own_handle = BackwardHandle(self, self._param_table, **arguments)
 
     @property
     def backward_handle(self) -> Any:
@@ -224,11 +223,11 @@ class PartitionedOptimizer(Optimizer):
         if getattr(self, "_constructing", False):
             return
         try:
-            turns.take_over([param_group])
+            freezing.take_over([param_group])
             if len(self.param_groups) <= _MOST_GROUPS_LAID_OUT_AT_ONCE:
-                self._roster.lay_out()
+                self._param_table.lay_out()
             elif not intake.awaits_layout(self.param_groups[-2]):
-                turns.thaw(self.param_groups)  # whose turn it is stays open until then
+                freezing.thaw(self.param_groups)  # whose turn it is stays open until then
             if handle := self.backward_handle:
                 handle._pass.watch(param_group["params"])
         except Exception:
@@ -236,11 +235,11 @@ class PartitionedOptimizer(Optimizer):
             raise
 
     def _adopt(self, group: Group) -> None:
-        option_checks.reject_unknown_group_keys(type(self).__name__, group, [*self.defaults, *self._group_keys])
-        self._roster.check_options(group)
-        self._roster.check_parameters(group)
+        option_checks.reject_unknown_group_keys(type(self).__name__, group, self._keys)
+        self._param_table.check_options(group)
+        self._param_table.check_parameters(group)
         group.update(optimizer=_preset_of(self).__name__, format_version=versions.FORMAT_VERSION)
-        turns.start_cursor(group)
+        block_schedule.start_cursor(group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -268,11 +267,11 @@ class PartitionedOptimizer(Optimizer):
             templates.expect_no_load(self)
         else:  # this may be the step with which torch begins a load
             templates.expect_load(self)
-        self._roster.finish_step()
+        self._param_table.finish_step()
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
-        self._roster.confirm_refreshes()
+        self._param_table.confirm_refreshes()
         handle = self.backward_handle
         is_own = handle and handle is vars(self).get("_own_handle")
         return (
@@ -301,16 +300,16 @@ class PartitionedOptimizer(Optimizer):
             options.clear()
             options.update(upgraded)
         del self.defaults["format_version"]
-        versions.upgrade_in_place(self._roster.records)
+        versions.upgrade_in_place(self._param_table.entries)
         for group in groups:
             group["format_version"] = versions.FORMAT_VERSION
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         templates.expect_load(self)
-        self._roster.confirm_refreshes()
+        self._param_table.confirm_refreshes()
         with contextlib.suppress(ValueError):  # a bad option stops the next step, but never a save
-            self._roster.prepare_to_save()
+            self._param_table.prepare_to_save()
         return super().state_dict()
 
     @torch._disable_dynamo
@@ -326,14 +325,14 @@ class PartitionedOptimizer(Optimizer):
             replaced = pre_hook(self, state_dict)
             state_dict = state_dict if replaced is None else replaced
 
-        self._roster.notice_replaced_parameters()
+        self._param_table.notice_replaced_parameters()
         groups = checkpoint.merge_groups(self.param_groups, state_dict)
         for group in groups:
-            self._roster.check_options(group)
-        records = self._roster.preview(groups, checkpoint.saved_states(state_dict, groups)).records
+            self._param_table.check_options(group)
+        entries = self._param_table.preview(groups, checkpoint.saved_states(state_dict, groups))
         if any(map(checkpoint.is_by_name, state_dict["param_groups"])):
-            turns.refuse_dropped_state(records)
-        self._roster.replace(groups, checkpoint.restore_states(records))
+            block_schedule.refuse_dropped_state(entries)
+        self._param_table.replace(groups, checkpoint.restore_states(entries))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

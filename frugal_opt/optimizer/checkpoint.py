@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt import sharding
-from frugal_opt.foreign.wrappers import unwrapped
+from frugal_opt.compat.wrappers import unwrapped
 from frugal_opt.layout import LAYOUT_KEYS, label
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.layout.roles import ROLES
@@ -17,8 +17,8 @@ from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.optimizer import versions
 from frugal_opt.specs import Group
 from frugal_opt.specs.view import COLUMNS
-from frugal_opt.stepping import boost, counters, turns
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping import block_schedule, boost, counters
+from frugal_opt.stepping.entry import ParamEntry
 
 # These describe this process, not the training, so a checkpoint does not replace them.
 _LOCAL_KEYS = ("params", "backend", "foreach", "fused")
@@ -91,7 +91,7 @@ def _implies_head(group: Group, saved: Group) -> bool:
 
 
 def _group_damage(saved: Group) -> str | None:
-    for name in turns.CURSOR:
+    for name in block_schedule.CURSOR:
         if type(saved.get(name, 0)) is not int or saved.get(name, 0) < 0:
             return f"its {name!r} is {saved[name]!r}, which is no count"
     for name in _LISTS:
@@ -150,50 +150,50 @@ def saved_states(state_dict: dict[str, Any], groups: list[Group]) -> dict[Tensor
 
 
 @torch.no_grad()
-def restore_states(records: list[ParameterRecord]) -> dict[Tensor, dict[str, Any]]:
+def restore_states(entries: list[ParamEntry]) -> dict[Tensor, dict[str, Any]]:
     """Private copies of a preview's saved states, made once all of them are known to fit."""
-    for record in records:
-        if record.state:
-            versions.upgrade_keys(record)
-    records = [_as_saved(record) for record in records if record.state]
-    for record in records:
-        _drop_leftovers(record)
-        if misfit := record.state_mismatch():
+    for entry in entries:
+        if entry.state:
+            versions.upgrade_keys(entry)
+    entries = [_as_saved(entry) for entry in entries if entry.state]
+    for entry in entries:
+        _drop_leftovers(entry)
+        if misfit := entry.state_mismatch():
             raise ValueError(
-                f"The checkpoint does not fit {record.label}: {misfit}. Load it into a model with the same dtype as "
+                f"The checkpoint does not fit {entry.label}: {misfit}. Load it into a model with the same dtype as "
                 "the run that saved."
             )
-        if damage := _damage(record, record.state):
-            raise ValueError(f"The checkpoint of {record.label} is damaged: {damage}. Resume from an earlier one.")
-    for record in records:
-        record.states[record.param] = record.restored()
-        versions.upgrade_values(record)
-    return {record.param: record.state for record in records}
+        if damage := _damage(entry, entry.state):
+            raise ValueError(f"The checkpoint of {entry.label} is damaged: {damage}. Resume from an earlier one.")
+    for entry in entries:
+        entry.states[entry.param] = entry.restored()
+        versions.upgrade_values(entry)
+    return {entry.param: entry.state for entry in entries}
 
 
-def _as_saved(record: ParameterRecord) -> ParameterRecord:
+def _as_saved(entry: ParamEntry) -> ParamEntry:
     """A block window is elsewhere until the model is frozen as it was. The next step sorts that out."""
-    return turns.in_turn(record, record.state["exp_avg"].numel() > 0) if turns.has_changed_turn(record) else record
+    return entry.in_turn(entry.state["exp_avg"].numel() > 0) if block_schedule.has_changed_turn(entry) else entry
 
 
-def _drop_leftovers(record: ParameterRecord) -> None:
+def _drop_leftovers(entry: ParamEntry) -> None:
     """To a full state dict torch adds what only the loading optimizer has: the guard's state, or scales."""
-    for name in record.state.keys() - record.plan.tensors.keys():
-        if name in ("column_sq", "column_scale", SCALES) or name.removesuffix(SCALE_SUFFIX) in record.plan.tensors:
-            del record.state[name]
+    for name in entry.state.keys() - entry.plan.tensors.keys():
+        if name in ("column_sq", "column_scale", SCALES) or name.removesuffix(SCALE_SUFFIX) in entry.plan.tensors:
+            del entry.state[name]
 
 
-def _damage(record: ParameterRecord, saved: dict[str, Any]) -> str | None:
-    for name in record.plan.counters:
+def _damage(entry: ParamEntry, saved: dict[str, Any]) -> str | None:
+    for name in entry.plan.counters:
         if flaw := counters.flaw(name, saved[name]):
             return flaw
     if saved.get("boost", 0) > boost.MOST:
         return f"its 'boost' is above {boost.MOST}"
-    for name in record.plan.tensors:
+    for name in entry.plan.tensors:
         if flaw := _bad_values(name, sharding.local(saved[name])):
             return f"its {name!r} holds {flaw}"
-    rule = record.plan.rule
-    largest = rule.rank if rule.subspace == "columns" else record.plan.view.whole[COLUMNS]
+    rule = entry.plan.rule
+    largest = rule.rank if rule.subspace == "columns" else entry.plan.view.whole[COLUMNS]
     for name in {"slots", "shifts"} & saved.keys():  # kernels index by these
         indices = sharding.local(saved[name])
         if ((indices < 0) | (indices > largest)).any():

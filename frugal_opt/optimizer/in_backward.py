@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from frugal_opt.backward.handle import BackwardHandle
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 
 
 def step_in_backward(
@@ -48,5 +48,5 @@ def step_in_backward(
         (True, 64)
         >>> handle.remove()
     """
-    roster = roster_of(optimizer, "step_in_backward")
-    return BackwardHandle(optimizer, roster, max_grad_norm, clip, micro_batches, model)
+    param_table = param_table_of(optimizer, "step_in_backward")
+    return BackwardHandle(optimizer, param_table, max_grad_norm, clip, micro_batches, model)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from frugal_opt import layout
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.layout.evidence import Finding
 from frugal_opt.layout.roles import findings_in
 from frugal_opt.optimizer import overlap
 from frugal_opt.specs import Group
-from frugal_opt.stepping import turns
-from frugal_opt.stepping.preparation import untrainable
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping import freezing
+from frugal_opt.stepping.allocation import untrainable
+from frugal_opt.stepping.entry import ParamEntry
 
 
 class KnownParameters:
@@ -49,9 +49,9 @@ def forget_stale_roles(stale: list[Group]) -> None:
             group["param_roles"] = []
 
 
-def refuse_overlap(records: list[ParameterRecord]) -> None:
-    trained = [record for record in records if turns.gets_gradients(record)]
-    pair = overlap.find([record.param for record in trained])
+def refuse_overlap(entries: list[ParamEntry]) -> None:
+    trained = [entry for entry in entries if freezing.gets_gradients(entry)]
+    pair = overlap.find([entry.param for entry in trained])
     if pair is None:
         return
     one, other = (trained[place].label for place in pair)

@@ -13,7 +13,7 @@ from frugal_opt.options import ALLOWED, dtype_name
 from frugal_opt.projections import LOW_RANK, PROJECTIONS
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import Allowed
-from frugal_opt.stepping.turns import GROUP_KEYS
+from frugal_opt.stepping.block_schedule import GROUP_KEYS
 
 # What the optimizer itself keeps in a group.
 _BOOKKEEPING_KEYS = ("params", "param_names", *LAYOUT_KEYS, *GROUP_KEYS, "has_head", "format_version", "optimizer")

@@ -10,7 +10,7 @@ from frugal_opt.plan import make_plan
 from frugal_opt.projections import PROJECTIONS
 from frugal_opt.specs import Group
 from frugal_opt.specs.view import MIN_MATRIX_SIDE, matrix_shape
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 _NEXT_TO_NOTHING = 0.9  # of AdamW's state is still held
 _LARGE_MATRIX = (2**14, 2**14)
@@ -18,20 +18,20 @@ _LARGE_MATRIX = (2**14, 2**14)
 _TOY_VALUES, _TOY_THIN_MATRICES = 100_000, 2
 
 
-def warn_of_none(name: str, records: list[ParameterRecord], options_for: Callable[[Group, str], RoleOptions]) -> None:
+def warn_of_none(name: str, entries: list[ParamEntry], options_for: Callable[[Group, str], RoleOptions]) -> None:
     """Parameters for which dense AdamW was asked for are left out."""
-    groups = {id(record.group): record.group for record in records}
+    groups = {id(entry.group): entry.group for entry in entries}
     saving = {key for key, group in groups.items() if _is_meant_to_save(group, options_for(group, "matrix"))}
-    trained = [record for record in records if record.param.requires_grad and id(record.group) in saving]
-    thin = [record for record in trained if _is_thin(record)]
-    if sum(record.param.numel() for record in trained) < _TOY_VALUES and len(thin) <= _TOY_THIN_MATRICES:
+    trained = [entry for entry in entries if entry.param.requires_grad and id(entry.group) in saving]
+    thin = [entry for entry in trained if _is_thin(entry)]
+    if sum(entry.param.numel() for entry in trained) < _TOY_VALUES and len(thin) <= _TOY_THIN_MATRICES:
         return
-    held = sum(record.plan.bytes for record in trained)
-    dense = sum(_adamw_bytes(record.options.state, tuple(record.param.shape), record.param.dtype) for record in trained)
+    held = sum(entry.plan.bytes for entry in trained)
+    dense = sum(_adamw_bytes(entry.options.state, tuple(entry.param.shape), entry.param.dtype) for entry in trained)
     if held > _NEXT_TO_NOTHING * dense:
         cause = (
             f"A matrix with a side under {MIN_MATRIX_SIDE}, such as a LoRA adapter, is not compressed."
-            if 2 * sum(record.plan.bytes for record in thin) > held
+            if 2 * sum(entry.plan.bytes for entry in thin) > held
             else "frugal_opt.describe(optimizer) shows what each parameter gets."
         )
         warnings.warn(
@@ -56,6 +56,6 @@ def _adamw_bytes(state: StateOptions, shape: tuple[int, ...], dtype: torch.dtype
     return make_plan(alike, shape, dtype).bytes
 
 
-def _is_thin(record: ParameterRecord) -> bool:
-    short, long = sorted(matrix_shape(record.param.shape)[1:])
-    return record.param.ndim > 1 and short < MIN_MATRIX_SIDE <= long
+def _is_thin(entry: ParamEntry) -> bool:
+    short, long = sorted(matrix_shape(entry.param.shape)[1:])
+    return entry.param.ndim > 1 and short < MIN_MATRIX_SIDE <= long

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backward import handle
-from frugal_opt.foreign import patches
+from frugal_opt.compat import patches
 from frugal_opt.optimizer.versions import ADDED_OPTIONS
 
 Flat = dict[str, Any]

@@ -10,7 +10,7 @@ from frugal_opt.sharding import local
 from frugal_opt.specs import Group
 from frugal_opt.specs.view import COLUMNS
 from frugal_opt.stepping import counters
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 # Kept in each group: torch.distributed.checkpoint drops every other place.
 FORMAT_VERSION = 3
@@ -56,39 +56,39 @@ def upgraded_group(saved: Group, own: Group) -> Group:
     return upgraded | {name: own[name] for name in renewed} | {"side": "short"}
 
 
-def upgrade_keys(record: ParameterRecord) -> None:
+def upgrade_keys(entry: ParamEntry) -> None:
     """Gives an older state the entries that today's rule needs."""
-    version, state = record.group["format_version"], record.state
-    if version < 3 and not record.group.get("use_muon", True) and "exp_avg_sq" not in state:
+    version, state = entry.group["format_version"], entry.state
+    if version < 3 and not entry.group.get("use_muon", True) and "exp_avg_sq" not in state:
         state.clear()  # the key was ignored, and AdamW has no use for the other rule's state
     elif version == 1:
-        added = {"boost", "column_sq", "column_scale"} & {*record.plan.counters, *record.plan.tensors}
-        state.update({name: value for name, value in record.new_state().items() if name in added} if added else {})
+        added = {"boost", "column_sq", "column_scale"} & {*entry.plan.counters, *entry.plan.tensors}
+        state.update({name: value for name, value in entry.new_state().items() if name in added} if added else {})
 
 
-def upgrade_values(record: ParameterRecord) -> None:
+def upgrade_values(entry: ParamEntry) -> None:
     """Takes a private state that fits. Version 3 stores momentum in few bits relative to the second moment."""
-    rule, state = record.plan.rule, record.state
-    if record.group["format_version"] >= 3 or not record.plan.has_relative_momentum:
+    rule, state = entry.plan.rule, entry.state
+    if entry.group["format_version"] >= 3 or not entry.plan.has_relative_momentum:
         return
     if rule.packed_bits:
         stored = (local(state[name]) for name in ("exp_avg", packing.SCALES))
-        momentum = packing.unpack(*stored, record.shard.view.stored[COLUMNS], rule.packed_bits).contiguous()
+        momentum = packing.unpack(*stored, entry.shard.view.stored[COLUMNS], rule.packed_bits).contiguous()
     else:
         momentum = quantization.dequantize("exp_avg", state["exp_avg"], state["exp_avg" + quantization.SCALE_SUFFIX])
-    (beta1, beta2), steps = record.options.step.betas, max(1, counters.read(state, "moment_step"))
+    (beta1, beta2), steps = entry.options.step.betas, max(1, counters.read(state, "moment_step"))
     usual = (1 - beta1**steps) / math.sqrt(1 - beta2**steps) * math.sqrt(rule.subset_size or 1 if rule.rank else 1)
-    values, second = record.beside_second_moment(momentum)
+    values, second = entry.beside_second_moment(momentum)
     limit = second.to(values.dtype).sqrt() * (_LONGEST_OLD_STEP * usual)
     values.clamp_(-limit, limit)
-    record.write("exp_avg", momentum)
+    entry.write("exp_avg", momentum)
 
 
 @torch.no_grad()
-def upgrade_in_place(records: list[ParameterRecord]) -> None:
-    for record in records:
-        if record.state:
-            upgrade_keys(record)
-        if record.state and record.plan.has_relative_momentum and not record.state_mismatch():
-            record.state.update(record.restored())
-            upgrade_values(record)
+def upgrade_in_place(entries: list[ParamEntry]) -> None:
+    for entry in entries:
+        if entry.state:
+            upgrade_keys(entry)
+        if entry.state and entry.plan.has_relative_momentum and not entry.state_mismatch():
+            entry.state.update(entry.restored())
+            upgrade_values(entry)

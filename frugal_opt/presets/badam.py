@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.layout.blocks import EVERY_BLOCK
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
-from frugal_opt.stepping import turns
+from frugal_opt.stepping import freezing
 
 
 class BAdam(Preset):
@@ -84,10 +84,10 @@ def unfreeze(optimizer: Any) -> None:
         optimizer: That optimizer, or the model where the optimizer is no longer at hand.
     """
     if isinstance(optimizer, nn.Module):
-        turns.thaw_marked(optimizer.parameters())
+        freezing.thaw_marked(optimizer.parameters())
         return
     groups = wrappers.unwrap(optimizer).param_groups
-    turns.thaw(groups)
+    freezing.thaw(groups)
     for group in groups:
         if "freeze_inactive" in group:
             group["freeze_inactive"] = False

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from frugal_opt import layout
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.interop.trainer import optimizer_of
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.layout.evidence import Evidence
-from frugal_opt.optimizer import PartitionedOptimizer, roster_of
+from frugal_opt.optimizer import PartitionedOptimizer, param_table_of
 from frugal_opt.reports import rates
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import counters
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 
 def state_bytes(optimizer: Any) -> int:
@@ -104,10 +104,10 @@ def describe(optimizer: Any) -> Description:
         `evidence`, `rate` and `remainder_rate`, and its `state_bytes` is their sum.
     """
     optimizer = optimizer_of(optimizer) if wrappers.is_trainer(optimizer) else optimizer
-    roster = roster_of(optimizer, "describe")
-    records = roster.records
-    parameters = tuple(map(_describe, records, layout.evidence_for(roster.groups, roster.module_findings)))
-    total, count = sum(row.state_bytes for row in parameters), sum(record.param.numel() for record in records)
+    param_table = param_table_of(optimizer, "describe")
+    entries = param_table.entries
+    parameters = tuple(map(_describe, entries, layout.evidence_for(param_table.groups, param_table.module_findings)))
+    total, count = sum(row.state_bytes for row in parameters), sum(entry.param.numel() for entry in entries)
 
     def cells(row: ParameterDescription) -> tuple[str, ...]:
         shape = " x ".join(map(str, row.shape)) or "scalar"
@@ -119,45 +119,45 @@ def describe(optimizer: Any) -> Description:
     )
     header = ("parameter", "shape", "role", "evidence", "method", "backend", "state")
     rows = table(header, list(map(cells, parameters)), right_from=6)
-    description = Description(f"{rows}\n\n{rates.by_role(filter(_is_trained, records))}\n\n{summary}")
+    description = Description(f"{rows}\n\n{rates.by_role(filter(_is_trained, entries))}\n\n{summary}")
     description.parameters, description.state_bytes = parameters, total
     return description
 
 
-def _is_trained(record: ParameterRecord) -> bool:
-    return record.param.requires_grad or record.param.grad is not None or bool(record.state)
+def _is_trained(entry: ParamEntry) -> bool:
+    return entry.param.requires_grad or entry.param.grad is not None or bool(entry.state)
 
 
-def _describe(record: ParameterRecord, evidence: Evidence) -> ParameterDescription:
-    names = record.group.get("param_names", ())
-    block = record.block if record.projection.turns_by == "layer" else NO_BLOCK
-    trained = _is_trained(record)
-    rate = rates.rates_of(record) if trained else rates.Rates()
+def _describe(entry: ParamEntry, evidence: Evidence) -> ParameterDescription:
+    names = entry.group.get("param_names", ())
+    block = entry.block if entry.projection.turns_by == "layer" else NO_BLOCK
+    trained = _is_trained(entry)
+    rate = rates.rates_of(entry) if trained else rates.Rates()
     backend = "-"
-    if trained and record.plan.moves:
-        choice = record.backend()
+    if trained and entry.plan.moves:
+        choice = entry.backend()
         backend = f"{choice.name} ({choice.note})" if choice.note else choice.name
-    method = ", ".join(_phrases(record)) if trained else "frozen"
+    method = ", ".join(_phrases(entry)) if trained else "frozen"
     if block != NO_BLOCK:
         method = f"{'every turn' if block == EVERY_BLOCK else f'block {block}'}: {method}"
-    is_set = record.group["role"] or record.role != record.group["param_roles"][record.index_in_group]
+    is_set = entry.group["role"] or entry.role != entry.group["param_roles"][entry.index_in_group]
     return ParameterDescription(
-        name=names[record.index_in_group] if record.index_in_group < len(names) else str(record.index_in_optimizer),
-        shape=tuple(record.param.shape),
-        role=record.role,
+        name=names[entry.index_in_group] if entry.index_in_group < len(names) else str(entry.index_in_optimizer),
+        shape=tuple(entry.param.shape),
+        role=entry.role,
         block=None if block in (NO_BLOCK, EVERY_BLOCK) else block,
         method=method,
         backend=backend,
-        state_bytes=record.plan.bytes if trained else 0,
+        state_bytes=entry.plan.bytes if trained else 0,
         evidence=(Evidence.OPTION if is_set else evidence).value,
         rate=rate.stateful,
         remainder_rate=rate.remainder,
     )
 
 
-def _phrases(record: ParameterRecord) -> Iterator[str]:
-    rule, (structure, tuning) = record.plan.rule, record.options
-    if not record.plan.moves:
+def _phrases(entry: ParamEntry) -> Iterator[str]:
+    rule, (structure, tuning) = entry.plan.rule, entry.options
+    if not entry.plan.moves:
         yield "inactive"
     if rule.stateful:
         name = {"adam": "Adam", "sgdm": "Nesterov" if tuning.nesterov else "momentum", "lion": "Lion"}[rule.stateful]
@@ -168,18 +168,18 @@ def _phrases(record: ParameterRecord) -> Iterator[str]:
     if rule.subsets:
         yield "step size per " + ("coordinate" if rule.subsets == "elements" else f"{rule.subset_size} values")
     if rule.orthogonal:
-        yield "orthogonalised" + (f" in {len(record.parts.sizes)} parts" if record.parts else "")
+        yield "orthogonalised" + (f" in {len(entry.parts.sizes)} parts" if entry.parts else "")
     is_shared = rule.subsets not in (None, "elements")
     guards = {"column": rule.column_guard, "subset": tuning.subset_guard and is_shared}
     if names := [name for name, is_on in guards.items() if is_on]:
         yield " and ".join(names) + " guard"
-    if tuning.max_step and record.plan.moves:
+    if tuning.max_step and entry.plan.moves:
         yield f"up to {tuning.max_step:g} lr"
-    if tuning.most_boost and isinstance(boost := record.state.get("boost"), Tensor) and boost > 1:
+    if tuning.most_boost and isinstance(boost := entry.state.get("boost"), Tensor) and boost > 1:
         yield f"boost {int(boost)}"
-    if record.plan.quantized:
+    if entry.plan.quantized:
         yield "8-bit"
     if rule.packed_bits:
         yield f"{rule.packed_bits}-bit momentum"
-    if rule.compensated:
+    if rule.weight_format.is_compensated:
         yield "float32 copy" if structure.master_weights else "Kahan"

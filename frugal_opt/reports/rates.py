@@ -8,7 +8,7 @@ from typing import NamedTuple
 from frugal_opt import sharding
 from frugal_opt.reports.render.text import table
 from frugal_opt.stepping import boost, counters
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 
 class Rates(NamedTuple):
@@ -19,32 +19,32 @@ class Rates(NamedTuple):
     is_a_bound: bool = False  # the boost depends on weights that cannot be read from here
 
 
-def rates_of(record: ParameterRecord) -> Rates:
-    rule, tuning, lr = record.plan.rule, record.options.step, float(record.group["lr"])
+def rates_of(entry: ParamEntry) -> Rates:
+    rule, tuning, lr = entry.plan.rule, entry.options.step, float(entry.group["lr"])
     if rule.subsets and not rule.subset_mean:
         lr /= math.sqrt(rule.subset_size)
     if rule.orthogonal:  # which leaves nothing of the other factors
-        rate = float(record.group["lr"]) * tuning.update_rms
+        rate = float(entry.group["lr"]) * tuning.update_rms
         return Rates(rate if rule.stateful else None, rate if rule.state_free else None)
     stateful, remainder, is_a_bound = tuning.scale, tuning.state_free_lr_scale, False
     if tuning.most_boost is not None:
-        remainder, is_a_bound = _boost(record)
+        remainder, is_a_bound = _boost(entry)
         stateful *= remainder if rule.subspace == "whole" else 1
     return Rates(lr * stateful if rule.stateful else None, lr * remainder if rule.state_free else None, is_a_bound)
 
 
-def _boost(record: ParameterRecord) -> tuple[float, bool]:
-    if record.state.get("boost"):
-        return boost.faded(record, counters.read(record.state, "boost"), counters.read(record.state, "step") + 1), False
-    if record.param.is_meta or sharding.is_sharded(record.param):  # the other ranks may not be asking
-        most = boost.faded(record, boost.boost_of_noise(record), 1)
+def _boost(entry: ParamEntry) -> tuple[float, bool]:
+    if entry.state.get("boost"):
+        return boost.faded(entry, counters.read(entry.state, "boost"), counters.read(entry.state, "step") + 1), False
+    if entry.param.is_meta or sharding.is_sharded(entry.param):  # the other ranks may not be asking
+        most = boost.faded(entry, boost.boost_of_noise(entry), 1)
         return most, most > 1
-    return boost.faded(record, boost.first_boost(record), 1), False
+    return boost.faded(entry, boost.first_boost(entry), 1), False
 
 
-def by_role(records: Iterable[ParameterRecord]) -> str:
+def by_role(entries: Iterable[ParamEntry]) -> str:
     """A table with a row for each role, or several where its parameters' rates differ."""
-    alike = Counter((record.role, float(record.group["lr"]), rates_of(record)) for record in records)
+    alike = Counter((entry.role, float(entry.group["lr"]), rates_of(entry)) for entry in entries)
 
     def cell(rate: float | None, is_a_bound: bool = False) -> str:
         return "-" if rate is None else f"{'up to ' * is_a_bound}{rate:.2e}"

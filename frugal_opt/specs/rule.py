@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from frugal_opt.specs.weight_format import PLAIN, WeightFormat
+
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 AFTER_PRODUCTS = ("compensation", "column_scale")  # the state that `UpdateRule.after_products` has a use for
@@ -41,9 +43,8 @@ class UpdateRule(NamedTuple):
     subset_size: int = 0
     subset_mean: bool = True
     sign_tolerance: float = 0.0  # a remainder below this share of the gradient's root mean square takes no step
-    stochastic_weight: bool = False
+    weight_format: WeightFormat = PLAIN
     stochastic_state: bool = False  # applies to every bfloat16 state tensor that a step writes
-    compensated: bool = False
     column_guard: bool = False  # only with subsets that are shared or before products, and never with a sign
     packed_bits: int = 0  # 4 or 8, only in the whole space
     relative_momentum: bool = False  # packed momentum is stored over the root of its second moment
@@ -53,16 +54,15 @@ class UpdateRule(NamedTuple):
 
     def before_products(self) -> "UpdateRule":
         """Writes the direction into an operand, which stands in for the weight."""
-        return self._replace(orthogonal=False, stochastic_weight=False, compensated=False)
+        return self._replace(orthogonal=False, weight_format=PLAIN)
 
     def after_products(self) -> "UpdateRule":
         """Moves the weight along the operand, which stands in for the gradient."""
         return UpdateRule(
             "empty",
             state_free="sgd",
-            stochastic_weight=self.stochastic_weight,
-            stochastic_state=self.compensated and self.stochastic_state,
-            compensated=self.compensated,
+            weight_format=self.weight_format,
+            stochastic_state=self.weight_format.is_compensated and self.stochastic_state,
             column_guard=self.column_guard,
         )
 

@@ -19,8 +19,7 @@ from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.orthonormal import try_to_orthonormalize
 from frugal_opt.projections.traits import Batched
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View
-from frugal_opt.stepping import counters
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 # In float32 values. Batches may hold this much scratch space, or twice the largest parameter if that is more.
 LEAST_BUDGET = 2**24
@@ -28,45 +27,39 @@ LEAST_BUDGET = 2**24
 _PIECE = {"cpu": 2**18, "other": 2**23}
 
 
-def can_take(record: ParameterRecord) -> bool:
+def can_take(entry: ParamEntry) -> bool:
     """Whether this parameter's refreshes run in batches, once it has a basis."""
-    plan, on_refresh = record.plan, record.options.step.on_refresh
-    is_plain = plan.rule.subspace == "basis" and not plan.quantized and record.param.dtype != torch.float64
+    plan, on_refresh = entry.plan, entry.options.step.on_refresh
+    is_plain = plan.rule.subspace == "basis" and not plan.quantized and entry.param.dtype != torch.float64
     # A reset would need the host to know at once. A second moment is carried by a rule of its own.
     keeps_counts = on_refresh == "keep" or (on_refresh == "carry" and plan.rule.stateful != "adam")
-    return isinstance(record.projection, Batched) and is_plain and keeps_counts
+    return isinstance(entry.projection, Batched) and is_plain and keeps_counts
 
 
-def scratch_values(record: ParameterRecord, device_type: str) -> int:
+def scratch_values(entry: ParamEntry, device_type: str) -> int:
     """Roughly how many float32 values one matrix adds to its batch."""
-    (batch, rows, columns), rank = record.plan.view.whole, record.plan.rule.rank
+    (batch, rows, columns), rank = entry.plan.view.whole, entry.plan.rule.rank
     low = batch * min(rows, _piece_rows(batch, rank, device_type)) * rank
     return max(7 * batch * columns * rank, 3 * batch * columns * rank + 3 * low // 2)
 
 
-def refresh(due: list[tuple[ParameterRecord, Tensor]], budget: int) -> None:
+def refresh(due: list[tuple[ParamEntry, Tensor]], budget: int) -> dict[int, "Outcome"]:
+    """Returns the outcomes by the parameters' ids."""
     alike = defaultdict(list)
-    for record, grad in due:
-        alike[record.batch_key(grad), record.options.step.on_refresh].append((record, grad))
+    for entry, grad in due:
+        alike[entry.batch_key(grad), entry.options.step.on_refresh].append((entry, grad))
     budget, batches = max(budget, LEAST_BUDGET), []
     for members in alike.values():
         cost = scratch_values(members[0][0], members[0][1].device.type)
         size = max(1, budget // cost)
         for start in range(0, len(members), size):
-            records, grads = zip(*members[start : start + size], strict=True)
-            batches.append((_Batch(list(records), list(grads)).refresh(), cost * len(records)))
-    for wave in lockstep.waves(batches, budget):
-        lockstep.run(wave)
+            entries, grads = zip(*members[start : start + size], strict=True)
+            batches.append((_Batch(list(entries), list(grads)).refresh(), cost * len(entries)))
+    done = (outcomes for wave in lockstep.waves(batches, budget) for outcomes in lockstep.run(wave))
+    return {key: outcome for outcomes in done for key, outcome in outcomes.items()}
 
 
-def confirm(record: ParameterRecord) -> None:
-    """Takes back the count of a refresh that came to nothing."""
-    unconfirmed, record.unconfirmed = record.unconfirmed, None
-    if unconfirmed and not unconfirmed.outcome.is_done[unconfirmed.place] and record.state.get("subspace_age") == 1:
-        counters.write(record.state, "subspace_age", record.options.step.update_gap + 1)
-
-
-class _Outcome:
+class _Flags:
     """One flag for each parameter of a batch, on its way to the host."""
 
     def __init__(self, flags: Tensor) -> None:
@@ -74,27 +67,31 @@ class _Outcome:
         self._arrival = None if flags.is_cpu else torch.accelerator.current_stream(flags.device).record_event()
 
     @functools.cached_property
-    def is_done(self) -> bytes:
+    def on_host(self) -> bytes:
         if self._arrival:
             self._arrival.synchronize()
         return ctypes.string_at(self._flags.data_ptr(), self._flags.nbytes)
 
 
-class _Unconfirmed(NamedTuple):
-    outcome: _Outcome
+class Outcome(NamedTuple):
+    flags: _Flags
     place: int
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.flags.on_host[self.place])
 
 
 class _Batch:
     """Below, a tensor's first dimension runs over the parameters, and within each over its stack of matrices."""
 
-    def __init__(self, records: list[ParameterRecord], grads: list[Tensor]) -> None:
-        self.records, self.grads, self.first = records, grads, records[0]
+    def __init__(self, entries: list[ParamEntry], grads: list[Tensor]) -> None:
+        self.entries, self.grads, self.first = entries, grads, entries[0]
         self.shard, self.rank = self.first.shard, self.first.plan.rule.rank
 
-    def refresh(self) -> Task[None]:
+    def refresh(self) -> Task[dict[int, Outcome]]:
         (stack, _, _), columns = self.shard.view.shape, self.shard.view.whole[COLUMNS]
-        bases = [record.read("basis") for record in self.records]
+        bases = [entry.read("basis") for entry in self.entries]
         old = torch.stack(bases).view(len(bases) * stack, columns, self.rank).float()
         pulled = yield from self._pull(old)
         is_moved = _peaks(pulled) > 0
@@ -114,9 +111,10 @@ class _Batch:
             )
         _copy_into(bases, new)
 
-        outcome = _Outcome(is_done)
-        for place, record in enumerate(self.records):
-            record.preparation.subspace_age.value, record.unconfirmed = 1, _Unconfirmed(outcome, place)
+        for entry in self.entries:
+            entry.prepared.subspace_age.value = 1
+        done = _Flags(is_done)
+        return {id(entry.param): Outcome(done, place) for place, entry in enumerate(self.entries)}
 
     def _pull(self, basis: Tensor) -> Task[Tensor]:
         """A multiple of G^T G P, whole on every shard. G P is scaled to 1 in between, so that no square overflows."""
@@ -141,13 +139,13 @@ class _Batch:
         if not self.first.plan.rule.column_guard:
             return None
         stack, _, columns = self.shard.view.shape
-        scales = torch.stack([record.read("column_scale") for record in self.records])
-        return scales.view(len(self.records) * stack, columns, 1).sqrt_()
+        scales = torch.stack([entry.read("column_scale") for entry in self.entries])
+        return scales.view(len(self.entries) * stack, columns, 1).sqrt_()
 
     def _carry(self, overlap: Tensor) -> Task[None]:
         """M = M P_old^T P_new."""
         own, view = self.first.rank_span(), View.unsharded(self.first.moment_box()[0], False, is_stack=True)
-        for moments, piece in self._pieces([record.read("exp_avg") for record in self.records], view):
+        for moments, piece in self._pieces([entry.read("exp_avg") for entry in self.entries], view):
             carried = yield from self.shard.sum(self._multiply(moments, piece, overlap[:, own]), COLUMNS)
             _copy_into(moments, carried[:, :, own])
             del carried
@@ -166,7 +164,7 @@ class _Batch:
     def _multiply(self, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
         if not math.prod(view.shape):
             return factors.new_zeros(len(factors), view.shape[ROWS], self.rank)
-        return self.first.preparation.backend.call("multiply", tensors, view, factors.contiguous())
+        return self.first.prepared.backend.call("multiply", tensors, view, factors.contiguous())
 
 
 def _piece_rows(stack: int, rank: int, device_type: str) -> int:

@@ -12,7 +12,7 @@ from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
 from frugal_opt.stepping import counters
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.entry import ParamEntry
 
 MOST = 8
 # The layers' best rate falls with the width and a table's does not, so their ratio grows with it.
@@ -28,31 +28,31 @@ _NOISE = {
 }
 
 
-def boosted(record: ParameterRecord, scalars: StepScalars) -> StepScalars:
+def boosted(entry: ParamEntry, scalars: StepScalars) -> StepScalars:
     """A table's first step looks at its weights, and the state keeps what it found. The step has been counted."""
-    if record.options.step.most_boost is None:
+    if entry.options.step.most_boost is None:
         return scalars
-    if not counters.read(record.state, "boost"):
-        counters.write(record.state, "boost", first_boost(record))
-    factor = faded(record, counters.read(record.state, "boost"), counters.read(record.state, "step"))
-    if record.plan.rule.subspace != "whole":
+    if not counters.read(entry.state, "boost"):
+        counters.write(entry.state, "boost", first_boost(entry))
+    factor = faded(entry, counters.read(entry.state, "boost"), counters.read(entry.state, "step"))
+    if entry.plan.rule.subspace != "whole":
         return scalars._replace(state_free_lr_scale=scalars.state_free_lr_scale * factor)
     return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
 
 
-def boost_of_noise(record: ParameterRecord) -> int:
-    return max(1, min(record.options.step.most_boost or 1, record.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH))
+def boost_of_noise(entry: ParamEntry) -> int:
+    return max(1, min(entry.options.step.most_boost or 1, entry.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH))
 
 
-def first_boost(record: ParameterRecord) -> int:
+def first_boost(entry: ParamEntry) -> int:
     """It reads the weights, so every shard must ask."""
-    most = boost_of_noise(record)
-    return most if most > 1 and lockstep.run([_is_noise(record)])[0] else 1
+    most = boost_of_noise(entry)
+    return most if most > 1 and lockstep.run([_is_noise(entry)])[0] else 1
 
 
-def faded(record: ParameterRecord, boost: int, step: int) -> float:
+def faded(entry: ParamEntry, boost: int, step: int) -> float:
     """A table whose rate is not that of the layers has been tuned by the user, and keeps it."""
-    if boost == 1 or not all(_have_one_rate(record.group, group) for group in record.options.step.layer_groups):
+    if boost == 1 or not all(_have_one_rate(entry.group, group) for group in entry.options.step.layer_groups):
         return 1.0
     return max(1.0, boost * min(1.0, math.sqrt(_FULL_STEPS / step)))
 
@@ -61,9 +61,9 @@ def _have_one_rate(one: Group, other: Group) -> bool:
     return one["lr"] is other["lr"] or math.isclose(one["lr"], other["lr"], rel_tol=1e-6)
 
 
-def _is_noise(record: ParameterRecord) -> Task[bool]:
-    view = record.shard.view
-    columns = view.of(sharding.local(record.param))[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
+def _is_noise(entry: ParamEntry) -> Task[bool]:
+    view = entry.shard.view
+    columns = view.of(sharding.local(entry.param))[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
     sums = columns.new_zeros(_COLUMNS_READ + 1, _COLUMNS_READ, dtype=arithmetic_dtype(columns.dtype))
     span = slice(view.start[COLUMNS], view.start[COLUMNS] + columns.shape[COLUMNS])
     for piece in pieces(columns):
@@ -72,7 +72,7 @@ def _is_noise(record: ParameterRecord) -> Task[bool]:
         sums[-1, 0] += (values[1:] * values[:-1]).sum()
         sums[-1, 1] += values.pow(4).sum()
         del values
-    sums = yield from record.shard.sum(sums, BATCH, ROWS, COLUMNS)
+    sums = yield from entry.shard.sum(sums, BATCH, ROWS, COLUMNS)
     gram, (with_next, fourth_powers), rows = sums[:-1], sums[-1, :2], view.whole[BATCH] * view.whole[ROWS]
     squares, count = gram.diagonal(), rows * _COLUMNS_READ
     cosines = (gram / squares.sqrt() / squares.sqrt()[:, None]).fill_diagonal_(0)

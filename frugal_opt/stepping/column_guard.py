@@ -15,7 +15,8 @@ from torch import Tensor
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.view import COLUMNS, ROWS
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.context import StepContext
+from frugal_opt.stepping.entry import ParamEntry
 
 GAP = 10
 # Roughly how many float32 values a column of a batch holds at once. The sort's indices count twice.
@@ -35,39 +36,37 @@ class Measurement(NamedTuple):
     counts: Tensor  # False where the step is skipped, or its gradient is not finite
 
 
-def update(records: list[ParameterRecord], grads: list[Tensor], guarded: list[int]) -> None:
-    """Renews the scales that are due, of the records at the places `guarded`. It comes before the step is counted."""
+def update(context: StepContext, places: list[int]) -> None:
+    """Renews the scales that are due, of the entries at these places. It comes before the step is counted."""
     alike = defaultdict(list)
-    for at in guarded:
-        record = records[at]
-        known = record.preparation
+    for at in places:
+        known = context.entries[at].prepared
         # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
         is_new = not (known.moment_step if known.subspace_age is None else known.subspace_age).value
-        if (is_new or known.step.value % GAP < 1) and not record.part.earlier:
-            alike[batch_key(record, grads[at]), max(0, int(known.step.value))].append(at)
+        if (is_new or known.step.value % GAP < 1) and not context.micro_steps[at].earlier:
+            alike[batch_key(context, at), max(0, int(known.step.value))].append(at)
     if alike:
-        lockstep.run(
-            _renew([records[at] for at in places], [grads[at] for at in places], step)
-            for (_, step), places in alike.items()
-        )
+        lockstep.run(_renew(context.select(own), step) for (_, step), own in alike.items())
 
 
-def batch_key(record: ParameterRecord, grad: Tensor) -> object:
-    tuning = record.options.step
-    return record.batch_key(grad), record.parts, tuning.betas[1], tuning.eps, tuning.subset_guard
+def batch_key(context: StepContext, at: int) -> object:
+    entry, tuning = context.entries[at], context.entries[at].options.step
+    own = entry.parts, context.micro_steps[at].parts, tuning.betas[1], tuning.eps, tuning.subset_guard
+    return entry.batch_key(context.grads[at]), own
 
 
-def _renew(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Task[None]:
-    found = yield from measure(records, grads, step)
-    store_scales(records, scales_for(records[0], found.roots), found.counts)
+def _renew(context: StepContext, step: int) -> Task[None]:
+    found = yield from measure(context, step)
+    store_scales(context.entries, scales_for(context.entries[0], found.roots), found.counts)
 
 
-def measure(records: list[ParameterRecord], grads: list[Tensor], step: int) -> Task[Measurement]:
+def measure(context: StepContext, step: int) -> Task[Measurement]:
     """Every tenth step enters the running means, and so does a column's first gradient. `step` counts from 0."""
-    first, shard = records[0], records[0].shard
+    entries, first, shard = context.entries, context.entries[0], context.entries[0].shard
     # A cast of the state to float16 may have overflowed, and an infinity would never decay.
-    old = stacked(records, "column_sq").nan_to_num_(posinf=0).mul_(step > 0)
-    squares = yield from shard.sum(_column_squares(first, grads).to(old.dtype).mul_(first.part.parts), ROWS)
+    old = stacked(entries, "column_sq").nan_to_num_(posinf=0).mul_(step > 0)
+    squares = _column_squares(first, context.grads).to(old.dtype).mul_(context.micro_steps[0].parts)
+    squares = yield from shard.sum(squares, ROWS)
 
     keep, is_first, total = _keep(first), old == 0, old
     if not step % GAP:
@@ -79,97 +78,97 @@ def measure(records: list[ParameterRecord], grads: list[Tensor], step: int) -> T
     sizes = yield from shard.sum(sizes, COLUMNS)
 
     counts = sizes.isfinite().all(1, keepdim=True)
-    if any(record.skip is not None for record in records):
+    if any(skip is not None for skip in context.skips):
         no = counts.new_zeros(())
-        skips = torch.stack([no if record.skip is None else record.skip for record in records])
+        skips = torch.stack([no if skip is None else skip for skip in context.skips])
         counts &= ~skips[:, None].expand(-1, shard.view.shape[0]).reshape(-1, 1)
-    _copy_into(records, "column_sq", torch.where(counts, total, old))
+    _copy_into(entries, "column_sq", torch.where(counts, total, old))
     return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, counts)
 
 
-def _column_squares(record: ParameterRecord, tensors: list[Tensor]) -> Tensor:
-    """Of tensors that are shaped like this record's shard."""
-    view = record.shard.view
+def _column_squares(entry: ParamEntry, tensors: list[Tensor]) -> Tensor:
+    """Of tensors that are shaped like this entry's shard."""
+    view = entry.shard.view
     if math.prod(view.shape):
-        return record.preparation.backend.call("row_squares", tensors, view.swapped())
-    return record.read("column_sq").new_zeros(len(tensors) * view.shape[0], view.shape[COLUMNS])
+        return entry.prepared.backend.call("row_squares", tensors, view.swapped())
+    return entry.read("column_sq").new_zeros(len(tensors) * view.shape[0], view.shape[COLUMNS])
 
 
-def stacked(records: list[ParameterRecord], name: str) -> Tensor:
-    stack, _, columns = records[0].shard.view.shape
-    return torch.stack([record.read(name) for record in records]).view(len(records) * stack, columns)
+def stacked(entries: list[ParamEntry], name: str) -> Tensor:
+    stack, _, columns = entries[0].shard.view.shape
+    return torch.stack([entry.read(name) for entry in entries]).view(len(entries) * stack, columns)
 
 
-def store_scales(records: list[ParameterRecord], scales: Tensor, counts: Tensor) -> None:
-    earlier = stacked(records, "column_scale")
+def store_scales(entries: list[ParamEntry], scales: Tensor, counts: Tensor) -> None:
+    earlier = stacked(entries, "column_scale")
     # Scales that a user has zeroed would stop the matrix.
-    _copy_into(records, "column_scale", torch.where(counts, scales, earlier.masked_fill_(earlier == 0, 1)))
+    _copy_into(entries, "column_scale", torch.where(counts, scales, earlier.masked_fill_(earlier == 0, 1)))
 
 
-def _copy_into(records: list[ParameterRecord], name: str, values: Tensor) -> None:
-    stored = [record.read(name) for record in records]
-    torch._foreach_copy_(stored, values.reshape(len(records), *stored[0].shape).unbind())
+def _copy_into(entries: list[ParamEntry], name: str, values: Tensor) -> None:
+    stored = [entry.read(name) for entry in entries]
+    torch._foreach_copy_(stored, values.reshape(len(entries), *stored[0].shape).unbind())
 
 
-def fill(record: ParameterRecord, mean_squares: Tensor, step: int) -> None:
+def fill(entry: ParamEntry, mean_squares: Tensor, step: int) -> None:
     """Writes the state as if each measurement so far had found these mean squares of this shard's gradient."""
-    shard, own, keep = record.shard, record.shard.span(COLUMNS), _keep(record)
+    shard, own, keep = entry.shard, entry.shard.span(COLUMNS), _keep(entry)
     whole = mean_squares.new_zeros(shard.view.shape[0], shard.view.whole[COLUMNS])
     whole[:, own] = shard.view.of(mean_squares).sum(ROWS)
     whole = lockstep.run([shard.sum(whole, ROWS, COLUMNS)])[0].nan_to_num_()
     weight = _weight_of(math.ceil(step / GAP), keep) if keep < 1 else 1.0  # a v that sums starts from one step too
-    record.write("column_sq", (whole[:, own] * weight).nan_to_num_())
-    record.write("column_scale", scales_for(record, whole.sqrt_()))
+    entry.write("column_sq", (whole[:, own] * weight).nan_to_num_())
+    entry.write("column_scale", scales_for(entry, whole.sqrt_()))
 
 
-def _keep(record: ParameterRecord) -> float:
+def _keep(entry: ParamEntry) -> float:
     """It remembers as long as v does, and restarts with it. It is a sum, since little but its ratios matters."""
-    return record.options.step.betas[1] ** GAP if record.options.state.step_size != "sum" else 1.0
+    return entry.options.step.betas[1] ** GAP if entry.options.state.step_size != "sum" else 1.0
 
 
 def _weight_of(measurements: int, keep: float) -> float:
     return measurements if keep == 1 else (1 - keep**measurements) / (1 - keep)
 
 
-def scales_for(record: ParameterRecord, roots: Tensor) -> Tensor:
+def scales_for(entry: ParamEntry, roots: Tensor) -> Tensor:
     """What brings this shard's columns to about the median."""
-    rule, least = record.plan.rule, _least_root(record)
+    rule, least = entry.plan.rule, _least_root(entry)
     # A column that is scaled up may be a spike at its next gradient, which only these two rules withstand.
-    scales_up = rule.orthogonal or (rule.clips_rows and record.options.step.subset_guard)
+    scales_up = rule.orthogonal or (rule.clips_rows and entry.options.step.subset_guard)
 
     def scales(roots: Tensor) -> Tensor:
         median = _quantile(roots, 0.5).clamp_(min=least)
         raised = (median * _LEAST_SHARE / (roots + least)).clamp_(min=1).masked_fill_(roots == 0, 1) if scales_up else 1
         return torch.where(roots > median, median / roots, raised)
 
-    return _for_own_columns(record, roots, scales)
+    return _for_own_columns(entry, roots, scales)
 
 
-def scales_down_to(record: ParameterRecord, roots: Tensor, share: float) -> Tensor:
+def scales_down_to(entry: ParamEntry, roots: Tensor, share: float) -> Tensor:
     """What brings this shard's columns down to the one that `share` of all lie below."""
 
     def scales(roots: Tensor) -> Tensor:
-        level = _quantile(roots, share).clamp_(min=_least_root(record))
+        level = _quantile(roots, share).clamp_(min=_least_root(entry))
         return torch.where(roots > level, level / roots, 1)
 
-    return _for_own_columns(record, roots, scales)
+    return _for_own_columns(entry, roots, scales)
 
 
-def _for_own_columns(record: ParameterRecord, roots: Tensor, scales: Callable[[Tensor], Tensor]) -> Tensor:
+def _for_own_columns(entry: ParamEntry, roots: Tensor, scales: Callable[[Tensor], Tensor]) -> Tensor:
     """A fused matrix's parts are compared each within itself, where they lie side by side."""
-    parts = record.parts
-    if parts and parts.are_columns != record.plan.view.transposed:
+    parts = entry.parts
+    if parts and parts.are_columns != entry.plan.view.transposed:
         whole = roots.clone()
         for part in parts.views(whole, 1):
             part.copy_(scales(part.flatten(1)).view(part.shape))
     else:
         whole = scales(roots)
-    return whole[:, record.shard.span(COLUMNS)].contiguous()
+    return whole[:, entry.shard.span(COLUMNS)].contiguous()
 
 
-def _least_root(record: ParameterRecord) -> float:
+def _least_root(entry: ParamEntry) -> float:
     """Where most columns are nearly idle, scaling the others below eps would stall them too."""
-    return max(record.options.step.eps, 1e-20) * math.sqrt(record.shard.view.whole[ROWS])
+    return max(entry.options.step.eps, 1e-20) * math.sqrt(entry.shard.view.whole[ROWS])
 
 
 def _quantile(roots: Tensor, share: float) -> Tensor:

@@ -1,6 +1,7 @@
 """The counts in a parameter's state. They are 0-dim CPU tensors like AdamW's, so code that edits its state works."""
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ Cell = ctypes.c_float | ctypes.c_double
 
 # A count is float32, as in AdamW, until it outgrows the integers that float32 holds.
 LARGEST_IN_FLOAT32 = 2**24
+
+
+@functools.lru_cache(maxsize=1024)
+def are_no_counts(names: tuple[str, ...]) -> list[bool]:
+    return [name not in NAMES for name in names]
 
 
 def new(count: Any = 0) -> Tensor:

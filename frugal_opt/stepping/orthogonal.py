@@ -23,7 +23,8 @@ from frugal_opt.sharding import local
 from frugal_opt.specs.rule import AFTER_PRODUCTS
 from frugal_opt.specs.view import COLUMNS, ROWS, pieces
 from frugal_opt.stepping import column_guard, counters, dispatch, owners
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.context import StepContext
+from frugal_opt.stepping.entry import ParamEntry
 
 _LONGEST_STEP = 16  # in units of `update_rms`. A sparse gradient would give a few weights the step of a whole row
 # A column's scale starts where it matches the column that this share of all lie below.
@@ -34,54 +35,54 @@ _ADAPTATION_RATE, _ADAPTATION_BIAS = 0.3, 0.1
 
 @dataclass(slots=True)
 class _Step:
-    record: ParameterRecord
+    entry: ParamEntry
     job: Job  # as it would be without the products
     operand: Tensor
     bounds: Tensor | None = None  # on the operand after the products, where the gradient is zero. None: zeros
 
 
-def step(entries: list[tuple[ParameterRecord, Any]], budget: int) -> None:
-    for wave in waves([record for record, _ in entries]):
-        _step_wave([_start(*entries[at]) for at in wave], budget)
+def step(context: StepContext, budget: int) -> None:
+    for wave in waves(context.entries):
+        _step_wave(context.select(sorted(wave)), budget)
 
 
-def waves(records: list[ParameterRecord]) -> Iterator[list[int]]:
-    """The places of records whose operands are held at once, the same on every rank. Like shapes lie side by side.
+def waves(entries: list[ParamEntry]) -> Iterator[list[int]]:
+    """The places of entries whose operands are held at once, the same on every rank. Like shapes lie side by side.
 
     A rank holds as many values as its largest shard has, or one whole matrix, so that every rank gets one to own.
     """
-    boxes = [sharding.largest_box(record.param) for record in records]
-    budget = newton_schulz.batch_values(local(records[0].param).device)
-    for record, (stack, rows, columns) in zip(records, boxes, strict=True):
-        budget = max(budget, rows * columns * max(stack, math.prod(group.size() for group, _ in _cuts(record))))
-    shapes = [record.plan.view.stored[ROWS:] for record in records]
-    order = sorted(range(len(records)), key=lambda at: (-math.prod(shapes[at]), shapes[at]))
+    boxes = [sharding.largest_box(entry.param) for entry in entries]
+    budget = newton_schulz.batch_values(local(entries[0].param).device)
+    for entry, (stack, rows, columns) in zip(entries, boxes, strict=True):
+        budget = max(budget, rows * columns * max(stack, math.prod(group.size() for group, _ in _cuts(entry))))
+    shapes = [entry.plan.view.stored[ROWS:] for entry in entries]
+    order = sorted(range(len(entries)), key=lambda at: (-math.prod(shapes[at]), shapes[at]))
     return lockstep.waves(((at, math.prod(boxes[at])) for at in order), budget)
 
 
-def _cuts(record: ParameterRecord) -> tuple[owners.Cut, ...]:
+def _cuts(entry: ParamEntry) -> tuple[owners.Cut, ...]:
     """Shards of a stack's first dimension hold their matrices whole."""
-    return tuple((group, dim) for dim, groups in enumerate(record.shard.stored_groups[ROWS:]) for group in groups)
+    return tuple((group, dim) for dim, groups in enumerate(entry.shard.stored_groups[ROWS:]) for group in groups)
 
 
-def _start(record: ParameterRecord, inputs: Any) -> _Step:
-    weight = local(record.param)
-    return _Step(
-        record, record.job(*inputs), torch.zeros(weight.shape, dtype=record.operand_dtype, device=weight.device)
-    )
+def _new_operand(entry: ParamEntry) -> Tensor:
+    weight = local(entry.param)
+    return torch.zeros(weight.shape, dtype=entry.operand_dtype, device=weight.device)
 
 
-def _step_wave(steps: list[_Step], budget: int) -> None:
-    guarded = defaultdict(list)
-    for each in steps:
+def _step_wave(context: StepContext, budget: int) -> None:
+    steps = [_Step(entry, context.job(at), _new_operand(entry)) for at, entry in enumerate(context.entries)]
+    alike = defaultdict(list)
+    for at, each in enumerate(steps):
         if each.job.rule.column_guard:
-            key = column_guard.batch_key(each.record, each.job.grad)
-            guarded[key, counters.read(each.record.state, "step") - 1, _share_of_gradient(each.job)].append(each)
-    found = lockstep.run(_scale_gradients(alike, step) for (_, step, _), alike in guarded.items())
-    dispatch.run(((each.record, job_before(each.job, each.operand)) for each in steps), budget)
-    lockstep.run(_adapt_scales(alike, *own) for alike, own in zip(guarded.values(), found, strict=True))
+            count = counters.read(each.entry.state, "step") - 1
+            alike[column_guard.batch_key(context, at), _share_of_gradient(each.job), count].append(at)
+    guarded = [([steps[at] for at in places], context.select(places), key[-1]) for key, places in alike.items()]
+    found = lockstep.run(_scale_gradients(*each) for each in guarded)
+    dispatch.run(((each.entry, job_before(each.job, each.operand)) for each in steps), budget)
+    lockstep.run(_adapt_scales(each[0], *own) for each, own in zip(guarded, found, strict=True))
     _orthogonalize_(steps)
-    dispatch.step_together((each.record, _job_after(each)) for each in steps)
+    dispatch.step_together((each.entry, _job_after(each)) for each in steps)
 
 
 def job_before(job: Job, operand: Tensor) -> Job:
@@ -92,48 +93,50 @@ def job_before(job: Job, operand: Tensor) -> Job:
 
 
 def _job_after(step: _Step) -> Job:
-    record, job, operand = step.record, step.job, step.operand
+    entry, job, operand = step.entry, step.job, step.operand
     # The products spread a step over the weights that have no gradient, and give a fading momentum a full step.
     if step.bounds is None:
         operand.masked_fill_(job.grad == 0, 0)
     else:
         bounds, step.bounds = step.bounds.masked_fill_(job.grad != 0, math.inf), None
         operand.clamp_(max=bounds).clamp_(min=bounds.neg_())
-    longest = min(job.scalars.max_step, _LONGEST_STEP * record.options.step.update_rms)
-    scalars = job.scalars._replace(state_free_lr_scale=_gain(record), max_step=longest)
-    state = {name: record.read(name) for name in AFTER_PRODUCTS if name in record.plan.tensors}
+    longest = min(job.scalars.max_step, _LONGEST_STEP * entry.options.step.update_rms)
+    scalars = job.scalars._replace(state_free_lr_scale=_gain(entry), max_step=longest)
+    state = {name: entry.read(name) for name in AFTER_PRODUCTS if name in entry.plan.tensors}
     rule, start = job.rule.after_products(), job.view.start
     return replace(job, grad=operand, state=state, rule=rule, scalars=scalars, moment_start=start)
 
 
-def _gain(record: ParameterRecord) -> float:
-    return record.options.step.update_rms * math.sqrt(max(record.plan.view.whole[ROWS:]))
+def _gain(entry: ParamEntry) -> float:
+    return entry.options.step.update_rms * math.sqrt(max(entry.plan.view.whole[ROWS:]))
 
 
-def _scale_gradients(steps: list[_Step], step: int) -> Task[tuple[column_guard.Measurement, Tensor]]:
+def _scale_gradients(
+    steps: list[_Step], context: StepContext, step: int
+) -> Task[tuple[column_guard.Measurement, Tensor]]:
     """Beside the products, a measurement in every step costs little, and so no spike reaches the momentum."""
-    found = yield from column_guard.measure([each.record for each in steps], [each.job.grad for each in steps], step)
-    scales = column_guard.scales_for(steps[0].record, found.roots)
+    found = yield from column_guard.measure(context, step)
+    scales = column_guard.scales_for(steps[0].entry, found.roots)
     for each, own in zip(steps, scales.unflatten(0, (len(steps), -1)), strict=True):
         each.job.state["column_scale"] = own.view_as(each.job.state["column_scale"])
     return found, scales
 
 
 def _adapt_scales(steps: list[_Step], found: column_guard.Measurement, before: Tensor) -> Task[None]:
-    records = [each.record for each in steps]
-    least, first = (column_guard.scales_down_to(records[0], found.roots, share) for share in (0.5, _FIRST_SHARE))
+    entries = [each.entry for each in steps]
+    least, first = (column_guard.scales_down_to(entries[0], found.roots, share) for share in (0.5, _FIRST_SHARE))
     if _share_of_gradient(steps[0].job):
-        _bound_by_momentum(steps, found.roots[:, records[0].shard.span(COLUMNS)] * before)
+        _bound_by_momentum(steps, found.roots[:, entries[0].shard.span(COLUMNS)] * before)
     cosines = yield from _cosines(steps, found.squares * before.square(), before)
     growth = cosines.add_(_ADAPTATION_BIAS).mul_(found.squares > 0).mul_(_ADAPTATION_RATE).exp_()
-    scales = torch.where(found.is_first, first, column_guard.stacked(records, "column_scale") * growth)
-    column_guard.store_scales(records, scales.maximum(least).clamp_(max=1), found.counts)
+    scales = torch.where(found.is_first, first, column_guard.stacked(entries, "column_scale") * growth)
+    column_guard.store_scales(entries, scales.maximum(least).clamp_(max=1), found.counts)
 
 
 def _bound_by_momentum(steps: list[_Step], roots: Tensor) -> None:
     """With no gradient, a weight moves no further than Adam would take it: its momentum over the usual gradient."""
-    record, view = steps[0].record, steps[0].job.view
-    factors = (math.sqrt(view.whole[ROWS]) / (roots * _gain(record))).nan_to_num_(0, 0).to(steps[0].operand.dtype)
+    entry, view = steps[0].entry, steps[0].job.view
+    factors = (math.sqrt(view.whole[ROWS]) / (roots * _gain(entry))).nan_to_num_(0, 0).to(steps[0].operand.dtype)
     for each, own in zip(steps, factors.view(len(steps), view.shape[0], 1, view.shape[COLUMNS]), strict=True):
         each.bounds = each.operand.abs()
         view.of(each.bounds).mul_(own)
@@ -148,7 +151,7 @@ def _share_of_gradient(job: Job) -> float:
 
 def _cosines(steps: list[_Step], squares: Tensor, scales: Tensor) -> Task[Tensor]:
     """Between each column of the scaled gradient, which has these `squares`, and of the momentum before it."""
-    record, view = steps[0].record, steps[0].job.view
+    entry, view = steps[0].entry, steps[0].job.view
     if not (share := _share_of_gradient(steps[0].job)):
         return torch.zeros_like(squares)
     sums = squares.new_zeros(2, len(steps), view.shape[0], view.shape[COLUMNS])
@@ -158,7 +161,7 @@ def _cosines(steps: list[_Step], squares: Tensor, scales: Tensor) -> Task[Tensor
             direction = directions[piece].to(sums.dtype)
             products[piece[0]].add_((direction * grads[piece]).sum(ROWS))
             direction_squares[piece[0]].add_(direction.square().sum(ROWS))
-    products, direction_squares = yield from record.shard.sum(sums.flatten(1, 2), ROWS)
+    products, direction_squares = yield from entry.shard.sum(sums.flatten(1, 2), ROWS)
     products = products * scales - share * squares
     momentum_squares = (direction_squares - share * (2 * products + share * squares)).clamp_(min=0)
     # Where there is next to no momentum, the differences above are rounding errors.
@@ -169,9 +172,9 @@ def _cosines(steps: list[_Step], squares: Tensor, scales: Tensor) -> Task[Tensor
 def _orthogonalize_(steps: list[_Step]) -> None:
     """Each matrix of a stack by itself."""
     alike: dict[tuple[Any, ...], list[owners.Part]] = defaultdict(list)
-    for record, job, operand in ((each.record, each.job, each.operand) for each in steps):
-        cuts, largest = _cuts(record), sharding.largest_box(record.param)[1:]
-        tag = job.scalars.eps, record.parts, record.plan.view.stored[ROWS:]
+    for entry, job, operand in ((each.entry, each.job, each.operand) for each in steps):
+        cuts, largest = _cuts(entry), sharding.largest_box(entry.param)[1:]
+        tag = job.scalars.eps, entry.parts, entry.plan.view.stored[ROWS:]
         matrices = operand.view(job.view.stored)
         alike[cuts, operand.dtype, operand.device] += [owners.Part(matrix, largest, tag) for matrix in matrices]
     for (cuts, *_), parts in alike.items():

@@ -10,7 +10,7 @@ from common.errors import InputError, explained
 from common.flags import flag
 from common.optimizer_spec import OPTION_ERRORS, optimizer_classes, parse_spec
 from frugal_opt.backward.backward_pass import refuse_micro_steps
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 
 from .settings import Settings
 
@@ -99,7 +99,7 @@ def build_optimizer(spec: str, settings: Settings, model: torch.nn.Module) -> to
     with explained(f"Cannot build {name}({given})", hint, OPTION_ERRORS):
         optimizer = cls(model, **options)
         if settings_of(spec, settings).micro_steps and settings.grad_accumulation > 1:
-            refuse_micro_steps(roster_of(optimizer, "--micro-steps").records)
+            refuse_micro_steps(param_table_of(optimizer, "--micro-steps").entries)
         return optimizer
 
 

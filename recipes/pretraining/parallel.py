@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from common import ranks
 from common.errors import InputError
 from common.precision import check_device
-from frugal_opt.foreign.older_torch import has_fsdp_for_cpus
+from frugal_opt.compat.older_torch import has_fsdp_for_cpus
 
 from .optimizers import resolve_options, settings_of
 from .settings import Settings

@@ -7,7 +7,7 @@ from core.support import assert_same, new_model, noise, parameter, snapshot, tra
 import frugal_opt
 from benchmarks.communication import llama_parameters
 from frugal_opt.numerics import newton_schulz, packing, rounding
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 from frugal_opt.stepping import orthogonal
 
 LIKE_TORCH = {"state_bits": 32, "update_rms": 0.2, "column_guard": False}
@@ -134,10 +134,10 @@ def test_like_matrices_share_their_products(monkeypatch):
 
 def test_the_operands_of_a_wave_are_no_larger_than_the_largest_matrix():
     optimizer = frugal_opt.LeanMuon(llama_parameters("llama-1b", "meta").parameters())
-    records = [record for record in roster_of(optimizer, "test").records if record.plan.rule.orthogonal]
-    waves = list(orthogonal.waves(records))
+    entries = [entry for entry in param_table_of(optimizer, "test").entries if entry.plan.rule.orthogonal]
+    waves = list(orthogonal.waves(entries))
     assert sorted(at for wave in waves for at in wave) == list(range(7 * 24))
-    assert max(sum(records[at].param.numel() for at in wave) for wave in waves) == 2048 * 5461
+    assert max(sum(entries[at].param.numel() for at in wave) for wave in waves) == 2048 * 5461
 
 
 @pytest.mark.parametrize(

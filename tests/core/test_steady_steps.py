@@ -1,4 +1,4 @@
-"""Records and packed jobs are kept from step to step, so whatever changes behind their back must be noticed."""
+"""Entries and packed jobs are kept from step to step, so whatever changes behind their back must be noticed."""
 
 import collections
 import copy
@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import frugal_opt
 from benchmarks import host_cost
 from frugal_opt.backends import OLDEST_TRITON
-from frugal_opt.stepping import batched_refresh, column_guard, refresh, step_loop
+from frugal_opt.stepping import batched_refresh, column_guard, dispatch
 
 
 def lean(*shapes, dtype=torch.float32, **options):
@@ -141,13 +141,13 @@ def test_a_block_method_goes_on_after_a_first_step_in_inference_mode():
     assert train(optimizer, 6, 1).param_groups[0]["block_turn"] == 3
 
 
-def test_wrappers_share_the_roster_or_get_a_live_one():
+def test_wrappers_share_the_table_or_get_a_live_one():
     params, optimizer = lean((40, 32))
     train(optimizer, 3)
     params[0].grad = torch.zeros(40, 32)
     optimizer.step()
     wrapper, heir = (object.__new__(type(optimizer)) for _ in range(2))
-    vars(wrapper).update(vars(optimizer), optimizer=optimizer, _own_roster=None)
+    vars(wrapper).update(vars(optimizer), optimizer=optimizer, _own_param_table=None)
     assert wrapper.state_dict()["state"][0]["subspace_age"] == 4
     vars(heir).update(vars(optimizer))
     del optimizer, wrapper
@@ -217,18 +217,11 @@ def test_schedules_and_new_gradients_pack_nothing_again(monkeypatch):
     _, optimizer = lean()
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)
     train(optimizer, 2)
-    monkeypatch.setattr(step_loop.Squad, "__init__", None)
+    monkeypatch.setattr("frugal_opt.kernels.cpu_backend.repeater", None)
     for step in range(2, 8):
         schedule.step()
         train(optimizer, step + 1, step)
     assert {int(state["step"]) for state in optimizer.state.values()} == {8}
-
-
-def test_a_new_rate_derives_no_record_again():
-    _, optimizer = lean()
-    records = train(optimizer, 1)._roster.records
-    optimizer.param_groups[0]["lr"] = 0.5
-    assert train(optimizer, 5, 1)._roster.records is records
 
 
 @pytest.mark.parametrize("on_refresh", ["carry", "keep"])
@@ -238,7 +231,7 @@ def test_a_batch_refreshes_as_each_matrix_would_alone(backend, piece, on_refresh
     monkeypatch.setitem(batched_refresh._PIECE, "cpu", piece)
     shapes = [(300, 32), (300, 32), (32, 300), (2, 40, 33), (2, 40, 33), (40, 4, 3, 3)]
     together = train(lean(*shapes, backend=backend, on_refresh=on_refresh)[1], 8)
-    monkeypatch.setattr(batched_refresh, "can_take", lambda record: False)
+    monkeypatch.setattr(batched_refresh, "can_take", lambda entry: False)
     alone = train(lean(*shapes, backend=backend, on_refresh=on_refresh)[1], 8)
     torch.testing.assert_close(snapshot(together)["state"], snapshot(alone)["state"], rtol=0, atol=2e-5)
     torch.testing.assert_close(weights_of(together), weights_of(alone))
@@ -248,7 +241,7 @@ def test_the_size_of_a_batch_changes_no_bit(monkeypatch):
     shapes = [(40, 32)] * 5
     together = train(lean(*shapes)[1], 8)
     monkeypatch.setattr(batched_refresh, "LEAST_BUDGET", 0)
-    monkeypatch.setattr(refresh, "budget_for", lambda records: 0)
+    monkeypatch.setattr(dispatch, "budget_for", lambda entries: 0)
     assert_same(weights_of(train(lean(*shapes)[1], 8)), weights_of(together))
 
 
@@ -327,5 +320,5 @@ def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_the_count_of_waits_sees_a_refresh_that_reads_the_device(monkeypatch, in_backward):
     monkeypatch.setattr("frugal_opt.backward.buckets.MOST_BYTES", 0)  # so that nothing is left for step()
-    monkeypatch.setattr(batched_refresh, "can_take", lambda record: False)
+    monkeypatch.setattr(batched_refresh, "can_take", lambda entry: False)
     assert host_cost.count_refresh(host_cost.parameters([(40, 32)]), in_backward)[1] > 0

@@ -2,7 +2,7 @@
 
 import torch
 
-from frugal_opt.foreign import older_torch
+from frugal_opt.compat import older_torch
 
 
 def let_fsdp_run_on_cpus():

@@ -10,7 +10,7 @@ from distributed.scenarios import FLOAT64, mesh_for, shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import frugal_opt
-from frugal_opt.foreign import older_torch
+from frugal_opt.compat import older_torch
 from frugal_opt.numerics import newton_schulz, packing
 
 

@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_map_only
 
 import frugal_opt
 from benchmarks import communication
-from frugal_opt.foreign import older_torch
+from frugal_opt.compat import older_torch
 from frugal_opt.sharding import local
 
 STEPS = range(5)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import frugal_opt
-from frugal_opt.foreign import older_torch
+from frugal_opt.compat import older_torch
 
 VOCABULARY, WIDTH, BATCH = 67, 40, 12
 HIDDEN = 68 if torch.__version__ < "2.11" else 70  # an older FSDP2 refuses uneven shards under tensor parallelism

@@ -7,7 +7,7 @@ from core.support import build, give_gradients, new_model, train, weights_of
 from torch import nn
 
 import frugal_opt
-from frugal_opt.foreign import older_torch
+from frugal_opt.compat import older_torch
 
 
 def convert_sharded(name, options):

@@ -12,7 +12,7 @@ import torch
 
 from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
-from frugal_opt.foreign.older_torch import allows_tf32
+from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.kernels import triton_backend
 from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
@@ -202,15 +202,15 @@ def _compare(job, old):
     rounding = operand_error(job)
     if old.rule.sign_tolerance and rounding:
         old.rule = old.rule._replace(sign_tolerance=max(old.rule.sign_tolerance, 2e-2))
-    if old.rule.compensated:  # only the sum of the two is defined, and to the compensation's precision
+    if old.rule.weight_format.is_compensated:  # only the sum of the two is defined, and to the compensation's precision
         old.weight += old.state.pop("compensation")
-        old.rule = old.rule._replace(compensated=False)
+        old.rule = old.rule._replace(weight_format=old.rule.weight_format._replace(compensation=None))
     new = clone(old)
     reference.step([new])
     actual, expected = written(in_float64(job)), written(new)
     dtypes = {name: tensor.dtype for name, tensor in written(job).items()}
     precisions = {name: _precision(dtype, name, job.rule) for name, dtype in dtypes.items()}
-    if job.rule.compensated:
+    if job.rule.weight_format.is_compensated:
         actual["weight"] += actual["compensation"]
         precisions["weight"] *= precisions["compensation"]
 
@@ -235,7 +235,7 @@ def _precision(dtype, name, rule):
     """Half a spacing when rounding to the nearest, and a whole one when rounding stochastically."""
     if not dtype.is_floating_point:
         return 0.0
-    stochastic = rule.stochastic_weight if name == "weight" else rule.stochastic_state
+    stochastic = rule.weight_format.stochastic if name == "weight" else rule.stochastic_state
     return torch.finfo(dtype).eps / (1 if stochastic and dtype == torch.bfloat16 else 2)
 
 

@@ -7,7 +7,7 @@ from core.support import new_model, train
 import frugal_opt
 from frugal_opt import backends
 from frugal_opt.backends.job import Signature
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 from frugal_opt.presets.table import CLASSES
 from frugal_opt.reports.estimate import costs as scratch
 from frugal_opt.reports.estimate import estimate_peak
@@ -158,8 +158,8 @@ def test_a_gpus_scratch_covers_what_the_triton_kernels_ask_for(name, dtype):
     model = builder_of("llama-3-8b", False)(dtype)
     del model.model.layers[1:]
     optimizer = build(name, model)
-    for record in roster_of(optimizer, "test").records:
-        plan, param = record.plan, record.param
+    for entry in param_table_of(optimizer, "test").entries:
+        plan, param = entry.plan, entry.param
         assert backend.unsupported(Signature(plan.rule, param.device, dtype, dtype, plan.working_dtypes)) is None
         state_dtypes = tuple(dict(plan.working_dtypes).get(each) for each in backend.STATE_NAMES)
         layout = (plan.view, (0, 0, 0), param.shape, param.stride(), param.stride(), dtype, dtype, state_dtypes)

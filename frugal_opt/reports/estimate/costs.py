@@ -14,13 +14,13 @@ from frugal_opt import backends, sharding
 from frugal_opt.backends.job import Signature
 from frugal_opt.backward import clipping
 from frugal_opt.numerics import newton_schulz
-from frugal_opt.optimizer import roster_of
+from frugal_opt.optimizer import param_table_of
 from frugal_opt.plan import Plan, make_plan
 from frugal_opt.presets.table import CLASSES
 from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.stepping import batched_refresh, column_guard, micro_steps, refresh, turns
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping import batched_refresh, block_schedule, column_guard, dispatch, micro_steps, refresh
+from frugal_opt.stepping.entry import ParamEntry
 
 LORA_RANK = 16
 FUSED_ADAMW, EIGHT_BIT_ADAMW = "fused AdamW", "8-bit AdamW"
@@ -57,14 +57,14 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         # Given to the constructor, "8bit" would need bitsandbytes to be installed.
         optimizer = CLASSES[name](model, **{key: value for key, value in options.items() if key != "state_dtype"})
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]
-    lineup = roster_of(optimizer, "costs_of").preview(groups, {})
+    lineup = param_table_of(optimizer, "costs_of").preview(groups, {})
 
     def state_of(place: int, active: bool) -> int:
-        record = turns.in_turn(lineup.records[place], active)
-        return _local_state(record.plan, record.param.shape, workload.shards) * record.param.requires_grad
+        entry = lineup[place].in_turn(active)
+        return _local_state(entry.plan, entry.param.shape, workload.shards) * entry.param.requires_grad
 
-    states = [state_of(place, True) for place in range(len(lineup.records))]
-    for window in lineup.windows:
+    states = [state_of(place, True) for place in range(len(lineup))]
+    for window in block_schedule.windows_of(lineup):
         resting = {member.index_in_optimizer: state_of(member.index_in_optimizer, False) for member in window.members}
         actives = (window.active(turn) for turn in range(max(1, len(window.units))))
         fullest = max(actives, key=lambda active: sum(states[place] - resting[place] for place in active))
@@ -73,15 +73,15 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
 
     @functools.cache
     def scratch(places: tuple[int, ...], is_refresh: bool) -> int:
-        records = [lineup.records[place] for place in places]
+        entries = [lineup[place] for place in places]
         if is_refresh:
-            return max(scratch(places, False), _refresh_scratch(records, workload))
+            return max(scratch(places, False), _refresh_scratch(entries, workload))
         # Under a loss scale, float32 copies take the place of the float16 gradients that are stepped in backward.
-        sizes = [each.param.nbytes for each in records if workload.step_in_backward and workload.dtype == "float16"]
-        steps = (_step_scratch(record, workload) for record in records)
-        return sum(sizes) + max(_shared_scratch(records, workload), *steps, *sizes)
+        sizes = [each.param.nbytes for each in entries if workload.step_in_backward and workload.dtype == "float16"]
+        steps = (_step_scratch(entry, workload) for entry in entries)
+        return sum(sizes) + max(_shared_scratch(entries, workload), *steps, *sizes)
 
-    is_hindered = any(micro_steps.obstacle(turns.in_turn(record, True).plan) for record in lineup.records)
+    is_hindered = any(micro_steps.obstacle(entry.in_turn(True).plan) for entry in lineup)
     return Costs(states, scratch, not is_hindered)
 
 
@@ -109,8 +109,8 @@ def _local_state(plan: Plan, shape: Sequence[int], shards: int) -> int:
     return total
 
 
-def _piece(record: ParameterRecord, workload: Workload) -> int:
-    return _FLOAT * min(record.param.numel(), _PIECE[workload.device])
+def _piece(entry: ParamEntry, workload: Workload) -> int:
+    return _FLOAT * min(entry.param.numel(), _PIECE[workload.device])
 
 
 def _is_in_triton(plan: Plan, workload: Workload) -> bool:
@@ -125,12 +125,12 @@ def triton_scratch(plan: Plan, dtype: torch.dtype) -> int:
     return batch * rows * ((1 + (rule.state_free == "sign")) * dtype.itemsize * rule.rank + 3 * _FLOAT)
 
 
-def _step_scratch(record: ParameterRecord, workload: Workload) -> int:
+def _step_scratch(entry: ParamEntry, workload: Workload) -> int:
     """For a block method, in the parameter's turn."""
-    plan = make_plan(record.options.state, tuple(record.param.shape), record.param.dtype)
+    plan = make_plan(entry.options.state, tuple(entry.param.shape), entry.param.dtype)
     batch, rows, columns = plan.view.whole
     basis = 0 if plan.rule.ranks else _FLOAT * batch * columns * plan.rule.rank  # those of the modes are small
-    dtype = record.param.dtype
+    dtype = entry.param.dtype
     signature = Signature(plan.rule.before_products(), torch.device("cpu"), dtype, dtype, plan.working_dtypes)
     if workload.device == "cpu" and backends.choose(workload.backend, signature).name == "cpu":
         working = 2 * basis + _COMPILED_TILES
@@ -138,49 +138,50 @@ def _step_scratch(record: ParameterRecord, workload: Workload) -> int:
         working = triton_scratch(plan, dtype)
     else:
         pieces = 7 if dtype.itemsize == 2 or plan.rule.packed_bits else 3
-        working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(record, workload)
+        working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(entry, workload)
     if plan.rule.orthogonal:
-        working = _with_orthogonalisation(record, workload, working)
+        working = _with_orthogonalisation(entry, workload, working)
     if workload.step_in_backward and workload.device == "cpu" and dtype.itemsize == 2:
-        working = max(working, _FLOAT * min(record.param.numel(), clipping.CPU_PIECE))  # the norm is taken in float32
+        working = max(working, _FLOAT * min(entry.param.numel(), clipping.CPU_PIECE))  # the norm is taken in float32
     # 8-bit state is stepped as float32 copies. Quantising one takes two more, its codes, and pieces for the noise.
     quantized = [math.prod(plan.tensors[name].shape) for name in plan.quantized]
     largest = max(quantized, default=0)
     return _FLOAT * sum(quantized) + max(working, 9 * largest + 8 * _FLOAT * min(largest, _PIECE[workload.device]))
 
 
-def _with_orthogonalisation(record: ParameterRecord, workload: Workload, of_jobs: int) -> int:
-    """The operand stays throughout. The products hold two more of its size, and a few of the short side squared."""
-    device, (stack, rows, columns) = torch.device(workload.device), record.plan.view.whole
-    dtype = torch.bfloat16 if device.type == "cuda" else newton_schulz.operand_dtype(record.param.dtype, device)
+def _with_orthogonalisation(entry: ParamEntry, workload: Workload, of_jobs: int) -> int:
+    """The operand and its bounds stay throughout. The products hold two more, and a few squares of the short side."""
+    device, (stack, rows, columns) = torch.device(workload.device), entry.plan.view.whole
+    dtype = torch.bfloat16 if device.type == "cuda" else newton_schulz.operand_dtype(entry.param.dtype, device)
     together, size, square = newton_schulz.batch_size(rows, columns, device), rows * columns, min(rows, columns) ** 2
     # A batch is one more copy. Shards are copied to be sent, received and joined.
     copies = (together > 1) + 3 * (workload.shards > 1)
     squares = 5 if newton_schulz.stays_on_gram(rows, columns) else 3
     products = together * (copies * size + max(2 * size + square, size + squares * square))
-    return dtype.itemsize * max(stack, together) * rows * columns + max(of_jobs, dtype.itemsize * products)
+    kept = 1 + (entry.plan.rule.column_guard and entry.plan.rule.stateful == "sgdm")
+    return dtype.itemsize * kept * max(stack, together) * size + max(of_jobs, dtype.itemsize * products)
 
 
-def _shared_scratch(records: list[ParameterRecord], workload: Workload) -> int:
+def _shared_scratch(entries: list[ParamEntry], workload: Workload) -> int:
     """What is held for several parameters at once, in a step."""
-    jobs = (triton_scratch(each.plan, each.param.dtype) for each in records if _is_in_triton(each.plan, workload))
+    jobs = (triton_scratch(each.plan, each.param.dtype) for each in entries if _is_in_triton(each.plan, workload))
     # The guard measures matrices of one shape together. Reading their gradients takes less than a step does.
-    alike = Counter(record.plan.view.whole for record in records if record.plan.rule.column_guard)
+    alike = Counter(entry.plan.view.whole for entry in entries if entry.plan.rule.column_guard)
     most = max((count * batch * columns for (batch, _, columns), count in alike.items()), default=0)
     return max(min(TRITON_WAVE, sum(jobs)), _FLOAT * column_guard.VALUES_A_COLUMN * most)
 
 
-def _refresh_scratch(records: list[ParameterRecord], workload: Workload) -> int:
+def _refresh_scratch(entries: list[ParamEntry], workload: Workload) -> int:
     """The first refresh takes matrices alone. Later ones take them side by side or in batches, within a budget."""
-    budget, alone, side_by_side, in_batches = refresh.budget_for(records), 0, 0, [0]
-    for record in filter(lambda record: record.plan.rule.rank, records):
-        projection, values = LOW_RANK[record.options.state.projection], refresh.scratch_values(record)
+    budget, alone, side_by_side, in_batches = dispatch.budget_for(entries), 0, 0, [0]
+    for entry in filter(lambda entry: entry.plan.rule.rank, entries):
+        projection, values = LOW_RANK[entry.options.state.projection], refresh.scratch_values(entry)
         # The guard scales the next piece while the last is still held.
-        is_scaled = record.plan.rule.column_guard and record.param.numel() > _PIECE[workload.device]
-        alone = max(alone, _FLOAT * values + (projection.gradient_copies + is_scaled) * _piece(record, workload))
+        is_scaled = entry.plan.rule.column_guard and entry.param.numel() > _PIECE[workload.device]
+        alone = max(alone, _FLOAT * values + (projection.gradient_copies + is_scaled) * _piece(entry, workload))
         side_by_side += values * projection.shares_scratch
         in_batches += (
-            [batched_refresh.scratch_values(record, workload.device)] if batched_refresh.can_take(record) else []
+            [batched_refresh.scratch_values(entry, workload.device)] if batched_refresh.can_take(entry) else []
         )
     batch = min(max(budget, batched_refresh.LEAST_BUDGET), sum(in_batches))
     return max(alone, _FLOAT * max(min(budget, side_by_side), batch, *in_batches))

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
-from frugal_opt.foreign import wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.reports.inspection import bytes_in, counted_state, tensors_in
 from frugal_opt.reports.measure import refreshes
 from frugal_opt.reports.measure.allocations import Recording, profiler_is_busy

@@ -2,41 +2,42 @@
 
 from torch.optim import Optimizer
 
-from frugal_opt.optimizer import PartitionedOptimizer, roster_of
+from frugal_opt.optimizer import PartitionedOptimizer, param_table_of
 from frugal_opt.stepping import counters
-from frugal_opt.stepping.record import ParameterRecord
+from frugal_opt.stepping.block_schedule import Window, windows_of
+from frugal_opt.stepping.entry import ParamEntry
 from frugal_opt.stepping.refresh import age_of
-from frugal_opt.stepping.turns import Window
 
 
-def _moving_parts(optimizer: Optimizer) -> tuple[list[ParameterRecord], list[Window]]:
+def _moving_parts(optimizer: Optimizer) -> tuple[list[ParamEntry], list[Window]]:
     if not isinstance(optimizer, PartitionedOptimizer):
         return [], []
-    roster = roster_of(optimizer, "profile")
-    roster.confirm_refreshes()
+    param_table = param_table_of(optimizer, "profile")
+    param_table.confirm_refreshes()
+    entries = param_table.entries
     return (
-        [record for record in roster.records if record.plan.rule.rank and record.state.get("subspace_age")],
-        [window for window in roster.windows if 0 < window.width < len(window.units)],
+        [entry for entry in entries if entry.plan.rule.rank and entry.state.get("subspace_age")],
+        [window for window in windows_of(entries) if 0 < window.width < len(window.units)],
     )
 
 
 def steps_before_next(optimizer: Optimizer) -> int | None:
     """How many ordinary steps come first. None if no refresh is in sight."""
-    records, windows = _moving_parts(optimizer)
-    waits = [record.options.step.update_gap - age_of(record) for record in records]
+    entries, windows = _moving_parts(optimizer)
+    waits = [entry.options.step.update_gap - age_of(entry) for entry in entries]
     waits += [window.gap - 1 - window.age for window in windows]
     return max(0, min(waits)) if waits else None
 
 
 def just_happened(optimizer: Optimizer) -> bool:
-    records, windows = _moving_parts(optimizer)
-    return any(age_of(record) == 1 for record in records) or any(window.turn and not window.age for window in windows)
+    entries, windows = _moving_parts(optimizer)
+    return any(age_of(entry) == 1 for entry in entries) or any(window.turn and not window.age for window in windows)
 
 
 def bring_forward(optimizer: Optimizer) -> None:
     """Makes the next step a refresh."""
-    records, windows = _moving_parts(optimizer)
-    for record in records:
-        counters.write(record.state, "subspace_age", record.options.step.update_gap)
+    entries, windows = _moving_parts(optimizer)
+    for entry in entries:
+        counters.write(entry.state, "subspace_age", entry.options.step.update_gap)
     for window in windows:
         window.bring_forward()

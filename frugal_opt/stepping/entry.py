@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,20 +13,18 @@ from frugal_opt.backends import maps
 from frugal_opt.backends.job import Job, Signature, is_wrapper
 from frugal_opt.layout import label
 from frugal_opt.layout.fused import Parts
-from frugal_opt.numerics import newton_schulz, packing, quantization
+from frugal_opt.numerics import newton_schulz, packing, quantization, randomness
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.options import RoleOptions
-from frugal_opt.plan import Plan
+from frugal_opt.plan import Plan, make_plan
 from frugal_opt.projections import PROJECTIONS
 from frugal_opt.projections.traits import Projection
 from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import AFTER_PRODUCTS, mode_bases
-from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
+from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
-from frugal_opt.stepping.fingerprint import Fingerprint
-from frugal_opt.stepping.micro_steps import WHOLE_STEP, MicroStep
 
 # The tensors that describe a subspace are whole on every shard. Each runs along this axis of the view.
 SUBSPACE_AXES = {"basis": COLUMNS, "slots": COLUMNS, "row_basis": ROWS, "shifts": ROWS}
@@ -41,10 +39,10 @@ _SUBSET_AXES: dict[str | None, tuple[int, ...]] = {
 
 
 @dataclass(slots=True, eq=False)
-class Preparation:
+class Prepared:
     """What stays true from step to step, while the tensors lie as they do. It keeps no large tensor alive."""
 
-    fingerprint: Fingerprint
+    signature: object  # as `tensor_signature` gave it
     backend: backends.BackendChoice
     step: counters.Cell
     moment_step: counters.Cell
@@ -53,7 +51,7 @@ class Preparation:
 
 
 @dataclass(slots=True, eq=False)
-class ParameterRecord:
+class ParamEntry:
     param: Tensor
     group: Group
     index_in_group: int
@@ -65,10 +63,7 @@ class ParameterRecord:
     # The optimizer's whole state. Holding on to one parameter's would keep alive what a user has deleted or offloaded.
     states: dict[Tensor, dict[str, Any]]
     parts: Parts | None = None  # of a fused matrix that is orthogonalised
-    preparation: Any = None  # a `Preparation`, from the first step on
-    skip: Tensor | None = None  # as in `Job`, for the next step. A skipped step is still counted
-    part: MicroStep = WHOLE_STEP  # anything else only while step_in_backward steps it
-    unconfirmed: Any = None  # its last refresh in a batch, until the host has read how that went
+    prepared: Any = None  # a `Prepared`, from the first step on
 
     @property
     def state(self) -> dict[str, Any]:
@@ -115,47 +110,45 @@ class ParameterRecord:
         """Equal for parameters whose gradients a backend can read as one batch. Every rank groups them alike."""
         param: Any = self.param
         placed = (param.device_mesh, param.placements) if sharding.is_sharded(param) else None
-        return self.options.state, param.shape, param.dtype, grad.dtype, placed, self.preparation.backend
+        return self.options.state, param.shape, param.dtype, grad.dtype, placed, self.prepared.backend
 
-    def take_over_from(self, earlier: "ParameterRecord") -> None:
-        """From this parameter's last record, what a change of options has left true."""
-        self.unconfirmed = earlier.unconfirmed
-        if (self.plan, self.shard, self.options.step.backend) == (
-            earlier.plan,
-            earlier.shard,
-            earlier.options.step.backend,
-        ):
-            self.preparation = earlier.preparation
+    def take_over_from(self, earlier: "ParamEntry | None") -> None:
+        """From this parameter's last entry, what a change of options has left true."""
+        is_alike = earlier and (self.plan, self.shard) == (earlier.plan, earlier.shard)
+        if earlier and is_alike and self.options.step.backend == earlier.options.step.backend:
+            self.prepared = earlier.prepared
+
+    def in_turn(self, is_active: bool) -> "ParamEntry":
+        """This parameter inside or outside a block method's window. Under any other method it is itself."""
+        if not self.projection.turns_by:
+            return self
+        plan = make_plan(self.options.state, tuple(self.param.shape), self.param.dtype, is_active)
+        return replace(self, plan=plan, prepared=None)
+
+    def random_key(self, purpose: int) -> int:
+        step = counters.read(self.state, "step")
+        if self.projection.turns_by == "layer":  # a sharded checkpoint drops a frozen block's step count
+            step = self.group["block_turn"] << 32 | self.group["block_age"]
+        parameter = randomness.parameter_key(self.options.step.seed, self.index_in_optimizer)
+        return randomness.key_of(step, purpose, key=parameter)
 
     @property
     def needs_reduction(self) -> bool:
         summed = (*self.low_axes, *self.subset_axes, *([ROWS] if self.plan.rule.sign_tolerance else []))
         return any(self.shard.groups[axis] for axis in summed)
 
-    def _works_on_copies(self) -> bool:
-        """For 8-bit state, a share of the subspace, and a gradient that is negated or placed unlike its weight."""
+    @property
+    def has_lasting_job(self) -> bool:
+        """Whether a step is one job, on the tensors themselves.
+
+        It works on copies for 8-bit state, a share of the subspace, and a gradient that is negated or placed unlike its
+        weight. An orthogonalised step has two jobs, and an operand that lies elsewhere each time.
+        """
         cuts_subspace = any(self.shard.groups[SUBSPACE_AXES[name]] for name in SUBSPACE_AXES.keys() & self.plan.tensors)
         grad: Any = self.param.grad
         placements = {getattr(tensor, "placements", None) for tensor in (self.param, grad)}
-        return bool(self.plan.quantized) or cuts_subspace or len(placements) > 1 or grad.is_neg()
-
-    def needs_preparation(self) -> bool:
-        return self.preparation is None or not self.preparation.fingerprint.holds(self.states)
-
-    def prepare(self) -> None:
-        """Follows the checks and the allocation of the state."""
-        name, state = self.backend().name if self.plan.moves else "torch", self.state
-        backend = backends.backend_choice(name, self.options.step.backend, local(self.param).device)
-        is_simple = not (self._works_on_copies() or self.needs_reduction or 0 in self.shard.view.shape)
-        is_simple = is_simple and not self.plan.rule.orthogonal  # its operand lies elsewhere at each step
-        self.preparation = Preparation(
-            Fingerprint([self.param], self.states),
-            backend,
-            counters.cell_of(state["step"]),
-            counters.cell_of(state["moment_step"]),
-            counters.cell_of(state["subspace_age"]) if self.plan.rule.rank else None,
-            backend.call("pack", self.job(sharding.local_grad(self.param), NO_SCALARS)) if is_simple else None,
-        )
+        has_copies = self.plan.quantized or cuts_subspace or len(placements) > 1 or grad.is_neg()
+        return not (has_copies or self.plan.rule.orthogonal or self.needs_reduction or 0 in self.shard.view.shape)
 
     def job(self, grad: Tensor, scalars: StepScalars, noise_key: int = 0, skip: Tensor | None = None) -> Job:
         tensors = local(self.param), grad, self.working_state()
@@ -175,8 +168,8 @@ class ParameterRecord:
         wraps = is_wrapper(local(param))
         if not rule.orthogonal:
             return [Signature(rule, device, param.dtype, grad_dtype, dtypes, wraps)]
-        before = tuple(entry for entry in dtypes if entry[0] != "compensation")
-        after = tuple(entry for entry in dtypes if entry[0] in AFTER_PRODUCTS)
+        before = tuple(each for each in dtypes if each[0] != "compensation")
+        after = tuple(each for each in dtypes if each[0] in AFTER_PRODUCTS)
         return [
             Signature(rule.before_products(), device, self.operand_dtype, grad_dtype, before),
             Signature(rule.after_products(), device, param.dtype, self.operand_dtype, after, wraps),
@@ -209,7 +202,7 @@ class ParameterRecord:
 
     def copy_of(self, name: str, value: Any) -> Tensor:
         if name in self.plan.counters:
-            return counters.new(counters.before_cast(value, getattr(self.preparation, name, None)))
+            return counters.new(counters.before_cast(value, getattr(self.prepared, name, None)))
         tensor = sharding.allocate(self.param, self.plan.tensors[name], self.plan.view)
         sharding.copy_into(tensor, value.detach())
         return tensor

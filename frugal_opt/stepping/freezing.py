@@ -1,0 +1,137 @@
+"""BAdam's `freeze_inactive`. Only this module sets `requires_grad`."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from frugal_opt import layout, sharding
+from frugal_opt.compat import patches, wrappers
+from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
+from frugal_opt.specs import Group
+from frugal_opt.stepping import counters
+from frugal_opt.stepping.entry import ParamEntry
+
+# A managed parameter carries the `requires_grad` that we gave it, so that a later optimizer knows whose doing it is.
+_MARK = "_frugal_opt_requires_grad"
+
+
+def gets_gradients(entry: ParamEntry) -> bool:
+    return entry.param.requires_grad or entry.param.grad is not None or is_managed(entry)
+
+
+def is_managed(entry: ParamEntry) -> bool:
+    """Whether the optimizer sets this parameter's `requires_grad`. Those that the user froze stay frozen."""
+    return _manages(entry.group, entry.index_in_group)
+
+
+def _manages(group: Group, position: int) -> bool:
+    return bool(group.get("freeze_inactive")) and group["param_trained"][position]
+
+
+def check(entries: list[ParamEntry]) -> None:
+    managed = [entry.param for entry in entries if is_managed(entry)]
+    if managed and (any(map(sharding.is_sharded, managed)) or wrappers.ddp_around(managed)):
+        raise RuntimeError(
+            "freeze_inactive=True cannot work with DDP or FSDP2: they settle which gradients to synchronise when they "
+            "wrap the model, so later blocks would train out of step. Pass freeze_inactive=False, which takes the "
+            "same steps."
+        )
+
+
+def freeze(entries: list[ParamEntry]) -> None:
+    for entry in entries:
+        if is_managed(entry):
+            _set(entry.param, entry.plan.moves)
+            if not entry.plan.moves:
+                entry.param.grad = None
+
+
+def _set(param: Tensor, requires_grad: bool) -> None:
+    if not is_marked(param):
+        weakref.finalize(param, _while_frozen.release, id(param))
+    _while_frozen.hold(id(param))
+    setattr(param.requires_grad_(requires_grad), _MARK, requires_grad)
+
+
+def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        backward(*args, **kwargs)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}. BAdam(freeze_inactive=True) has frozen all but one block, and the loss has no gradient for that "
+            "one. Reentrant activation checkpointing does this: checkpoint with use_reentrant=False. If the loss does "
+            "not use the block, freeze it before you build the optimizer. freeze_inactive=False serves in either case."
+        ) from None
+
+
+_while_frozen = patches.Shared(backward=_name_the_remedy)
+
+
+def thaw(groups: list[Group]) -> None:
+    _thaw(group["params"][position] for group, position in layout.members(groups) if _manages(group, position))
+
+
+def is_marked(param: Tensor) -> bool:
+    """Whether some optimizer, and not the user, has last set `requires_grad`."""
+    return hasattr(param, _MARK)
+
+
+def thaw_marked(params: Iterable[Tensor]) -> None:
+    _thaw(filter(is_marked, params))
+
+
+def _thaw(params: Iterable[Tensor]) -> None:
+    for param in params:
+        _unmark(param.requires_grad_(True))
+
+
+def _unmark(param: Tensor) -> None:
+    vars(param).pop(_MARK, None)
+    _while_frozen.release(id(param))
+
+
+def take_over(groups: list[Group]) -> None:
+    """Notes which parameters of new groups are trained, once an earlier optimizer's freezing is undone."""
+    marked = [param for group in groups for param in group["params"] if is_marked(param)]
+    frozen = [param for param in marked if not param.requires_grad]
+    if marked:
+        # Where the user has frozen the active block too, there is no telling which others they meant.
+        is_as_left = not any(getattr(param, _MARK) for param in frozen)
+        outcome = "ask for gradients again" if is_as_left else "stay frozen, since more has been frozen by hand"
+        warnings.warn(
+            "An earlier BAdam(freeze_inactive=True) has left this model's inactive blocks frozen. "
+            f"The {len(frozen)} such parameters that this optimizer was given {outcome}, and any others stay frozen. "
+            "Call frugal_opt.unfreeze(model) before you choose the parameters for a new optimizer.",
+            stacklevel=5,
+        )
+        for param in marked:
+            _unmark(param.requires_grad_(is_as_left or param.requires_grad))
+    for group in groups:
+        if "freeze_inactive" in group:
+            group["param_trained"] = [param.requires_grad for param in group["params"]]
+
+
+def relieve_starved_block(entries: list[ParamEntry]) -> None:
+    """Follows a step. If the active block's turn has brought its matrices no gradient, that would go on for good."""
+    managed = [entry for entry in entries if is_managed(entry) and entry.block != EVERY_BLOCK]
+    active = [entry for entry in managed if entry.plan.moves]
+    watched = [entry for entry in active if entry.param.ndim > 1] or active
+    if not watched or any(entry.state and counters.read(entry.state, "moment_step") for entry in watched):
+        return
+    first = min(entry.block for entry in managed if entry.block != NO_BLOCK)
+    needed = (entry.param for entry in managed if entry.block == first or entry.plan.moves)
+    frozen = [param for param in needed if not param.requires_grad]
+    if frozen:
+        warnings.warn(
+            f"BAdam's active block, with {watched[0].label}, got no gradient. Reentrant activation checkpointing does "
+            "that when everything before it is frozen, so the first block asks for gradients until this turn ends. "
+            "Checkpoint with use_reentrant=False, or pass freeze_inactive=False.",
+            stacklevel=2,
+        )
+    for param in frozen:
+        _set(param, True)

@@ -1,0 +1,42 @@
+"""One step of some parameters: guard, refresh, count, and hand the jobs to the backends."""
+
+import functools
+
+import torch
+
+from frugal_opt import sharding
+from frugal_opt.backends import replicas
+from frugal_opt.stepping import boost, column_guard, counting, dispatch, orthogonal
+from frugal_opt.stepping.context import StepContext
+from frugal_opt.stepping.job_cache import PackedJobs
+from frugal_opt.stepping.refresher import Refresher
+
+
+def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
+    context = context.select(jobs.moving)
+    context.grads = [param.grad if jobs.has_plain_grads else sharding.local_grad(param) for param in jobs.params]  # type: ignore[misc]
+    column_guard.update(context, jobs.guarded)
+    refresher.refresh(context, jobs.low_rank)
+    context.scalars = counting.count_step(context)
+    for at in jobs.boosted:
+        context.scalars[at] = boost.boosted(context.entries[at], context.scalars[at])
+    for at in jobs.noisy:  # each micro-step has noise of its own
+        context.noise_keys[at] = context.entries[at].random_key(-context.micro_steps[at].earlier) >> 32
+
+    for backend, places, repeat in jobs.repeaters:
+        own = context.select(places)
+        backend.attempt(functools.partial(repeat, own.inputs), instead=functools.partial(_step_unpacked, own))
+    if jobs.unpacked:
+        _step_unpacked(context.select(jobs.unpacked))
+    torch.autograd.graph.increment_version(jobs.params)
+    replicas.confirm()
+
+
+def _step_unpacked(context: StepContext) -> None:
+    """For jobs that have to be made anew in each step."""
+    entries, budget = context.entries, dispatch.budget_for(context.entries)
+    dispatch.run(
+        ((entry, context.job(at)) for at, entry in enumerate(entries) if not entry.plan.rule.orthogonal), budget
+    )
+    if places := [at for at, entry in enumerate(entries) if entry.plan.rule.orthogonal]:
+        orthogonal.step(context.select(places), budget)
