@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.testing._internal.distributed.fake_pg
 import transformers
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import frugal_opt
@@ -120,8 +120,9 @@ def _resident(field: str) -> int:
 
 def main(model: str, name: str, device: str) -> None:
     setting = SETTINGS[name]
-    if setting.ddp is not None:  # the first of two ranks, in a group that exchanges nothing
-        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    if setting.ddp is not None:  # DDP's own buckets need a real group, and ours a second rank
+        backend, ranks = ("fake", 2) if setting.workload.step_in_backward else ("gloo", 1)
+        torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=ranks)
     # This pages in the libraries' code, and has them compile the matrix products that they keep for each shape.
     _train(setting, MODELS[model] | {"num_hidden_layers": 1}, device)
     gc.collect()
