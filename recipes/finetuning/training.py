@@ -138,7 +138,7 @@ def with_passes(settings: Settings, task: Task, is_resumed: bool) -> Settings:
             break
     on_ranks = f" on each of {ranks.count()} ranks" if ranks.count() > 1 else ""
     split = f"{passes} pass{'es' * (passes > 1)} of {share // passes}{on_ranks}"
-    print(f"A step takes {settings.batch_size} examples of up to {task.longest:,} tokens, in {split}.")
+    print(f"A step takes at most {settings.batch_size} examples of up to {task.longest:,} tokens, in {split}.")
     estimate = f"Estimated peak of a pass: {format_bytes(peak) if peak else 'unknown'}{caveat}"
     verdict = f"{estimate}. Free on the {'CPU' if settings.device == 'cpu' else 'card'}: {format_bytes(free)}."
     if peak > free and not (settings.seq_len or is_resumed):
