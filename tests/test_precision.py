@@ -67,10 +67,24 @@ def test_only_badam_takes_its_own_savings(name, option):
             getattr(frugal_opt, name)([ones(torch.bfloat16)], **{option: True})
 
 
-def test_float16_weights_point_to_kahan():
-    with pytest.warns(UserWarning, match="rounding='kahan'"):
-        frugal_opt.LeanAdamW([ones(torch.float16)])
-    with pytest.raises(ValueError, match=r"rounding='stochastic'.*'kahan'"):
+@pytest.mark.parametrize("name", CLASSES)
+def test_float16_weights_keep_them_by_default(name):
+    assert mean_move(name, torch.float16) == pytest.approx(mean_move(name, torch.float32), rel=0.005)
+
+
+@pytest.mark.parametrize("name", ["LeanAdamW", "BAdam"])
+def test_a_float16_run_of_version_2_goes_on_with_compensation(name):
+    old, new = (getattr(frugal_opt, name)([ones(torch.float16)], rounding=each) for each in ("nearest", "auto"))
+    feed(old, old.param_groups[0]["params"][0], range(2))
+    saved = old.state_dict()
+    saved["param_groups"][0] |= {"rounding": "auto", "format_version": 2}
+    new.load_state_dict(saved)
+    feed(new, weight := new.param_groups[0]["params"][0], range(1))
+    assert new.state[weight]["step"] == 3 and new.state[weight]["compensation"].any()
+
+
+def test_stochastic_rounding_of_float16_is_refused():
+    with pytest.raises(ValueError, match=r"rounding='stochastic'.*'auto'"):
         frugal_opt.LeanAdamW([ones(torch.float16)], rounding="stochastic")
 
 

@@ -1,6 +1,5 @@
 """Takes in the parameters that a user hands over, and refuses those that cannot be trained."""
 
-import warnings
 from collections.abc import Iterable
 
 import torch
@@ -73,10 +72,9 @@ def _check_parameters(group: Group, first: int) -> None:
     for position, param in enumerate(group["params"]):
         if param.requires_grad and (reason := untrainable(param.dtype)):
             raise ValueError(f"{layout.label(group, position, first + position)} {reason}")
-    if any(param.requires_grad and param.dtype == torch.float16 for param in group["params"]) and not group.get(
-        "master_weights"
-    ):
-        _check_float16(group["rounding"])
+    has_float16 = any(param.requires_grad and param.dtype == torch.float16 for param in group["params"])
+    if has_float16 and group["rounding"] == "stochastic" and not group.get("master_weights"):
+        raise ValueError("rounding='stochastic' is for bfloat16 weights. For float16 use 'auto' or 'kahan'.")
 
 
 def group_of(module: nn.Module, keep_findings_in: dict[int, Finding] | None = None) -> Group:
@@ -102,14 +100,3 @@ def _drop_duplicates(group: Group) -> None:
         for key in ("params", "param_names"):
             if key in group:
                 group[key] = [group[key][position] for position in sorted(firsts.values())]
-
-
-def _check_float16(rounding: str) -> None:
-    if rounding == "stochastic":
-        raise ValueError("rounding='stochastic' is for bfloat16 weights. For float16 use 'kahan' or 'nearest'.")
-    if rounding == "auto":
-        warnings.warn(
-            "Small updates round away in float16 weights. Pass rounding='kahan' to keep them, "
-            "or rounding='nearest' to silence this.",
-            stacklevel=2,
-        )

@@ -61,9 +61,12 @@ def upgrade_keys(entry: ParamEntry) -> None:
     version, state = entry.group["format_version"], entry.state
     if version < 3 and not entry.group.get("use_muon", True) and "exp_avg_sq" not in state:
         state.clear()  # the key was ignored, and AdamW has no use for the other rule's state
-    elif version == 1:
-        added = {"boost", "column_sq", "column_scale"} & {*entry.plan.counters, *entry.plan.tensors}
-        state.update({name: value for name, value in entry.new_state().items() if name in added} if added else {})
+        return
+    added = {"boost", "column_sq", "column_scale"} if version == 1 else set()
+    if version < 3 and entry.options.state.rounding == "auto":  # float16 weights were rounded to nearest
+        added |= {"compensation"} - state.keys()
+    if added := added & {*entry.plan.counters, *entry.plan.tensors}:
+        state.update({name: value for name, value in entry.new_state().items() if name in added})
 
 
 def upgrade_values(entry: ParamEntry) -> None:

@@ -17,7 +17,7 @@ class WeightFormat(NamedTuple):
             return cls()
         if has_master_copy:  # a float32 compensation and the 16-bit weight add up to exactly the float32 weight
             return cls(compensation=torch.float32)
-        if rounding == "kahan":
+        if rounding == "kahan" or (rounding == "auto" and dtype == torch.float16):
             return cls(compensation=torch.bfloat16)
         return cls(stochastic=dtype == torch.bfloat16 and rounding != "nearest")
 

@@ -38,9 +38,8 @@ class Workload(NamedTuple):
         return self._replace(step_in_backward=False, state_dtype=None)
 
     def options(self) -> dict[str, str]:
-        """For our classes. Small updates round away in float16 weights, unless their remainders are kept."""
-        chosen = {"state_dtype": self.state_dtype, "rounding": "kahan" if self.dtype == "float16" else None}
-        return {name: value for name, value in chosen.items() if value}
+        """For our classes."""
+        return {"state_dtype": self.state_dtype} if self.state_dtype else {}
 
     def keeping(self, *names: str) -> "Workload":
         """With all other fields at their defaults, as the key of a cache."""
