@@ -45,24 +45,6 @@ TILINGS = {
         apply_high_rank=Tile(128, 128, 32, warps=8, stages=4),
         project=Tile(128, 64, 128, warps=8, stages=3),
     ),
-    "small": Tiling(
-        elementwise=Tile(8, 256),
-        selection=Tile(16, 64),
-        row_norm=Tile(2, 1024),
-        row_sums=Tile(64, 32),
-        apply=Tile(64, 64, 32, stages=3),
-        apply_high_rank=Tile(64, 128, 64, stages=3),
-        project=Tile(64, 64, 128, stages=4),
-    ),
-    "large": Tiling(
-        elementwise=Tile(16, 512, warps=8),
-        selection=Tile(64, 64, warps=16),
-        row_norm=Tile(4, 2048, warps=8),
-        row_sums=Tile(64, 128, warps=8),
-        apply=Tile(128, 128, 32, warps=8, stages=4),
-        apply_high_rank=Tile(128, 256, 64, warps=16, stages=3),
-        project=Tile(128, 64, 256, warps=16, stages=3),
-    ),
     # The interpreter pays for each operation, and little for its size.
     "interpreter": Tiling._make([*[Tile(256, 128, 64)] * 7, False, True]),
 }
@@ -85,7 +67,7 @@ def _tiling_for(device: torch.device) -> str:
 
 @contextlib.contextmanager
 def using(name: str) -> Iterator[None]:
-    """For benchmarks and tests."""
+    """For tests."""
     global _chosen
     if name not in TILINGS:
         raise ValueError(f"There is no tiling {name!r}. Choose from {', '.join(TILINGS)}.")

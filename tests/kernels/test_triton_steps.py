@@ -99,18 +99,16 @@ def test_tiles_that_overhang_in_a_stack(method):
     check([make_job(method, shape, BF16) for shape in [tall, (2, 35, 264)]], triton_backend.step)
 
 
-@pytest.mark.parametrize("tiling", ["default", "small", "large"])
 @pytest.mark.parametrize(
     ("method", "shape", "rank"), [("snsm", (272, 264), 264), ("galore", (150, 171), 139), ("lean", (136, 144), 136)]
 )
-def test_a_rank_of_several_blocks(method, shape, rank, tiling):
-    with triton_tiles.using(tiling):
+def test_a_rank_of_several_blocks(method, shape, rank):
+    with triton_tiles.using("default"):
         check([make_job(method, shape, BF16, rank=rank)], triton_backend.step)
 
 
-@pytest.mark.parametrize("tiling", ["default", "small", "large"])
-def test_rows_of_several_tiles(tiling):
-    with triton_tiles.using(tiling):
+def test_rows_of_several_tiles():
+    with triton_tiles.using("default"):
         jobs = [make_job(method, (5, 2056), BF16, subset="row") for method in ("adam-sn", "adam-sn-guarded")]
         check([*jobs, make_job("sign", (19, 520))], triton_backend.step)
 
