@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from frugal_opt.backends import proof
+from frugal_opt.backends import problems, proof
 from frugal_opt.backends.job import (
     BackendUnavailableError,
     Direction,
@@ -204,7 +204,8 @@ def _entry(
 
 def _kernel(request: Request, pipeline: Pipeline, device: torch.device) -> proof.Kernel:
     runs: dict[str, Callable[..., Any]] = {
-        "step": lambda job: _run("step", [job], [{}], pipeline),
+        # Behind another job, so that the kernel must also find its row of the table.
+        "step": lambda job: _run("step", [problems.copied(job, device), job], [{}, {}], pipeline),
         "project": functools.partial(project, trial=pipeline),
         "apply": functools.partial(apply, trial=pipeline),
     }

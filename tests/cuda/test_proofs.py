@@ -11,7 +11,7 @@ from frugal_opt.kernels import triton_backend
 from tests.kernels.triton_support import METHODS, in_phases, make_job, matmul_precision
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-SAMPLE = [("frugal-svd", BF16, "sm_90"), ("lean", F16, "sm_75"), ("adam-sn-4-bit", F16, "sm_75")]
+SAMPLE = [("lean", BF16, "sm_90"), ("adam-sn-4-bit", F16, "sm_75")]
 SETTINGS = [(BF16, "sm_90"), (F16, "sm_90"), (F32, "sm_90"), (F16, "sm_75")]
 EVERYTHING = [
     pytest.param(method, *setting, marks=pytest.mark.slow)

@@ -18,6 +18,7 @@ def files(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("files"), byte_tokenizer()
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**LLAMA, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    config.max_position_embeddings = 28  # which keeps the sample replies short
     for part in (transformers.LlamaForCausalLM(config), tokenizer):
         part.save_pretrained(folder / "model")
     write_rows(folder / "chats.jsonl", [{"messages": dialogue(f"Q{number}", "Ho")} for number in range(20)])

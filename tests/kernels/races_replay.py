@@ -51,7 +51,8 @@ def races_of(text, memory, programs, table, start, count):
     for program in range(programs):
         interpreter = Interpreter(module, memory, (programs, 1, 1), *launch_config(text))
         interpreter.run(name, arguments, (program, 0, 0))
-        found |= {f"{race.first.op[:160]} with {race.second.op[:160]}" for race in interpreter.races}
+        pairs = [(race.first, race.second) for race in interpreter.races]  # it also lists two reads that are in flight
+        found |= {f"{one.op[:160]} with {other.op[:160]}" for one, other in pairs if "w" in (one.kind, other.kind)}
     assert memory.access_log, f"{name} made no access, or more than ttsem keeps"
     return [*found, *filter(None, [pidraces.find_race(memory.access_log)])]
 
