@@ -142,7 +142,7 @@ def test_a_node_with_its_own_cache_makes_its_own_tokens(two_ranks):
         ("batch", "too few for 2 ranks"),
         ("jobs", "Leave --jobs out"),
         ("flags", "On rank 1: the command differs from rank 0's in --lr"),
-        ("unshared", "a file system that all nodes share"),
+        ("unshared", "one that all nodes share"),
     ],
 )
 def test_bad_input_ends_all_ranks_with_one_message(two_ranks, name, message):
