@@ -30,8 +30,6 @@ TO_FIT = "Raise --grad-accumulation for smaller passes, save memory with --prese
 def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
     name, own = parse_spec(settings.optimizer)
     shared: dict[str, Any] = {"fused": True} if name == "AdamW" else {"seed": settings.seed}
-    if settings.weights_dtype == "float16":  # rounding to nearest would lose most updates
-        shared["rounding"] = "kahan"
     return name, {"lr": settings.lr, "weight_decay": settings.weight_decay} | shared | own
 
 
