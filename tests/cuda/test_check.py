@@ -14,7 +14,8 @@ def run(tmp_path, monkeypatch, fresh_verdicts):
     monkeypatch.setitem(check._MODELS, "toy", {"hidden_size": 32, "intermediate_size": 43, "vocab_size": 64})
     monkeypatch.setattr(check, "_TIMED_STEPS", 1)
     monkeypatch.setattr(check, "_TIMED_LAYERS", 1)
-    monkeypatch.setitem(check._SIZES, "cuda", (40, 72, 24))
+    for module in (check, check.proof):
+        monkeypatch.setitem(module._SIZES, "cuda", (16, 72, 8))
     monkeypatch.setitem(check._REPEATS, "cuda", 1)
     path = tmp_path / "report.md"
     return lambda: (cli.main(["check", "--model", "toy", "--out", str(path)]), path.read_text())

@@ -101,6 +101,7 @@ def fail_to_build_the_triton_kernel_for_bases(patch):
 def test_only_the_parameters_of_a_bad_kernel_fall_back(spoil, device, message, cuda, fresh_verdicts, monkeypatch):
     if device == "cuda":
         cuda(interpreted=True)
+        monkeypatch.setitem(proof._SIZES, "cuda", (16, 72, 8))
     name = {"cpu": "cpu", "cuda": "triton"}[device]
     with monkeypatch.context() as patch:
         spoil(patch)
