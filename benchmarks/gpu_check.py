@@ -11,7 +11,7 @@ import functools
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from frugal_opt.reports.render.text import table  # noqa: E402
 
 PAGE, RESULTS = ROOT / "docs" / "gpu-kernels.md", ROOT / "benchmarks" / "results" / "gpu.json"
 FORMAT_VERSION = 3
-PARTS = {
+PARTS: dict[str, Callable[[Run], Iterable[dict[str, Any]]]] = {
     "preset": costs.preset,
     "steps-1b": functools.partial(costs.steps, "llama-1b"),
     "steps-8b": functools.partial(costs.steps, "llama-3-8b"),

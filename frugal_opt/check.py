@@ -132,8 +132,9 @@ def _kernels(setting: Setting) -> Iterator[Row]:
 
 def _times(setting: Setting) -> Iterator[Row]:
     named, times = _parameters(setting, _TIMED_LAYERS, is_whole=True), []
-    for chosen, options in (torch.optim.AdamW, {"fused": True}), (frugal_opt.LeanAdamW, {}), (frugal_opt.LeanMuon, {}):
-        optimizer: Any = chosen(named, lr=1e-5, **options)
+    classes: list[Any] = [torch.optim.AdamW, frugal_opt.LeanAdamW, frugal_opt.LeanMuon]
+    for chosen in classes:
+        optimizer = chosen(named, lr=1e-5, fused=True)
         times.append(statistics.median(seconds_of(optimizer.step, setting.device) for _ in range(_TIMED_STEPS)))
         cells = [
             f"{sum(param.numel() for _, param in named):,}",

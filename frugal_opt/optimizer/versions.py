@@ -75,8 +75,8 @@ def upgrade_values(entry: ParamEntry) -> None:
     if entry.group["format_version"] >= 3 or not entry.plan.has_relative_momentum:
         return
     if rule.packed_bits:
-        stored = (local(state[name]) for name in ("exp_avg", packing.SCALES))
-        momentum = packing.unpack(*stored, entry.shard.view.stored[COLUMNS], rule.packed_bits).contiguous()
+        codes, scales = (local(state[name]) for name in ("exp_avg", packing.SCALES))
+        momentum = packing.unpack(codes, scales, entry.shard.view.stored[COLUMNS], rule.packed_bits).contiguous()
     else:
         momentum = quantization.dequantize("exp_avg", state["exp_avg"], state["exp_avg" + quantization.SCALE_SUFFIX])
     (beta1, beta2), steps = entry.options.step.betas, max(1, counters.read(state, "moment_step"))

@@ -183,7 +183,7 @@ def _orthogonalize_(steps: list[_Step]) -> None:
 
 def _orthogonalize_whole_(matrices: list[Tensor], tags: list[tuple[float, Parts | None, tuple[int, int]]]) -> None:
     """A fused matrix's parts each get the step that they would have as matrices of their own."""
-    found = []
+    found: list[tuple[Tensor, float, Tensor | None, float]] = []
     for matrix, (floor, parts, shape) in zip(matrices, tags, strict=True):
         if parts is None:
             found.append((matrix, floor, None, 1.0))
