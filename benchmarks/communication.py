@@ -69,7 +69,7 @@ def compute(name: str, preset: str, ranks: int) -> Traffic:
             refresh += projection.traffic(rows, columns, rule.rank, ranks, columns_are_cut)
         if columns_are_cut and entry.options.step.on_refresh == "carry":
             refresh += low
-        refresh += 4 * columns * rule.column_guard
+        refresh += 4 * (columns + entry.options.step.masks_zeros) * rule.column_guard
     return Traffic(step, refresh)
 
 

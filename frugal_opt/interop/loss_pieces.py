@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd.function import once_differentiable
 
 TOKENS_IN_A_PIECE = 256
 ENTRIES_IN_A_PIECE = 2048
@@ -83,6 +82,14 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, squash: Squash) -> 
     return losses.sum() + _KnownGradient.apply(hidden, gradient) + zero
 
 
+def _refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "The gradient of a chunked loss cannot be differentiated, as create_graph=True asks. Do without "
+            "chunk_loss, or call the model without labels and compute this loss from its logits."
+        )
+
+
 class _KnownGradient(torch.autograd.Function):
     """Adds nothing to the loss, and gives a tensor the gradient that was worked out for it."""
 
@@ -92,8 +99,8 @@ class _KnownGradient(torch.autograd.Function):
         return tensor.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        _refuse_second_order()
         (gradient,) = ctx.saved_tensors
         return gradient.to(torch.float32, copy=True).mul_(upstream).to(gradient.dtype), None
 
@@ -110,8 +117,8 @@ class _HeadGradient(torch.autograd.Function):
         return log_sums.new_zeros(())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
         weight, bias, hidden, targets, log_sums = ctx.saved_tensors
         of_weight = torch.empty_like(weight) if ctx.needs_input_grad[0] else None
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[1] else None

@@ -68,6 +68,7 @@ def configure_trainer(
     def build(model: nn.Module) -> PartitionedOptimizer:
         chosen = _options_from(trainer.args, cls) | options
         optimizer = cls(_groups(model, set(trainer.get_decay_parameter_names(model))), **chosen)
+        param_table_of(optimizer, "configure_trainer").learn_from(model)
         optimizer.register_load_state_dict_pre_hook(_convert_foreign)
         if callback and trainer.args.gradient_accumulation_steps > 1:
             refuse_micro_steps(param_table_of(optimizer, "configure_trainer").entries)

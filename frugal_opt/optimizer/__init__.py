@@ -13,7 +13,6 @@ from typing_extensions import Unpack
 
 from frugal_opt.backward.handle import BackwardHandle, live_handles
 from frugal_opt.compat import wrappers
-from frugal_opt.layout import fused
 from frugal_opt.optimizer import checkpoint, intake, option_checks, option_help, savings, templates, versions
 from frugal_opt.optimizer.param_table import ParamTable
 from frugal_opt.options import ALLOWED, COMMON_DEFAULTS, UNCOMPRESSED, CommonOptions, RoleOptions
@@ -146,7 +145,7 @@ class PartitionedOptimizer(Optimizer):
         return {*self.defaults, *self._group_keys}
 
     def _group_of(self, module: nn.Module) -> Group:
-        self._head_sizes = {**self._head_sizes, **fused.head_sizes_in(module)}
+        self._param_table.learn_from(module)
         return intake.group_of(module, self._param_table.module_findings)
 
     @property
@@ -283,6 +282,7 @@ class PartitionedOptimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._upgrade_pickled()
+        freezing.note_unpickled(vars(self).get("param_groups", ()))
         if arguments := vars(self).pop("step_in_backward", None):
             self._step_in_backward(arguments)
 

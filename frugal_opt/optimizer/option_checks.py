@@ -21,14 +21,15 @@ SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "
 # Each of these changes the mathematics of some other optimizer, unless it has this value.
 _OTHER_OPTIMIZERS_KEYS: Group = {
     **dict.fromkeys(("nesterov", "dampening", "centered", "lr_decay", "initial_accumulator_value"), False),
-    **dict.fromkeys(("eps_before_correction", "step_in_backward", "caution", "cautious", "use_muon", "is_muon"), False),
+    **dict.fromkeys(("eps_before_correction", "step_in_backward", "caution", "cautious", "use_muon"), False),
     **dict.fromkeys(("momentum", "alpha", "beta1", "beta2", "learning_rate", "wd", "algorithm", "use_adam"), None),
     **dict.fromkeys(("ns_steps", "ns_coefficients", "adjust_lr_fn", "muon_lr", "adamw_lr", "adamw_betas"), None),
-    **dict.fromkeys(("adamw_eps", "adamw_wd"), None),
-    **dict.fromkeys(("decoupled_weight_decay", "adam_w_mode"), True),
+    **dict.fromkeys(("adamw_eps", "adamw_wd", "is_muon", "muon", "use_adamw", "is_adamw"), None),
+    **dict.fromkeys(("decoupled_weight_decay", "adam_w_mode", "weight_decouple"), True),
 }
 # Where a class lacks the first name, the second has its job. The closest spelling would mislead.
 _OTHER_NAMES = {"momentum": "betas", "alpha": "betas", "learning_rate": "lr", "wd": "weight_decay"}
+_OTHER_NAMES |= dict.fromkeys(("use_adam", "use_adamw", "is_adamw", "algorithm"), "use_muon")
 # BAdam's options that need blocks of whole parameters, with what serves in their place.
 _NOT_WITH_A_RATIO = {
     "blocks": "exclude or requires_grad to keep parameters as they are",

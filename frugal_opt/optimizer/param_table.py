@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from frugal_opt import layout, sharding
 from frugal_opt.layout import fused
@@ -117,6 +117,11 @@ class ParamTable:
                 entry.parts = parts.get(entry.index_in_optimizer) if sharding.joins_in_order(entry.param) else None
         block_schedule.rest_outside_windows(entries)
         return entries
+
+    def learn_from(self, module: nn.Module) -> None:
+        """What neither names nor shapes tell, and the groups have no key for. A pickle keeps it."""
+        self._optimizer._head_sizes = {**self._optimizer._head_sizes, **fused.head_sizes_in(module)}
+        self._made_from = None
 
     def notice_replaced_parameters(self) -> None:
         """Wrappers swap a group's parameters, and users resize them. Roles then have to be inferred again."""

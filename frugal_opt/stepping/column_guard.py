@@ -14,7 +14,7 @@ from torch import Tensor
 
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.specs.view import COLUMNS, ROWS
+from frugal_opt.specs.view import COLUMNS, ROWS, View
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
 
@@ -25,6 +25,8 @@ VALUES_A_COLUMN = 12
 _SPIKE = 8
 # Columns are scaled up to this share of the median.
 _LEAST_SHARE = 0.25
+# A second moment that is this many times what the measurements explain is brought down to the second number.
+_INFLATED, _DEFLATED = 3.5, 1.5
 
 
 class Measurement(NamedTuple):
@@ -51,13 +53,48 @@ def update(context: StepContext, places: list[int]) -> None:
 
 def batch_key(context: StepContext, at: int) -> object:
     entry, tuning = context.entries[at], context.entries[at].options.step
-    own = entry.parts, context.micro_steps[at].parts, tuning.betas[1], tuning.eps, tuning.subset_guard
+    own = (
+        entry.parts,
+        context.micro_steps[at].parts,
+        tuning.betas[1],
+        tuning.eps,
+        tuning.subset_guard,
+        tuning.masks_zeros,
+    )
     return entry.batch_key(context.grads[at]), own
 
 
 def _renew(context: StepContext, step: int) -> Task[None]:
     found = yield from measure(context, step)
     store_scales(context.entries, scales_for(context.entries[0], found.roots), found.counts)
+    first = context.entries[0]
+    if step and first.options.step.masks_zeros and first.plan.rule.subsets == "rows":
+        yield from _deflate(context, found, step)
+
+
+def _deflate(context: StepContext, found: Measurement, step: int) -> Task[None]:
+    """Takes out of v, and of the momentum, what came from a large column that no measurement had seen."""
+    entries, first, shard = context.entries, context.entries[0], context.entries[0].shard
+    tuning, (stack, rows, _) = first.options.step, shard.view.shape
+    stored = [entry.read("subset_sq") for entry in entries]
+    old = torch.stack(stored).view(len(entries) * stack, rows)
+    in_v = first.plan.rule.subset_weight * (1 - tuning.betas[1] ** step)  # of a sum of squares
+    explained = found.roots.minimum(_median(first, found.roots)).square_().sum(1, keepdim=True).mul_(in_v)
+    total = yield from shard.sum(old.sum(1, keepdim=True), ROWS)
+    if tuning.subset_guard:  # which bounds the step of a row that loses too much
+        new = old * (_DEFLATED * explained / total)
+    else:
+        present = yield from shard.sum(_row_squares(first, context.grads, shard.view), COLUMNS)
+        usual = present.mul_(in_v * context.micro_steps[0].parts).maximum(explained / shard.view.whole[ROWS])
+        new = old.minimum(usual.mul_(_DEFLATED))
+    is_inflated = found.counts & (total > _INFLATED * explained) & (explained > 0)
+    new = torch.where(is_inflated & (new < old), new, old)
+    if first.plan.rule.stateful and "exp_avg" not in first.plan.quantized:  # 8 bits hold it relative to v
+        shrunk = (new / old).nan_to_num_(1).sqrt_().view(len(entries), stack, rows, 1)
+        moments = [entry.read("exp_avg") for entry in entries]
+        moments = [each.view(stack, rows, each.numel() // max(1, stack * rows)) for each in moments]
+        torch._foreach_mul_(moments, shrunk.unbind())
+    _copy_into(entries, "subset_sq", new)
 
 
 def measure(context: StepContext, step: int) -> Task[Measurement]:
@@ -65,10 +102,12 @@ def measure(context: StepContext, step: int) -> Task[Measurement]:
     entries, first, shard = context.entries, context.entries[0], context.entries[0].shard
     # A cast of the state to float16 may have overflowed, and an infinity would never decay.
     old = stacked(entries, "column_sq").nan_to_num_(posinf=0).mul_(step > 0)
-    squares = _column_squares(first, context.grads).to(old.dtype).mul_(context.micro_steps[0].parts)
+    squares = _row_squares(first, context.grads, shard.view.swapped()).mul_(context.micro_steps[0].parts)
     squares = yield from shard.sum(squares, ROWS)
 
     keep, is_first, total = _keep(first), old == 0, old
+    if step == GAP:  # the first measurement had nothing to tell a spike by
+        old = torch.where((old > _SPIKE**4 * squares) & (squares > 0), squares, old)
     if not step % GAP:
         most = old * (_SPIKE**2 / max(1.0, _weight_of(step // GAP, keep)))
         total = squares.minimum(most).add_(old, alpha=keep)
@@ -86,12 +125,11 @@ def measure(context: StepContext, step: int) -> Task[Measurement]:
     return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, counts)
 
 
-def _column_squares(entry: ParamEntry, tensors: list[Tensor]) -> Tensor:
-    """Of tensors that are shaped like this entry's shard."""
-    view = entry.shard.view
+def _row_squares(entry: ParamEntry, grads: list[Tensor], view: View) -> Tensor:
+    like = entry.read("column_sq")
     if math.prod(view.shape):
-        return entry.prepared.backend.call("row_squares", tensors, view.swapped())
-    return entry.read("column_sq").new_zeros(len(tensors) * view.shape[0], view.shape[COLUMNS])
+        return entry.prepared.backend.call("row_squares", grads, view).to(like.dtype)
+    return like.new_zeros(len(grads) * view.shape[0], view.shape[ROWS])
 
 
 def stacked(entries: list[ParamEntry], name: str) -> Tensor:
@@ -137,7 +175,7 @@ def scales_for(entry: ParamEntry, roots: Tensor) -> Tensor:
     scales_up = rule.orthogonal or (rule.clips_rows and entry.options.step.subset_guard)
 
     def scales(roots: Tensor) -> Tensor:
-        median = _quantile(roots, 0.5).clamp_(min=least)
+        median = _median(entry, roots)
         raised = (median * _LEAST_SHARE / (roots + least)).clamp_(min=1).masked_fill_(roots == 0, 1) if scales_up else 1
         return torch.where(roots > median, median / roots, raised)
 
@@ -169,6 +207,10 @@ def _for_own_columns(entry: ParamEntry, roots: Tensor, scales: Callable[[Tensor]
 def _least_root(entry: ParamEntry) -> float:
     """Where most columns are nearly idle, scaling the others below eps would stall them too."""
     return max(entry.options.step.eps, 1e-20) * math.sqrt(entry.shard.view.whole[ROWS])
+
+
+def _median(entry: ParamEntry, roots: Tensor) -> Tensor:
+    return _quantile(roots, 0.5).clamp_(min=_least_root(entry))
 
 
 def _quantile(roots: Tensor, share: float) -> Tensor:

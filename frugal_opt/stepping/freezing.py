@@ -51,9 +51,13 @@ def freeze(entries: list[ParamEntry]) -> None:
 
 def _set(param: Tensor, requires_grad: bool) -> None:
     if not is_marked(param):
-        weakref.finalize(param, _while_frozen.release, id(param))
-    _while_frozen.hold(id(param))
+        _hold(param)
     setattr(param.requires_grad_(requires_grad), _MARK, requires_grad)
+
+
+def _hold(param: Tensor) -> None:
+    weakref.finalize(param, _while_frozen.release, id(param))
+    _while_frozen.hold(id(param))
 
 
 def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -70,6 +74,12 @@ def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -
 
 
 _while_frozen = patches.Shared(backward=_name_the_remedy)
+
+
+def note_unpickled(groups: Iterable[Group]) -> None:
+    for param in (param for group in groups if group.get("freeze_inactive") for param in group["params"]):
+        if is_marked(param):
+            _hold(param)
 
 
 def thaw(groups: list[Group]) -> None:

@@ -185,6 +185,8 @@ class Oracle:
         present = grad.square().mean(self.along, keepdim=True)
         energy = self.energy + 0 * present
         self.is_first = energy == 0
+        if self.steps == 10:
+            energy = torch.where((energy > 64**2 * present) & (present > 0), present, energy)
         if self.steps % 10 == 0:
             energy = keep * energy + present.minimum(64 * energy / max(1, self.measured))
             self.measured = keep * self.measured + 1
@@ -196,6 +198,20 @@ class Oracle:
                 raised = (self.level(0.5) / 4 / (self.size + spec.eps)).clamp(min=1).where(self.size > 0, 1)
                 scales = scales.where(scales < 1, raised)
             self.scales = scales.expand_as(grad)
+        if self.steps and spec.masks_zeros and self.subset == ("row", "column")[self.transposed]:
+            self.deflate(grad)
+
+    def deflate(self, grad):
+        spec, lines = self.spec, 1 - self.along
+        weight = (1 - spec.betas[1] ** self.steps) * (grad.shape[lines] if spec.subset_reduction == "sum" else 1)
+        explained = weight * self.size.clamp(max=self.level(0.5)).square().mean()
+        if not self.shared.mean() > 3.5 * explained > 0:
+            return
+        new = self.shared * 1.5 * explained / self.shared.mean()
+        if not spec.subset_guard:
+            new = self.shared.minimum(1.5 * (weight * grad.square().mean(lines, keepdim=True)).clamp(min=explained))
+        self.first = self.first * self.turn((new / self.shared).nan_to_num(1).sqrt())[:, :1]
+        self.shared = new
 
     def level(self, share):
         sizes = self.size[self.size > 0].sort(descending=True).values

@@ -217,7 +217,13 @@ def test_a_group_that_asks_for_no_muon_gets_adamw():
 
 @pytest.mark.parametrize(
     ("name", "key", "value"),
-    [("LeanAdamW", "use_muon", True), ("LeanMuon", "ns_steps", 3), ("LeanMuon", "momentum", 0.9), ("AdamSN", "wd", 0)],
+    [
+        ("LeanAdamW", "use_muon", True),
+        ("LeanMuon", "is_muon", False),
+        ("LeanMuon", "ns_steps", 3),
+        ("LeanMuon", "momentum", 0.9),
+        ("AdamSN", "wd", 0),
+    ],
 )
 def test_a_key_of_another_optimizer_is_refused_also_in_mid_run(name, key, value):
     with pytest.raises(ValueError, match=key):

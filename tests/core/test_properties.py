@@ -185,3 +185,37 @@ def test_a_lasting_rise_of_the_gradient_is_followed(name):
     gradients = normal(200, 96, 64)
     gradients[40:] *= 1e3
     assert 0.7 < size_of(moves(name, {}, gradients)[-10:]) / size_of(moves(name, {}, gradients[40:])[-10:]) < 1.5
+
+
+def large_column(gradients, steps, factor=1e3):
+    gradients[steps, ..., 5] *= factor
+
+
+UNSEEN = {
+    "grows for good": ("matrix", lambda gradients: large_column(gradients, slice(53, None))),
+    "wakes up": ("matrix", lambda gradients: large_column(gradients, slice(53), 1e-5)),
+    "is large between all measurements": ("matrix", lambda gradients: large_column(gradients, slice(3, None, 10))),
+    "is in a late expert": (
+        "matrix",
+        lambda gradients: (large_column(gradients, slice(None)), gradients[:3, 1].zero_()),
+    ),
+    "spikes in a head": ("head", lambda gradients: large_column(gradients, 53, 1e4)),
+    "spikes in an embedding": ("embedding", lambda gradients: large_column(gradients, 53, 1e4)),
+}
+
+
+@pytest.mark.parametrize("case", UNSEEN)
+@pytest.mark.parametrize("name", LEAN)
+def test_a_large_column_that_no_measurement_saw_stalls_no_other(name, case):
+    (role, edit), gradients = UNSEEN[case], normal(130, 2, 64, 64)
+    calm = moves(name, {"role": role}, gradients)[-3:, 1, :, 6:]
+    edit(gradients)
+    assert 0.5 < size_of(moves(name, {"role": role}, gradients)[-3:, 1, :, 6:]) / size_of(calm) < 2
+
+
+@pytest.mark.parametrize("name", LEAN)
+def test_an_outlier_in_the_first_gradient_does_not_stop_its_column(name):
+    gradients = normal(250 if name == "LeanMuon" else 60, 96, 64)
+    gradients[0, 7, 5] *= 1e4
+    sizes = size_of(moves(name, {}, gradients)[-10:], 0, 1)
+    assert sizes[5] > sizes.median() / 2

@@ -306,3 +306,10 @@ def test_pretraining_follows_the_ordinary_run(micro, unbroken, tmp_path):
     pretrain(tmp_path, **micro | {"optimizer": LEAN}, chunked_loss=True)
     for ours, theirs in zip(metrics(tmp_path), metrics(unbroken(LEAN)), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_a_gradient_of_the_gradient_is_refused():
+    model, tokens = build("llama", {}).train(), torch.arange(1, 13).view(2, 6)
+    chunk_loss(model)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(model(tokens, labels=tokens).loss, model.model.norm.weight, create_graph=True)
