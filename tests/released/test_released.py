@@ -1,6 +1,7 @@
 """A program written against a release, and what it pickled, go on working. `surface.py` wrote the stored files."""
 
 import importlib
+import inspect
 import json
 import pickle
 from pathlib import Path
@@ -20,6 +21,7 @@ PICKLES = pickle.loads((RELEASE / "optimizers.pickle").read_bytes())
 UNCHANGED = [case for case in WEIGHTS if not case.startswith("LeanAdamW")]
 # These mean what they did. None tells them from a value that was given, which `optim_args` must not contradict.
 NEW_DEFAULTS = {"configure_trainer": {"step_in_backward": "None", "clip": "None"}}
+REQUIRED = str(inspect.Parameter.empty)
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +30,13 @@ def today():
 
 
 def assert_takes_the_same_calls(released, current):
+    """A parameter may have become optional, and none may have become required."""
+    required = {name for name, _, default in released if default == REQUIRED}
+    current = [[name, kind, REQUIRED if name in required else default] for name, kind, default in current]
     positional = [each for each in released if each[1].startswith("POSITIONAL")]
     assert current[: len(positional)] == positional
     assert [each for each in released if each not in current] == []
-    assert [name for name, kind, default in current if "_empty" in default] == [
-        name for name, kind, default in released if "_empty" in default
-    ]
+    assert {name for name, _, default in current if default == REQUIRED} == required
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
@@ -64,7 +67,8 @@ def test_what_a_function_returns_keeps_its_members(name, today):
 def test_flags(script):
     flags = surface.flags_of(script)
     for name, released in RELEASED["flags"][script].items():
-        assert flags[name]["nargs"] == released["nargs"], name
+        is_now_optional = released["nargs"] is None and flags[name]["nargs"] == "?"
+        assert flags[name]["nargs"] == released["nargs"] or is_now_optional, name
         assert not flags[name]["choices"] or set(released["choices"]) <= set(flags[name]["choices"]), name
 
 
