@@ -129,7 +129,7 @@ def test_layers_that_are_alike_are_listed_once():
         (Usage(4, 4), Setup("SGD"), "step_in_backward(optimizer), with an optimizer such as"),
         (Usage(40, 4), Setup("LeanAdamW", in_backward=True), "keep the weights in bfloat16."),
         (Usage(4, activations=9), Setup("AdamW"), "turn on activation checkpointing"),
-        (Usage(4, activations=9), Setup("AdamW", checkpointing=True), "that, use a smaller batch"),
+        (Usage(4, activations=9), Setup("AdamW", checkpointing=True), "that, use smaller passes"),
         (Usage(4, scratch=9), Setup("GaLore"), "projection='power'"),
         (Usage(40, state=4), Setup("LeanAdamW", 2), "Of the rest, optimizer state takes 4 B (9%). To lower that, pass"),
         (Usage(400, 4, 4), Setup("LeanAdamW", 2, "8bit", True), "Only sharding"),

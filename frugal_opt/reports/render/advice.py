@@ -42,11 +42,11 @@ def _remedy(part: str, setup: Setup, in_refresh: bool) -> str | None:
         case "state" if setup.optimizer not in _ALREADY_LEAN:
             return "use frugal_opt.LeanAdamW"
         case "state" if ours and setup.state_dtype != "8bit":
-            return "pass state_dtype='8bit'" + ", unless a step has several micro-batches" * setup.in_backward
+            return "pass state_dtype='8bit'" + ", unless a step has several passes" * setup.in_backward
         case "activations" if not setup.checkpointing:
-            return "turn on activation checkpointing, or use a smaller batch"
+            return "turn on activation checkpointing, or use smaller passes"
         case "activations":
-            return "use a smaller batch or shorter sequences, and frugal_opt.chunk_loss where the logits are large"
+            return "use smaller passes or shorter sequences, and frugal_opt.chunk_loss where the logits are large"
         case "scratch" if ours and setup.state_dtype == "8bit":
             return "pass state_dtype='bfloat16', which needs no float32 copies"
         case "scratch" if in_refresh and setup.optimizer in _SVD_BY_DEFAULT:
