@@ -13,6 +13,28 @@ from .chat_data import learnt_tokens
 
 
 class TextTrainer(transformers.Trainer):
+    """Every item of a step, which here is an example, counts alike however they fall into passes and ranks.
+
+    Trainer leaves that to any model that takes keywords, and a classifier's passes would then be summed.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.model_accepts_loss_kwargs, self._items_per_validation_example = True, 0.0  # or it divides by the passes
+
+    def _items_in(self, batch: Any) -> int:
+        return len(batch["labels"])
+
+    def _get_num_items_in_batch(self, batch_samples: Any, device: Any) -> Any:
+        count = torch.tensor(float(sum(map(self._items_in, batch_samples))), device=device)
+        return self.accelerator.reduce(count, "mean")  # as the ranks' gradients are
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: Any = False, num_items_in_batch: Any = 0) -> Any:
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        if usual := num_items_in_batch if model.training else self._items_per_validation_example:
+            loss = loss * (self._items_in(inputs) / usual)
+        return (loss, outputs) if return_outputs else loss
+
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         """The model was built from it."""
 
@@ -50,21 +72,13 @@ class LengthGroupingTrainer(TextTrainer):
 
 
 class ChatTrainer(LengthGroupingTrainer):
-    """Every learnt token counts alike, however the chats fall into passes and ranks.
-
-    Trainer's own weighting needs a model that takes `num_items_in_batch`, and does not reach the validation.
-    """
+    """Here the items are the learnt tokens, in the validation too."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.model_accepts_loss_kwargs = self.args.average_tokens_across_devices = True  # so it counts a step's tokens
         self.args.per_device_eval_batch_size = 1  # it averages over examples, each of which gets its own weight here
         rows: Any = self.eval_dataset
-        self._tokens_per_validation_example = sum(map(learnt_tokens, rows)) / len(rows)
+        self._items_per_validation_example = sum(map(learnt_tokens, rows)) / len(rows)
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: Any = False, num_items_in_batch: Any = 0) -> Any:
-        loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
-        # The ranks' gradients are averaged.
-        usual = num_items_in_batch / self.args.world_size if model.training else self._tokens_per_validation_example
-        loss = loss * ((inputs["labels"] >= 0).sum() / usual)
-        return (loss, outputs) if return_outputs else loss
+    def _items_in(self, batch: Any) -> int:
+        return learnt_tokens(batch)

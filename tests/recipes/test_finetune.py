@@ -86,6 +86,19 @@ def test_a_classifier_learns_and_its_saved_model_gives_the_score(classifying, tm
     assert right / len(rows) == summary["validation"]["accuracy"]
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_classifiers_step_is_the_same_in_any_number_of_passes(classifying, tmp_path, task):
+    model = shutil.copytree(classifying["model"], tmp_path / "bert")
+    config = transformers.AutoConfig.from_pretrained(model, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    config.save_pretrained(model)
+    rows = [{"text": text, "label": -100 * (at % 2)} for at, text in enumerate(sentences(11))]
+    settings = classifying | {"model": model, "task": task, "data": write_rows(tmp_path / "a.jsonl", rows), "steps": 1}
+    for passes in (1, 4):  # the last pass is short
+        assert main(flags(settings | {"grad_accumulation": passes, "out": tmp_path / str(passes)})) == 0
+    for name in ("loss", "grad_norm"):
+        assert metrics(tmp_path / "4")[1][name] == pytest.approx(metrics(tmp_path / "1")[1][name], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     "own",
     [
