@@ -142,7 +142,7 @@ def settings_for(run: RunFolder, flags: dict[str, Any], resume: bool) -> tuple[S
     if (settings.task, given.get("task")) == (CHAT, LANGUAGE_MODELLING):  # the data was found to be chats
         del given["task"]
     settings = resumed_settings(settings, given, FREE_ON_RESUME)
-    if stored["format_version"] < 3 and settings.data and settings.task != LANGUAGE_MODELLING:
+    if stored["format_version"] < 3 and settings.data:
         settings = replace(settings, ignore_fields=("*",), skip_invalid=settings.task == CHAT)  # as it began
     return settings, stored
 

@@ -11,9 +11,11 @@ LONGEST_TEXT = 1_000_000  # characters. A tokenizer needs over 100 bytes for eac
 _ABOUT_THE_ROW = re.compile(
     r"(.*[_.-])?(id|uu?id|idx|index|hash|source|origin|url|file|dataset|subset|split|licen[cs]e|author|annotator|model"
     r"|generator|name|score|rating|quality|difficulty|level|category|categorie|topic|domain|tag|type|lang|language"
-    r"|version|status|date|time|timestamp|created|(created|updated)_at|(finish|stop)_reason|meta|metadata)s?"
+    r"|version|status|date|time|timestamp|created|(created|updated)_at|(finish|stop)_reason|meta|metadata|tool_choice)s?"
 )
 _LONGEST_REMARK = 200  # a longer `source` is a passage, and not the name of one
+_MEDIA_FILE = re.compile(r"\.(jpe?g|png|webp|gif|wav|flac|mp[34])$", re.IGNORECASE)
+SENTENCE = re.compile(r"\s\S+\s+\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{6}")  # some scripts have no spaces
 _NO_TEXT = re.compile(r"\s*(true|false|nan|[-+]?\d[\d.,]*(e[-+]?\d+)?)?\s*", re.IGNORECASE)
 
 
@@ -45,6 +47,9 @@ class Account:
         self._passed_over: dict[str, None] = {}
         self._notes: dict[str, list[str]] = {}
 
+    def ignores(self, name: str) -> bool:
+        return not self._ignored.isdisjoint(("*", name))
+
     def fields(self, record: Mapping[Any, Any]) -> dict[str, Any]:
         """Without those that the user has named."""
         fields = fields_of(record)
@@ -57,10 +62,10 @@ class Account:
         def holds_text(name: str) -> bool:
             texts = (text for text in texts_in(fields[name]) if not is_spare(text))
             if _ABOUT_THE_ROW.fullmatch(name):
-                return any(len(text) > _LONGEST_REMARK and " " in text for text in texts)
+                return any((SENTENCE if len(text) > _LONGEST_REMARK else _MEDIA_FILE).search(text) for text in texts)
             return any(texts)
 
-        kept = {name: fields[name] for name in fields if self._ignored.isdisjoint(("*", name)) and holds_text(name)}
+        kept = {name: fields[name] for name in fields if not self.ignores(name) and holds_text(name)}
         self._passed_over |= dict.fromkeys(name for name in fields if name not in kept)
         return kept
 

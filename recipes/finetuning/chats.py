@@ -1,6 +1,7 @@
 """Turns a record of any chat form into the one form that templates take, which is OpenAI's."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from common.errors import InputError, explained
 from corpus.records import Record, encodable
 
-from .account import LONGEST_TEXT, Account, field_name, fields_of
+from .account import LONGEST_TEXT, Account, field_name, fields_of, texts_in
 
 MOST_TURNS = 1_000
 FORMS = "'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output'"
@@ -24,17 +25,20 @@ _CALLS = ("tool_calls", "function_call", "tool_call")
 _CALL_IDS = ("tool_call_id", "call_id", "id")
 _SPELLINGS = {
     "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", *_CALLS),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLS),
     "tool": ("tool", "observation", "function", "ipython", "tool_response", "tool_result", "function_response"),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_LEARNT_IF = ("weight", "loss", "train", "training", "loss_mask", "loss_scale", "label", "kto_tag", "correct")
-_LEFT_IF = ("mask", "masked", "bad")
+_LEARNT_IF = re.compile(r"(loss_)?weight|loss(_mask|_scale)?|train(ing|able)?|label|kto_tag|correct|good|thumbs_up")
+_LEFT_IF = re.compile(r"mask(ed)?|bad|thumbs_down|skip|ignore|exclude")
+_MAY_SWITCH = re.compile(r"(^|_)(loss|train|training|learn|mask|desirable|preferred)(_|$)")
 _YES = {"1", "1.0", "true", "yes", "good", "desirable"}
-_NO = {"0", "0.0", "-1", "false", "no", "bad", "undesirable"}
+_BAD = {"bad", "undesirable", "incorrect", "rejected", "thumbs_down"}
+_NO = {"0", "0.0", "-1", "false", "no", *_BAD}
 _PAIRS = {"chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages", "non_preferred_output"}
-_MEDIA = {name + end for name in ("image", "video", "audio") for end in ("", "s", "_url", "_path")}
+_ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+_MEDIA = {name + end for name in ("image", "img", "picture", "photo", "video", "audio") for end in _ENDINGS}
 _TURN = '{"role": "user", "content": "..."}'
 
 Turn = dict[str, Any]  # as OpenAI's, and `learnt` in a reply to learn
@@ -64,7 +68,7 @@ def read_chat(record: Record, account: Account) -> Chat:
     _refuse_other_kinds(fields, place)
     if not is_chat(row):
         raise InputError(f"{place} is not a chat: its fields are {list(row)[:20]}. It needs {FORMS}.")
-    is_wanted = _is_switched_on(fields, place)
+    is_wanted = _is_switched_on(fields, place, account)
     given = []
     for each in _list(fields, ("history",), place):  # Alpaca's is pairs of a question and a reply
         is_pair = isinstance(each, list) and len(each) == 2
@@ -111,15 +115,19 @@ def _take(fields: dict[str, Any], names: Collection[str]) -> Any:
     return next((fields.pop(name) for name in names if name in fields), None)
 
 
-def _is_switched_on(fields: dict[str, Any], place: str) -> bool:
-    is_on = True
-    for name in [name for name in fields if name.removeprefix("is_") in (*_LEARNT_IF, *_LEFT_IF)]:
-        word = str(fields.pop(name)).strip().casefold()
+def _is_switched_on(fields: dict[str, Any], place: str, account: Account) -> bool:
+    is_on = _BAD.isdisjoint(field_name(fields.get(name)) for name in ("rating", "quality", "status"))
+    for name, value in list(fields.items()):
+        learns, leaves = (names.fullmatch(name.removeprefix("is_")) for names in (_LEARNT_IF, _LEFT_IF))
+        if not (learns or leaves or (_MAY_SWITCH.search(name) and not any(texts_in(value)))):
+            continue
+        word = field_name(fields.pop(name))
         # Some tools write a mask of 1 for what they learn, and others for what they leave.
-        if word not in _YES | _NO or (name == "mask" and word not in ("true", "false")):
-            remedy = f"Say with true or false whether a reply is learnt, or pass over it with --ignore-fields {name}."
-            raise InputError(f"{place} has {name!r} set to {word[:40]!r}. {remedy}")
-        is_on &= word in (_NO if name.removeprefix("is_") in _LEFT_IF else _YES)
+        if (learns or leaves) and word in (("true", "false") if name == "mask" else _YES | _NO):
+            is_on &= word in (_NO if leaves else _YES)
+        elif not account.ignores(name):
+            remedy = f"Say whether a reply is learnt with 'loss' as true or false, or add --ignore-fields {name}."
+            raise InputError(f"{place} has {name!r} set to {str(value)[:40]!r}. {remedy}")
     return is_on
 
 
@@ -148,7 +156,7 @@ def _turn(given: Any, place: str, account: Account) -> Turn:
         problem = "no role" if speaker is None else f"the role {str(speaker)[:40]!r}"
         raise InputError(f"{place} has {problem}. Use one of {', '.join(_SPELLINGS)}, as in {_TURN}.")
     role, content = _ROLES[spelling], _take(fields, _CONTENTS)
-    is_wanted = _is_switched_on(fields, place) & fields.pop("learnt", True)
+    is_wanted = _is_switched_on(fields, place, account) & fields.pop("learnt", True)
     parts = {"text": [], "thought": [_take(fields, _REASONING) or ""], "call": [fields.pop(n, 0) for n in _CALLS]}
     are_parts = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
     if spelling in _CALLS:
@@ -184,9 +192,9 @@ def _part(given: Mapping[str, Any], place: str, account: Account) -> tuple[str, 
     fields = fields_of(given)
     kind = str(fields.pop("type", "text")).removeprefix("input_").removeprefix("output_")
     _refuse_other_kinds(fields | {kind: True}, place)
-    if kind in (*_CALLS, "tool_use"):
+    if (is_on := _is_switched_on(fields, place, account)) and kind in (*_CALLS, "tool_use"):
         return "call", _take(fields, _CONTENTS) or fields
-    if kind not in ("text", "refusal", *_REASONING) or not _is_switched_on(fields, place):
+    if kind not in ("text", "refusal", *_REASONING) or not is_on:
         raise InputError(f"{place} holds a part of type {kind[:40]!r} that cannot be learnt. Rewrite it, or delete it.")
     value = _take(fields, (*_CONTENTS, *_REASONING))
     account.close(fields, place, "Move it into the part's text")
@@ -208,6 +216,8 @@ def _call(given: Any, call_id: Any, place: str, account: Account) -> dict[str, A
     given = _take(call, ("arguments", "parameters", "args", "input")) or {}
     function = {"name": str(name), "arguments": _parsed(given, "the arguments of its tool call", place, dict)}
     call_id, _ = _take(call, _CALL_IDS) or call_id, call.pop("type", None)
+    if not _is_switched_on(call, place, account):
+        raise InputError(f"{place} has a tool call that is switched off. Switch off its whole turn, or delete it.")
     account.close(call, place, "Move it into the call's arguments")
     return {"type": "function", "function": function} | ({} if call_id is None else {"id": str(call_id)})
 

@@ -14,7 +14,7 @@ FREE_ON_RESUME = ("checkpoint_every", "eval_every", "report_to", "cache_dir", "d
 
 _TASKS = ("classification", "regression", LANGUAGE_MODELLING, CHAT, *TASKS)
 _FOR_SOME_DATA = {
-    **dict.fromkeys(("validation", "encoding", "ignore_fields"), ("labelled files", "chats")),
+    **dict.fromkeys(("validation", "encoding"), ("labelled files", "chats")),
     **dict.fromkeys(("text_column", "label_column"), ("labelled files",)),
     **dict.fromkeys(("chat_template", "skip_invalid"), ("chats",)),
     **dict.fromkeys(("text_field", "data_config"), (LANGUAGE_MODELLING,)),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from common.errors import InputError
 from corpus.records import Record, clean, read_records
 
-from .account import LONGEST_TEXT, Account, fields_of
+from .account import LONGEST_TEXT, SENTENCE, Account, fields_of
 
 Layout = tuple[str, ...]  # the text columns, then the label's. All are names, or all are numbers from 1.
 
@@ -51,7 +51,7 @@ def from_records(records: Iterable[Record], layouts: Sequence[Layout], account: 
         layouts, names = [found[0]], found[1]
         examples.append(_example([record[name] for name in names], found[0], place))
         others = fields_of({name: value for name, value in record.items() if name not in names})
-        account.close(others, place, "Choose with --text-column", is_spare=lambda text: len(text.split(None, 2)) < 3)
+        account.close(others, place, "Choose with --text-column", is_spare=lambda text: not SENTENCE.search(text))
     return examples
 
 

@@ -6,11 +6,13 @@ import torch
 
 from common.errors import InputError
 from corpus.batches import validation_batches
+from corpus.discovery import find_files
 from corpus.passages import MissingField
-from corpus.records import kind_of
+from corpus.records import kind_of, read_records
 from corpus.sources import open_source
 from corpus.token_cache import Corpus, tokenize_once
 
+from .account import SENTENCE, Account, fields_of, texts_in
 from .chats import FORMS
 from .settings import Settings
 from .task import Task
@@ -33,6 +35,14 @@ class _Windows(torch.utils.data.Dataset):
         return dict.fromkeys(_FIELDS, torch.tensor(self.start + ids.tolist()))
 
 
+def _check_other_fields(data: Path, account: Account) -> None:
+    files = find_files(data)
+    for path in (path for path in files.train + files.validation if kind_of(path) != "text"):
+        for place, record in read_records(path, bool):
+            others = {name: [t for t in texts_in(record[name]) if t not in str(record.get("text"))] for name in record}
+            account.close(fields_of(others), place, "Move it into 'text'", is_spare=lambda t: not SENTENCE.search(t))
+
+
 def open_text_task(settings: Settings) -> Task:
     if settings.seq_len == 1:
         raise InputError("--seq-len must be 2 or more for causal-lm.")
@@ -44,6 +54,8 @@ def open_text_task(settings: Settings) -> Task:
         raise InputError(f"{error} To learn replies instead, give a local file whose rows have {FORMS}.") from error
     if source.streamed and not settings.steps:
         raise InputError(f"{source.name} is streamed, so it has no epochs. Say how long to train with --steps.")
+    if not source.streamed and settings.text_field == "text":  # another field is the user's own choice
+        _check_other_fields(path, Account(settings.ignore_fields))
     print(f"Data: {source.description}", flush=True)
     task = Task.of(settings)
     if (window := settings.seq_len or min(_USUAL_WINDOW, task.limit)) > task.limit:

@@ -125,10 +125,17 @@ def test_a_greeting_and_a_reply_that_is_switched_off_are_only_context(switch):
     assert read({"messages": [turn("assistant", "Hi"), TURNS[1], TURNS[2] | switch, *TURNS[3:]]}).learnt == [4]
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"Label": "bad"}, {"kto_tag": 0}, {"is_correct": False}], ids=str)
+MARKS = {"label": False, "Label": "bad", "kto_tag": 0, "is_correct": False, "thumbs_up": False, "rating": "Bad"}
+
+
+@pytest.mark.parametrize("mark", [{name: value} for name, value in MARKS.items()], ids=str)
 def test_a_row_that_is_marked_bad_is_not_learnt(mark):
     assert read({"messages": TURNS} | mark).learnt == []
     assert read({"messages": TURNS} | dict.fromkeys(mark, True)).learnt == [2, 4]
+
+
+def test_passing_over_all_unknown_fields_keeps_the_switches_that_can_be_read():
+    assert read({"messages": [*TURNS[:4], TURNS[4] | {"loss_weight": 0}], "label": "billing"}, "*").learnt == [2]
 
 
 def test_fields_with_nothing_to_learn_are_named_once_and_the_user_can_name_more(capsys):
@@ -204,6 +211,13 @@ def calling(**call):
         ({"messages": [turn("assistant", "R", weight=0.5)]}, ", turn 1 has 'weight' set to '0.5'"),
         ({"messages": [turn("assistant", "R", mask=1)]}, ", turn 1 has 'mask' set to '1'"),
         ({"messages": TURNS, "label": "toxic"}, " has 'label' set to 'toxic'.* --ignore-fields label"),
+        ({"messages": [TURNS[2] | {"train_detail": [{"train": False}]}]}, ", turn 1 has 'train_detail' set to"),
+        ({"messages": TURNS, "skip_loss": True}, " has 'skip_loss' set to 'True'"),
+        (calling(name="add", loss=False), ", turn 2 has a tool call that is switched off"),
+        ({"messages": dialogue("Q", [{"type": "tool_call", "value": ADD, "loss": 0}])}, ", turn 2 holds a part"),
+        ({"messages": TURNS, "image_urls": ["a"]}, " has 'image_urls'.* TRL"),
+        ({"messages": TURNS, "file_name": "boat.JPG"}, " has text in 'file_name'"),
+        ({"messages": TURNS, "source": "这是一段文字。" * 30}, " has text in 'source'"),
         (calling(type="function"), ", turn 2 has a tool call with no name"),
         (calling(name="add", arguments="{1"), ", turn 2: cannot read the arguments of its tool call"),
         ({"messages": dialogue(*"Q" * (MOST_TURNS + 1))}, " has 1,001 turns, and the limit"),

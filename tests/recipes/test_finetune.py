@@ -15,6 +15,7 @@ from chat_helpers import write_rows
 from rank_helpers import on_ranks
 from recipe_helpers import MICRO_LLAMA, contents, flags, metrics, sentences, signal_after
 
+from common.errors import InputError
 from common.flags import presets
 from common.plots import plot_loss
 from corpus.sources import open_source
@@ -116,6 +117,15 @@ def test_a_language_model_learns(modelling, tmp_path, own):
     summary = finetune(tmp_path, **modelling | own)
     assert summary["validation"]["perplexity"] < summary["initial_validation"]["perplexity"]
     assert summary["optimizer_state_bytes"] > 0
+
+
+def test_sentences_beside_a_plain_text_are_not_dropped_unasked(modelling, tmp_path):
+    rows = [{"text": f"On the cat: {text}", "title": "On the cat", "url": "a.example"} for text in sentences(30)]
+    rows[7]["summary"] = "It sat there."
+    settings = modelling | {"data": str(write_rows(tmp_path / "texts.jsonl", rows))}
+    with pytest.raises(InputError, match=r"line 8 has text in 'summary'.*--ignore-fields summary"):
+        open_text_task(Settings(**settings))
+    assert open_text_task(Settings(**settings, ignore_fields=("summary",))).train
 
 
 def test_the_7b_preset_frees_each_gradient_and_keeps_bfloat16(modelling, tmp_path, monkeypatch):

@@ -253,8 +253,9 @@ def test_a_tenth_is_held_out_with_its_copies_whatever_the_seed(tmp_path):
     assert [len({example.texts for example in split}) for split in first] == [45, 5]
 
 
-def test_sentences_in_a_column_that_was_not_chosen_are_not_dropped_unasked(tmp_path, capsys):
-    content = "id,title,text,label\n1,Short,Fine,1\n2,Not what I hoped for,Poor,0\n"
+@pytest.mark.parametrize("title", ["Not what I hoped for", "和我想的不一样"])
+def test_sentences_in_a_column_that_was_not_chosen_are_not_dropped_unasked(tmp_path, capsys, title):
+    content = f"id,title,text,label\n1,Short,Fine,1\n2,{title},Poor,0\n"
     with pytest.raises(InputError, match=r"line 3 has text in 'title'.*--text-column.*--ignore-fields title"):
         load(tmp_path, "a.csv", content)
     for own in ({"ignore_fields": ["title"]}, {"text_column": ["text"]}):
