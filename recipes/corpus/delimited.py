@@ -15,6 +15,7 @@ Row = tuple[int, list[str]]  # the line that it begins on, and its cells
 Wanted = Callable[[Sequence[str]], object]  # whether columns of these names are enough
 
 _LINES_ABOVE_A_HEADER = 20
+_QUOTED = re.compile('"[^"]*(?:""[^"]*)*"')
 
 
 def delimited_records(text: str, is_csv: bool, wanted: Wanted, name: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -85,13 +86,9 @@ def _has_literal_quotes(lines: list[str]) -> bool:
     """
     below_titles = dropwhile(lambda line: "\t" not in line, filter(str.strip, lines))
     rows = [line.split("\t") for line in below_titles]
-    with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _is_quoted(cell) for cell in row)}
+    with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _QUOTED.fullmatch(cell) for cell in row)}
     widths = [len(row) for row in rows]
     return bool(rows) and with_stray_quotes == {min(widths)} == {statistics.mode(widths)}
-
-
-def _is_quoted(cell: str) -> bool:
-    return len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
 
 
 def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) -> Iterator[Row]:

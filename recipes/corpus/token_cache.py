@@ -95,11 +95,7 @@ def _build(folder: Path, source: Source, tokenizer: Any, limits: dict[str, int])
 
 
 def _encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[list[int]]:
-    encode, separator = batch_encoder(tokenizer), separator_id(tokenizer)
+    encode, end = batch_encoder(tokenizer), [] if (separator := separator_id(tokenizer)) is None else [separator]
     for batch in batched(passages, lambda passage: len(passage.text), _BATCH_CHARACTERS):
-        ids: list[int] = []
-        for passage, encoded in zip(batch, encode([passage.text for passage in batch]), strict=True):
-            ids += encoded
-            if passage.ends_document and separator is not None:
-                ids.append(separator)
-        yield ids
+        pairs = zip(batch, encode([passage.text for passage in batch]), strict=True)
+        yield [token for passage, ids in pairs for token in ids + end * passage.ends_document]

@@ -32,17 +32,11 @@ def data_files(settings: Settings) -> Files:
     found = find_files(data, KINDS)
     spare = glue.TASKS[settings.task].spare_files if settings.task in glue.TASKS else ()
     validation = validation or used([path for path in found.validation if path.name not in spare])
-    taken = set(map(_identity, validation))
-    if not (train := [path for path in used(found.train) if _identity(path) not in taken]):
+    with explained(f"Cannot read a file in {data}", REPLACE_OR_OMIT, OSError):
+        train = [path for path in used(found.train) if not any(map(path.samefile, validation))]
+    if not train:
         raise InputError(f"{data} has no training file beside those of --validation.")
     return Files(train, validation, sorted({*found.train, *found.validation, *found.left_out} - {*train, *validation}))
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """The same for every name of one file."""
-    with explained(f"Cannot read {path}", REPLACE_OR_OMIT, OSError):
-        status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def shuffled_groups(keys: Iterable[Hashable], is_held_out: bool) -> list[list[int]]:

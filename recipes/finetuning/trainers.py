@@ -18,9 +18,7 @@ class TextTrainer(transformers.Trainer):
     Trainer leaves that to any model that takes keywords, and a classifier's passes would then be summed.
     """
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.model_accepts_loss_kwargs, self._items_per_validation_example = True, 0.0  # or it divides by the passes
+    _items_per_validation_example = 0.0
 
     def _items_in(self, batch: Any) -> int:
         return len(batch["labels"])

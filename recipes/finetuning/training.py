@@ -108,6 +108,7 @@ def build_trainer(model: Any, task: Task, settings: Settings, staging: Path) -> 
         compute_metrics=task.compute_metrics,
         optimizer_cls_and_kwargs=(torch.optim.AdamW, options) if name == "AdamW" else None,
     )
+    trainer.model_accepts_loss_kwargs = True  # or it would divide by the passes again
     trainer.remove_callback(transformers.PrinterCallback)
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, integrations.TensorBoardCallback):  # Trainer's own folder is deleted at the end
