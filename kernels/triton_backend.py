@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ from frugal_opt.specs.view import View
 from .packed_scalars import packed
 from .triton_routes import DTYPES, KernelChoice, Pipeline, Request, choose_kernels
 from .triton_runtime import runtime_for
-from .triton_table import BUFFER_NAMES, STATE_NAMES, Row
+from .triton_table import MAX_PASSES, STATE_NAMES, Row
 from .triton_tiles import current_tiling
 
 # Jobs share their launches until the buffers between the passes take this much. One job alone may take more.
@@ -98,14 +99,17 @@ def pack(job: Job) -> _Layout:
 def repeater(layouts: list[_Layout]) -> Callable[[Inputs], None]:
     device = layouts[0].device
 
-    @functools.lru_cache(maxsize=1)
-    def planned(setting: tuple[str, bool], misaligned: tuple[int, ...]) -> tuple[list[_Entry], list[_Wave]]:
-        entries = [_entry("step", setting, *each) for each in zip(layouts, misaligned, strict=True)]
+    @functools.lru_cache(maxsize=2)
+    def planned(
+        setting: tuple[str, bool], misaligned: tuple[int, ...], clips: tuple[bool, ...]
+    ) -> tuple[list[_Entry], list[_Wave]]:
+        entries = [_entry("step", setting, *each) for each in zip(layouts, misaligned, clips, strict=True)]
         return entries, _waves(entries)
 
     def repeat(inputs: Inputs) -> None:
         addresses = [_address_of(grad) for grad in inputs.grads]
-        entries, waves = planned(_setting(device), tuple([address % 16 for address in addresses]))
+        clips = tuple([clip is not None for clip in inputs.clips])
+        entries, waves = planned(_setting(device), tuple([address % 16 for address in addresses]), clips)
         _fill(entries, addresses, inputs)
         _launch(waves, device)
 
@@ -156,7 +160,8 @@ def _run(phase: proof.Phase, jobs: list[Job], buffers: list[dict[str, Any]], tri
     """`trial` is a pipeline that the jobs must take, as it proves itself on them."""
     device, addresses = jobs[0].weight.device, [_address_of(job.grad) for job in jobs]
     setting, layouts = _setting(device), map(_layout, jobs, buffers)
-    entries = [_entry(phase, setting, *each, trial) for each in zip(layouts, addresses, strict=True)]
+    clips = [job.clip is not None for job in jobs]
+    entries = [_entry(phase, setting, *each, trial) for each in zip(layouts, addresses, clips, strict=True)]
     _fill(entries, addresses, Inputs.of(jobs))
     _launch(_waves(entries), device)
 
@@ -188,10 +193,15 @@ def _layout(job: Job, buffers: dict[str, Tensor | None]) -> _Layout:
 
 
 def _entry(
-    phase: proof.Phase, setting: tuple[str, bool], layout: _Layout, grad_address: int, trial: Pipeline | None = None
+    phase: proof.Phase,
+    setting: tuple[str, bool],
+    layout: _Layout,
+    grad_address: int,
+    clips: bool = False,
+    trial: Pipeline | None = None,
 ) -> _Entry:
     aligned = (layout.weight | grad_address) % 16 == 0, math.gcd(*layout.others.values()) % 16 == 0
-    fields = phase, *setting, *layout.request, *aligned
+    fields = phase, *setting, *layout.request, *aligned, clips
     choice, device = choose_kernels(*fields, trial), layout.device
     if device.type == "cuda" and not trial:  # the interpreter compiles nothing that could be wrong
         proof.require(choice.pipeline, device, lambda: _kernel(Request(*fields), choice.pipeline, device))
@@ -204,8 +214,7 @@ def _entry(
 
 def _kernel(request: Request, pipeline: Pipeline, device: torch.device) -> proof.Kernel:
     runs: dict[str, Callable[..., Any]] = {
-        # Behind another job, so that the kernel must also find its row of the table.
-        "step": lambda job: _run("step", [problems.copied(job, device), job], [{}, {}], pipeline),
+        "step": functools.partial(_step_clipped if request.clips else _step_second, trial=pipeline),
         "project": functools.partial(project, trial=pipeline),
         "apply": functools.partial(apply, trial=pipeline),
     }
@@ -216,10 +225,27 @@ def _kernel(request: Request, pipeline: Pipeline, device: torch.device) -> proof
     return proof.Kernel(name, request.phase, signature, *traits, runs[request.phase])
 
 
+def _step_second(job: Job, trial: Pipeline) -> None:
+    """Behind another job, so that the kernel must also find its row of the table."""
+    other = problems.copied(job, job.weight.device)
+    other.clip = None if job.clip is None else job.clip.clone()
+    _run("step", [other, job], [{}, {}], trial)
+
+
+def _step_clipped(job: Job, trial: Pipeline) -> None:
+    """The job's own step, from a gradient that unscaling and clipping each have to halve."""
+    norm = 2 * torch.linalg.vector_norm(job.grad, dtype=torch.float32).item()
+    clip = torch.tensor([0.5, norm, norm, 1, 0], dtype=torch.float32, device=job.grad.device)
+    _step_second(replace(job, grad=4 * job.grad, clip=clip), trial)
+    if not math.isclose(found := clip[-1].item(), norm, rel_tol=1e-4):
+        raise ArithmeticError(f"It found a norm of {found}, not {norm}.")
+
+
 def _fill(entries: list[_Entry], addresses: list[int], inputs: Inputs) -> None:
-    for (_, row), address, _, scalars, noise_key, skip in zip(entries, addresses, *inputs, strict=True):
+    for (_, row), address, _, scalars, noise_key, skip, clip in zip(entries, addresses, *inputs, strict=True):
         row.grad, row.scalars, row.noise_key = address, packed(scalars), noise_key
         row.skip = 0 if skip is None else skip.data_ptr()
+        row.clip = 0 if clip is None else clip.data_ptr()
 
 
 def _launch(waves: list[_Wave], device: torch.device) -> None:
@@ -252,16 +278,15 @@ def _waves(entries: list[_Entry]) -> list[_Wave]:
     return [wave for same in waves.values() for wave in same]
 
 
-def _append_rows(words: bytearray, wave: _Wave, scratch: int) -> tuple[int, int, int]:
+def _append_rows(words: bytearray, wave: _Wave, scratch: int) -> tuple[int, ...]:
     """Returns how many programs each pass has."""
-    first = second = third = 0
+    totals: tuple[int, ...] = (0,) * MAX_PASSES
     for (_, programs, offsets, scratch_bytes, _, inner_dimensions), row in wave.entries:
-        row.first_programs = first, second, third
-        if scratch_bytes:
-            for name, offset in zip(BUFFER_NAMES, offsets, strict=True):
-                setattr(row, name, scratch + offset)
+        row.first_programs = totals
+        for name, offset in offsets.items():
+            setattr(row, name, scratch + offset)
         words += row
         words += inner_dimensions
-        first, second, third = first + programs[0], second + programs[1], third + programs[2]
+        totals = tuple(map(operator.add, totals, programs))
         scratch += scratch_bytes
-    return first, second, third
+    return totals

@@ -2,6 +2,9 @@
 
 With `F.fused` they also do the update of the small state between the passes. Without it they only read the gradient
 (`project`) or only write the weight (`apply`). Every sum belongs to one program and has a fixed order.
+
+With `F.clips` the first pass writes no state, but partial sums of squares. The second adds those up to the gradient's
+norm, and from then on the gradient is multiplied by the clipping factor as it is read.
 """
 
 import triton.language as tl
@@ -49,35 +52,47 @@ from .triton_rules import (
 )
 from .triton_table import (
     BASIS,
+    CLIP,
     COLUMNS,
     DELTA,
     DENOMINATOR,
     EXP_AVG,
     EXP_AVG_SQ,
+    FACTOR,
     GRAD,
     GRAD_STRIDES,
     LOW,
     MASKS_ZEROS,
     MOMENT_START,
+    NORM_COUNT,
+    PARTIAL_LOW,
+    PARTIAL_NORMS,
+    PARTIAL_SQUARES,
     ROWS,
     SIGN_FLOOR,
     SIGN_TOLERANCE,
+    SPAN,
+    SPLITS,
     SQUARES,
     STATE_FREE_LR_SCALE,
     SUBSET_GUARD,
     SUBSET_SQ,
+    clip_factor,
     find_job,
     is_skipped,
+    multiple,
     number,
     pointer,
 )
+
+_LARGEST_FLOAT = tl.constexpr(3.4e38)
 
 
 @DeviceFunction
 def elementwise_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """One tile's step, for every rule that has no matrix product."""
     job, index = find_job(table + start, count, F)
-    if is_skipped(job):
+    if is_skipped(job, F):
         return
     place = tile_place(job, index, F)
     _elementwise_step(job, place, _row_scales(job, place, F), F)
@@ -87,7 +102,7 @@ def elementwise_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: 
 def row_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """Both passes over a few contiguous rows, so that the second finds the gradient in the cache."""
     job, index = find_job(table + start, count, F)
-    if is_skipped(job):
+    if is_skipped(job, F):
         return
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     batch = batch.to(tl.int64)
@@ -101,7 +116,7 @@ def row_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """The first pass where there is no basis."""
     job, index = find_job(table + start, count, F)
-    if F.fused and is_skipped(job):
+    if F.fused and is_skipped(job, F):
         return
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     batch = batch.to(tl.int64)
@@ -112,7 +127,7 @@ def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A block of L = G P, and the rows' sums of squares from the same read. Fused, it leaves D in place of L."""
     job, index = find_job(table + start, count, F)
-    if F.fused and is_skipped(job):
+    if F.fused and is_skipped(job, F):
         return
     rank = rank_of(job, F)
     index, slot = split_index(index, rank, F.block_rank)
@@ -120,18 +135,19 @@ def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.c
     place = (batch.to(tl.int64), row, slot)
     CLIPS: tl.constexpr = F.fused and F.subsets == "rows" and not F.signed_remainder
     kept = tl.full((F.block_rows,), 1.0, tl.float32)
+    span = (tl.full((), 0, tl.int64), tl.load(job + COLUMNS))
     if F.subsets == "rows" or F.signed_remainder:
         # Two loops, so that the blocks further along the rank pay for the squares only if they have to clip.
         if tl.where(slot == 0, 1.0, (number(job, SUBSET_GUARD) + number(job, MASKS_ZEROS)) * CLIPS) != 0:
-            low, squares = _project_block(job, place, True, F)
+            low, squares, _ = _project_block(job, place, span, True, F)
             if CLIPS:
                 kept = _clip_rows(job, place, squares, F)
             else:
                 _store_row_sums(job, place[0], row, squares, F)
         else:
-            low, _ = _project_block(job, place, False, F)
+            low, _, _ = _project_block(job, place, span, False, F)
     else:
-        low, _ = _project_block(job, place, False, F)
+        low, _, _ = _project_block(job, place, span, False, F)
 
     if F.block_rank < 128:
         _store_low(job, place, low, kept, F.block_rank, F)
@@ -142,10 +158,76 @@ def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.c
 
 
 @DeviceFunction
+def partial_project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
+    """What one span of the columns adds to a block of L, to the rows' sums of squares, and to the squared norm."""
+    job, index = find_job(table + start, count, F)
+    rank = rank_of(job, F)
+    rows = tl.load(job + ROWS)
+    block, slot = split_index(index, rank, F.block_rank)
+    part, row = split_index(block, rows, F.block_rows)
+    batch, split = split_index(part, tl.load(job + SPLITS), 1)
+    first = multiple(split * tl.load(job + SPAN), F.block_columns)
+    span = (first, tl.minimum(first + tl.load(job + SPAN), tl.load(job + COLUMNS)))
+    place = (batch.to(tl.int64), row, slot)
+    if slot == 0:
+        low, squares, total = _project_block(job, place, span, True, F)
+        sums, in_rows = row_pointers(job, part.to(tl.int64), row, PARTIAL_SQUARES, F)
+        tl.store(sums, squares, in_rows)
+        tl.store(pointer(job, PARTIAL_NORMS, tl.float32, 1) + block, total)
+    else:
+        low, _, _ = _project_block(job, place, span, False, F)
+    lows, mask = _partial_low(job, (part.to(tl.int64), row, slot), F)
+    tl.store(lows, low, mask)
+
+
+@DeviceFunction
+def update_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
+    """Adds up the spans of a block, clips it, and goes on as the fused `project_kernel` does."""
+    job, index = find_job(table + start, count, F)
+    factor = _find_factor(job, index)
+    if factor < 0:
+        return
+    index, slot = split_index(index, rank_of(job, F), F.block_rank)
+    batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
+    place = (batch.to(tl.int64), row, slot)
+    splits = tl.load(job + SPLITS)
+    low = tl.full((F.block_rows, F.block_rank), 0.0, tl.float32)
+    squares = tl.full((F.block_rows,), 0.0, tl.float32)
+    for split in range(loop_bound(splits)):
+        lows, mask = _partial_low(job, (place[0] * splits + split, row, slot), F)
+        low += load_or_zero(lows, mask)
+        sums, in_rows = row_pointers(job, place[0] * splits + split, row, PARTIAL_SQUARES, F)
+        squares += load_or_zero(sums, in_rows)
+    squares = tl.minimum(squares, _LARGEST_FLOAT) * factor * factor  # the guard may scale a finite spike up
+    kept = tl.full((F.block_rows,), 1.0, tl.float32)
+    if F.subsets == "rows" and not F.signed_remainder:
+        kept = _clip_rows(job, place, squares, F)
+    elif slot == 0:
+        _store_row_sums(job, place[0], row, squares, F)
+    _store_low(job, place, low * factor, kept, F.block_rank, F)
+
+
+@DeviceFunction
+def partial_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
+    """What one tile adds to the squared norm, where there is no basis."""
+    job, index = find_job(table + start, count, F)
+    place = tile_place(job, index, F)
+    mask = tile_mask(tl.load(job + ROWS), tl.load(job + COLUMNS), place[1], place[2], F)
+    grad = widen(load_or_zero(grad_pointers(job, place, F), mask))
+    tl.store(pointer(job, PARTIAL_NORMS, tl.float32, 1) + index, add_up(add_up(grad * grad, 1), 0))
+
+
+@DeviceFunction
+def factor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
+    job, index = find_job(table + start, count, F)
+    _find_factor(job, index)
+
+
+@DeviceFunction
 def sign_floor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """For each row of one matrix, the larger of its own root mean square and the matrix's."""
     job, batch = find_job(table + start, count, F)
-    if is_skipped(job):
+    if is_skipped(job, F):
         return
     rows = tl.load(job + ROWS)
     totals = tl.full((F.block_rows,), 0.0, tl.float32)
@@ -164,7 +246,7 @@ def sign_floor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: t
 def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A tile of D P^T, and of L P^T for the remainder's sign, combined with G and written to W."""
     job, index = find_job(table + start, count, F)
-    if is_skipped(job):
+    if is_skipped(job, F):
         return
     place = tile_place(job, index, F)
     mask = tile_mask(tl.load(job + ROWS), tl.load(job + COLUMNS), place[1], place[2], F)
@@ -172,7 +254,7 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
     weight = tl.load(weight_pointers(job, place, F), mask)
     grad = tl.load(grad_pointers(job, place, F), mask)
     change, kept = _lift_tile(job, place, F)
-    grad = widen(grad)
+    grad = _clipped(job, grad, F)
     if F.column_guard:  # the gradient takes the root twice, which needs fewer registers than a root and a scale
         roots = tl.sqrt(column_scales(open_column_scales(job, place[0], F), place[2], F))
         grad *= roots
@@ -198,6 +280,40 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
 
 
 @DeviceFunction
+def _find_factor(job: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """What `Job.clip` says. Each program finds the same, and a job's first stores it and the norm."""
+    count = tl.load(job + NORM_COUNT)
+    partials = pointer(job, PARTIAL_NORMS, tl.float32, 1) + tl.arange(0, 1024)
+    totals = tl.full((1024,), 0.0, tl.float32)
+    for first in range(0, loop_bound(count), 1024):
+        totals += load_or_zero(partials + first, within(count, first, 1024, 1))
+    clip = pointer(job, CLIP, tl.float32, 1)
+    norm = tl.sqrt(add_up(totals, 0)) * tl.load(clip)
+    factor = tl.minimum(tl.load(clip + 1) / (norm + tl.load(clip + 2)), tl.load(clip + 3)) * tl.load(clip)
+    factor = tl.where(norm <= _LARGEST_FLOAT, factor, -1.0)
+    if index == 0:
+        tl.store(clip + 4, norm)
+        tl.store(pointer(job, FACTOR, tl.float32, 1), factor)
+    return factor
+
+
+@DeviceFunction
+def _clipped(job: tl.tensor, grad: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return widen(grad) * clip_factor(job) if F.clips else widen(grad)
+
+
+@DeviceFunction
+def _partial_low(job: tl.tensor, place: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """Pointers and their mask. Each span of each matrix counts as one of the batch."""
+    part, row, slot = place
+    rows = tl.load(job + ROWS)
+    rank = rank_of(job, F)
+    first = pointer(job, PARTIAL_LOW, tl.float32, F.rank_vector) + ((part * rows + row) * rank + slot)
+    mask = within(rows, row, F.block_rows, 1)[:, None] & within(rank, slot, F.block_rank, F.rank_vector)[None, :]
+    return thin_pointers(first, rank, F.block_rows, F.block_rank), mask
+
+
+@DeviceFunction
 def _row_scales(job: tl.tensor, place: tl.tuple, F: tl.constexpr) -> tl.tensor:
     if F.subsets == "rows":
         denominators, mask = row_pointers(job, place[0], place[1], DENOMINATOR, F)
@@ -211,7 +327,7 @@ def _row_scales(job: tl.tensor, place: tl.tuple, F: tl.constexpr) -> tl.tensor:
 def _elementwise_step(job: tl.tensor, place: tl.tuple, row_scales: tl.tensor, F: tl.constexpr) -> None:
     mask = tile_mask(tl.load(job + ROWS), tl.load(job + COLUMNS), place[1], place[2], F)
     weight = tl.load(weight_pointers(job, place, F), mask)
-    grad = widen(tl.load(grad_pointers(job, place, F), mask))
+    grad = _clipped(job, tl.load(grad_pointers(job, place, F), mask), F)
     if F.column_guard:
         grad *= column_scales(open_column_scales(job, place[0], F), place[2], F)
     if F.subspace == "whole":
@@ -271,7 +387,7 @@ def _read_rows(job: tl.tensor, batch: tl.tensor, row: tl.tensor, F: tl.constexpr
     squares = _zero_tile(F)
     for column in range(0, loop_bound(columns), F.block_columns):
         mask = tile_mask(rows, columns, row, column, F)
-        grad = widen(load_or_zero(tile_pointers(job, grads, row, column, GRAD_STRIDES, F), mask))
+        grad = _clipped(job, load_or_zero(tile_pointers(job, grads, row, column, GRAD_STRIDES, F), mask), F)
         if F.column_guard:
             grad *= column_scales(scales, column, F)
         squares += grad * grad
@@ -305,7 +421,10 @@ def _clip_rows(job: tl.tensor, place: tl.tuple, squares: tl.tensor, F: tl.conste
 
 
 @DeviceFunction
-def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+def _project_block(
+    job: tl.tensor, place: tl.tuple, span: tl.tuple, WITH_SQUARES: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
+    """Over these columns: L, the rows' sums of squares under the guard, and the sum of all squares without it."""
     batch, row, slot = place
     rows = tl.load(job + ROWS)
     columns = tl.load(job + COLUMNS)
@@ -317,7 +436,8 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
     in_rank = within(rank, slot, F.block_rank, F.rank_vector)[None, :]
     low = tl.full((F.block_rows, F.block_rank), 0.0, tl.float32)
     squares = _zero_tile(F)
-    for column in range(0, loop_bound(columns), F.block_columns):
+    unguarded = _zero_tile(F)
+    for column in range(loop_bound(span[0]), loop_bound(span[1]), F.block_columns):
         mask = tile_mask(rows, columns, row, column, F)
         pointers = tile_pointers(job, grads, row, column, GRAD_STRIDES, F)
         grad = load_or_zero(pointers, mask)
@@ -325,6 +445,8 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
         first = basis + column * rank.to(tl.int64)
         vectors = load_or_zero(thin_pointers(first, rank, F.block_columns, F.block_rank), in_basis)
         if F.column_guard:
+            if WITH_SQUARES and F.clips:
+                unguarded += widen(grad) * widen(grad)
             # The roots go into G, whose large columns they shrink. In P they would leave float16's range.
             roots = tl.sqrt(column_scales(scales, column, F))
             grad = widen(grad) * roots
@@ -333,7 +455,8 @@ def _project_block(job: tl.tensor, place: tl.tuple, WITH_SQUARES: tl.constexpr, 
             # Under the guard the product reads a tile of its own, so one load serves both.
             wide = grad * roots if F.column_guard else widen(load_again(pointers, mask))
             squares += wide * wide
-    return low, add_up(squares, 0 if F.transposed else 1)
+    total = add_up(add_up(unguarded if F.column_guard else squares, 1), 0)
+    return low, add_up(squares, 0 if F.transposed else 1), total
 
 
 @DeviceFunction

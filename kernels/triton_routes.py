@@ -18,7 +18,7 @@ from frugal_opt.specs.view import Triple, View
 
 from . import triton_kernels as kernels
 from .triton_primitives import DeviceFunction
-from .triton_table import MAX_PASSES, STATE_NAMES, Row
+from .triton_table import BUFFER_NAMES, MAX_PASSES, STATE_NAMES, Row
 from .triton_tiles import TILINGS, Tile, Tiling
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -31,6 +31,7 @@ _HIGH_RANK = 256
 _NARROW = 16
 _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 _LEAST_PRODUCT_ROWS = 64  # of sm_90's matrix instruction
+_LEAST_SPAN = 256  # columns. A shorter sum would cost less than storing its result
 _SCRATCH_ALIGNMENT = 128
 
 # Exact float32 products use no matrix instructions, and hold their operands in registers.
@@ -55,6 +56,7 @@ class Request(NamedTuple):
     state_dtypes: tuple[torch.dtype | None, ...]  # in the order of STATE_NAMES
     matrices_aligned: bool  # whether the weight and the gradient begin on 16 bytes
     state_aligned: bool
+    clips: bool = False
     trial: "Pipeline | None" = None  # taken whatever the shape, by the aligned and contiguous job on which it is proved
 
 
@@ -63,6 +65,7 @@ class Form:
     """What is compiled into a kernel. It is no tuple, which Triton would take apart, and it holds no None."""
 
     fused: bool
+    clips: bool
     subspace: str
     selects: bool
     stateful: str
@@ -119,7 +122,7 @@ class Pipeline:
 class KernelChoice(NamedTuple):
     pipeline: Pipeline
     programs: tuple[int, ...]  # in each of MAX_PASSES
-    scratch_offsets: tuple[int, ...]  # in the order of BUFFER_NAMES
+    scratch_offsets: dict[str, int]  # of those among BUFFER_NAMES that it needs
     scratch_bytes: int
     row: bytes  # the job's row in the table, with no address and no scalar in it yet
     inner_dimensions: bytes  # what follows the row
@@ -144,6 +147,12 @@ def choose_kernels(*fields: Any) -> KernelChoice:
         builds, form = request.trial.builds, request.trial.builds[0].form
         inner_dimensions = [(view.stored[2], 1, 1), *[(1, 0, 0)] * form.inner_dimensions][: form.inner_dimensions]
     programs = [_programs(build, view, rule.rank) for build in builds] + [0] * (MAX_PASSES - len(builds))
+    span, splits, norm_count = 0, 0, programs[0] * form.clips
+    if builds[0].kernel is kernels.partial_project_kernel:
+        span = _span(view.shape[2], programs[0], builds[0].form.block_columns)
+        splits = -(-view.shape[2] // span)
+        programs[0] *= splits
+        norm_count = programs[0] // -(-rule.rank // builds[0].form.block_rank)
 
     tolerance = rule.sign_tolerance
     if tolerance and form.narrows_operands:
@@ -152,11 +161,17 @@ def choose_kernels(*fields: Any) -> KernelChoice:
         tolerance /= rule.sign_tolerance  # the caller's floors hold that much already
     row = Row(rank=rule.rank, whole_columns=view.whole[2], start=view.start, moment_start=request.moment_start)
     _, row.rows, row.columns = view.shape
+    row.span, row.splits, row.norm_count = span, splits, norm_count
     row.weight_strides, row.grad_strides, row.state_strides = strides[:2], strides[2:4], strides[4:]
     row.subset_weight, row.sign_tolerance = rule.subset_weight if rule.subsets == "rows" else 1.0, tolerance
     inner = array("q", [word for dimension in inner_dimensions for word in dimension]).tobytes()
-    *offsets, scratch_bytes = _scratch(form, view, rule.rank)
-    return KernelChoice(_pipeline(builds), tuple(programs), tuple(offsets), scratch_bytes, bytes(row), inner)
+    return KernelChoice(_pipeline(builds), tuple(programs), *_scratch(form, view, row), bytes(row), inner)
+
+
+def _span(columns: int, programs: int, block_columns: int) -> int:
+    """How many columns a program sums. A matrix that is clipped comes alone, and has to fill the card by itself."""
+    splits = min(-(-_ENOUGH_PROGRAMS // programs), -(-columns // _LEAST_SPAN))
+    return -(-columns // (splits * block_columns)) * block_columns
 
 
 def _strides(request: Request) -> tuple[tuple[int, ...], list[Triple]]:
@@ -194,6 +209,7 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
     up_operands = tl.bfloat16 if may_narrow and weight != tl.float32 else tl.float32
     return Form(
         fused=fused,
+        clips=request.clips,
         subspace=rule.subspace,
         selects=rule.subspace in ("columns", "coordinates"),
         stateful=rule.stateful or "none",
@@ -230,16 +246,20 @@ def _kernels(phase: Phase, form: Form) -> list[DeviceFunction]:
     if phase != "step":
         return [first if phase == "project" else second]
     if has_basis:
-        return [first, kernels.sign_floor_kernel, second] if form.signed_remainder else [first, second]
+        before = [kernels.partial_project_kernel, kernels.update_kernel] if form.clips else [first]
+        return [*before, kernels.sign_floor_kernel, second] if form.signed_remainder else [*before, second]
+    before = [kernels.partial_norm_kernel, kernels.factor_kernel] if form.clips else []
     if form.subsets != "rows":
-        return [second]
-    return [first, second] if form.transposed or form.selects else [kernels.row_norm_kernel]
+        return [*before, second]
+    return [*before, first, second] if form.transposed or form.selects else [*before, kernels.row_norm_kernel]
 
 
 def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) -> Tile:
     """In the view's orientation."""
-    if kernel is kernels.sign_floor_kernel:
+    if kernel is kernels.sign_floor_kernel or kernel is kernels.factor_kernel:
         return Tile(1024, 0)
+    if kernel is kernels.update_kernel:
+        return Tile(32 if tiling.fits_registers else tiling.project.rows, 0, 64)
     if form.subspace == "basis":
         return _product_tile(kernel, form, request.view, request.rule.rank, tiling)
 
@@ -263,13 +283,13 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
 
 
 def _product_tile(kernel: DeviceFunction, form: Form, view: View, rank: int, tiling: Tiling) -> Tile:
-    projecting = kernel is kernels.project_kernel
+    projecting = kernel is not kernels.apply_kernel
     tile = tiling.project if projecting else tiling.apply_high_rank if rank >= _HIGH_RANK else tiling.apply
     if tiling.fits_registers:
         tile = _lighter_projection(tile, form) if projecting else _lighter_lift(tile, form, tiling)
     tile = tile._replace(rank=min(tile.rank, max(_SMALLEST_PRODUCT_SIDE, 1 << (rank - 1).bit_length())))
     if projecting:
-        return _spread_projection(tile, view, rank) if tiling.fits_registers else tile
+        return _spread_projection(tile, view, rank) if tiling.fits_registers and not form.clips else tile
     return tile.swapped() if form.transposed else tile
 
 
@@ -315,20 +335,25 @@ def _programs(build: Build, view: View, rank: int) -> int:
     form = build.form
     if build.kernel is kernels.sign_floor_kernel:
         return batch
+    if build.kernel is kernels.factor_kernel:
+        return 1
     row_blocks = batch * -(-rows // form.block_rows)
-    if build.kernel is kernels.project_kernel:
+    if build.kernel in (kernels.project_kernel, kernels.partial_project_kernel, kernels.update_kernel):
         return row_blocks * -(-rank // form.block_rank)
     if build.kernel is kernels.row_sums_kernel or build.kernel is kernels.row_norm_kernel:
         return row_blocks
     return row_blocks * -(-columns // form.block_columns)
 
 
-def _scratch(form: Form, view: View, rank: int) -> list[int]:
+def _scratch(form: Form, view: View, row: Row) -> tuple[dict[str, int], int]:
     """Where each buffer between the passes begins, and where the last ends."""
     rows = view.shape[0] * view.shape[1] if form.fused else 0
-    thin = rows * rank * form.scratch.primitive_bitwidth // 8 * (form.subspace == "basis")
+    thin = rows * row.rank * form.scratch.primitive_bitwidth // 8 * (form.subspace == "basis")
     signed, shared = form.signed_remainder, form.subsets == "rows"
-    offsets = [0]
-    for size in (thin, thin * signed, 4 * rows * shared, 4 * rows * (signed or shared), 4 * rows * signed):
-        offsets.append(offsets[-1] + -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT)
-    return offsets
+    sizes = [thin, thin * signed, 4 * rows * shared, 4 * rows * (signed or shared), 4 * rows * signed]
+    sizes += [4 * row.splits * rows * row.rank, 4 * row.splits * rows, 4 * row.norm_count, 4 * form.clips]
+    offsets, end = {}, 0
+    for name, size in zip(BUFFER_NAMES, sizes, strict=True):
+        if size:
+            offsets[name], end = end, end + -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    return offsets, end

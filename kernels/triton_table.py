@@ -14,8 +14,12 @@ STATE_NAMES = (
     *("exp_avg", "exp_avg_scale", "exp_avg_sq", "subset_sq", "compensation"),
     *("basis", "slots", "shifts", "column_scale"),
 )
-BUFFER_NAMES = ("delta", "low", "denominator", "squares", "sign_floor")  # what lies between the passes
-MAX_PASSES = 3
+# What lies between the passes.
+BUFFER_NAMES = (
+    *("delta", "low", "denominator", "squares", "sign_floor"),
+    *("partial_low", "partial_squares", "partial_norms", "factor"),
+)
+MAX_PASSES = 4
 
 
 class Row(Structure):
@@ -23,8 +27,8 @@ class Row(Structure):
 
     _fields_ = (
         ("first_programs", c_int64 * MAX_PASSES),
-        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *BUFFER_NAMES, "noise_key", "skip")),
-        *((name, c_int64) for name in ("rows", "columns", "rank", "whole_columns")),
+        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *BUFFER_NAMES, "noise_key", "skip", "clip")),
+        *((name, c_int64) for name in ("rows", "columns", "rank", "whole_columns", "splits", "span", "norm_count")),
         *((name, c_int64 * 3) for name in ("start", "moment_start")),  # batch, row, column
         *((f"{name}_strides", c_int64 * 2) for name in ("weight", "grad", "state")),  # of a matrix, of a stored row
         ("scalars", Scalars),
@@ -47,6 +51,8 @@ EXP_AVG, EXP_AVG_SCALE, EXP_AVG_SQ = _words("exp_avg exp_avg_scale exp_avg_sq")
 SUBSET_SQ, COMPENSATION = _words("subset_sq compensation")
 BASIS, SLOTS, SHIFTS, COLUMN_SCALE = _words("basis slots shifts column_scale")
 DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
+PARTIAL_LOW, PARTIAL_SQUARES, PARTIAL_NORMS, FACTOR = _words("partial_low partial_squares partial_norms factor")
+CLIP, SPLITS, SPAN, NORM_COUNT = _words("clip splits span norm_count")
 ROWS, COLUMNS, RANK, WHOLE_COLUMNS, START, MOMENT_START = _words("rows columns rank whole_columns start moment_start")
 WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = _words("weight_strides grad_strides state_strides")
 INNER_DIMENSIONS = tl.constexpr(sizeof(Row) // 8)
@@ -73,9 +79,19 @@ def find_job(table: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tuple:
 
 
 @DeviceFunction
-def is_skipped(job: tl.tensor) -> tl.tensor:
-    address = tl.load(job + SKIP)
-    return tl.load(address.to(tl.pointer_type(tl.int8)), address != 0, other=0) != 0
+def is_skipped(job: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.clips:
+        skipped = clip_factor(job) < 0
+    else:
+        address = tl.load(job + SKIP)
+        skipped = tl.load(address.to(tl.pointer_type(tl.int8)), address != 0, other=0) != 0
+    return skipped
+
+
+@DeviceFunction
+def clip_factor(job: tl.tensor) -> tl.tensor:
+    """As an earlier pass has left it. It is negative if the gradient is not finite."""
+    return tl.load(pointer(job, FACTOR, tl.float32, 1))
 
 
 @DeviceFunction

@@ -13,6 +13,7 @@ from frugal_opt.specs.view import Triple, View
 
 # Only an address below this can be a mere offset into memory that was freed.
 LOW_ADDRESSES = 2**40
+CLIPPING_BACKEND = "triton"  # the one that takes `Job.clip`. On a CPU, launches cost nothing
 
 
 @dataclass(slots=True)
@@ -28,6 +29,9 @@ class Job:
     noise_key: int  # 32 bits
     moment_start: Triple  # where the local low-rank moments begin in the whole ones
     skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
+    # In place of `skip`: float32 (unscale, cap, eps, most, norm). The step writes the norm of
+    # `unscale * grad` there. If that is finite, it steps along `unscale * grad * min(cap / (norm + eps), most)`.
+    clip: Tensor | None = None
 
     @property
     def signature(self) -> "Signature":
@@ -44,13 +48,11 @@ class Inputs(NamedTuple):
     scalars: list[StepScalars]
     noise_keys: list[int]
     skips: list[Tensor | None]
-
-    def between(self, start: int, stop: int) -> "Inputs":
-        return Inputs._make(column[start:stop] for column in self)
+    clips: list[Tensor | None]
 
     @classmethod
     def of(cls, jobs: list[Job]) -> "Inputs":
-        return cls(*([getattr(job, name) for job in jobs] for name in ("grad", "scalars", "noise_key", "skip")))
+        return cls(*([getattr(job, name) for job in jobs] for name in ("grad", "scalars", "noise_key", "skip", "clip")))
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ class Bucket:
     def __init__(self, sizes: list[int]) -> None:
         """Takes the bytes of each gradient that a pass may bring."""
         self._bound = bound_for(sum(sizes))
-        self._small = sum(size <= self._bound for size in sizes)
+        self._small = sum(size < self._bound for size in sizes)
         self.restart()
 
     def restart(self) -> None:
@@ -29,8 +29,8 @@ class Bucket:
     def add(self, member: Any, size: int, stream: Any = None) -> list[list[Any]]:
         """Returns the lists that are to be stepped now. A gradient can be read only on the stream that brought it."""
         due = []
-        self._small_to_come -= size <= self._bound
-        if size > self._bound or (self._waiting and stream != self.stream):
+        self._small_to_come -= size < self._bound
+        if size >= self._bound or (self._waiting and stream != self.stream):
             return [[member]]
         if size > self._room:
             due.append(self.empty())

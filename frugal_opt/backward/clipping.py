@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt import sharding
+from frugal_opt.backends.job import CLIPPING_BACKEND
 from frugal_opt.backward.agreement import Agreement
 from frugal_opt.backward.clip_history import EPS, ClipHistory
 from frugal_opt.backward.gradients import own_gradient, widen_gradient
@@ -46,11 +47,13 @@ class Clipper:
         self.loss_scale: LossScale | None = None
         self._norms: list[Tensor] = []
         self._places: list[int] = []  # of each value in `_norms`, in a table of parameters by micro-steps
+        self._clips: dict[Any, Tensor] = {}  # with the other norms, which kernels write
         self._agreement, self._parts = Agreement(), 1
         self._entries: list[ParamEntry] = []
         self._opened_for: Any = None
         self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
         self._limits: tuple[Tensor, Tensor] | None = None
+        self._limits_found = 0
 
     def open(self, entries: list[ParamEntry]) -> None:
         """Takes all of the optimizer's parameters."""
@@ -65,16 +68,53 @@ class Clipper:
         if opened_for != self._opened_for:
             self._opened_for, self._zero = opened_for, _zero_for(like)
             self._limits = self.history.limits(params, self._zero) if self.history else None
+            self._limits_found += 1
 
     @torch.no_grad()
     def take(self, context: StepContext, micro_batches: int) -> None:
-        """Notes these gradients' norms, unscales and clips them in place, and skips those that are not finite."""
-        self._parts = micro_batches
+        """Has these gradients measured, unscaled and clipped, or skipped: by their kernels, or else here, in place."""
+        self._parts, entries = micro_batches, context.entries
+        for entry in entries if self.loss_scale else ():
+            if entry.param.grad is not None and entry.param.grad.dtype == torch.float16:
+                widen_gradient(entry.param)
+        here = []
+        for at, entry in enumerate(entries):
+            # With no limit, only the ordinary kernels are sure to give the ordinary bits.
+            if self._max_norm is not None and _has_clipping_backend(entry):
+                context.clips[at] = self._clips_on(entry.param.device)[self._place(context, at)]
+                context.clipper = self._take_in_place
+            else:
+                here.append(at)
+                if sharding.local_grad(entry.param).layout is not torch.strided:
+                    allocation.check([entry])
+        if micro_batches > 1:
+            self._agreement.add(entries, [sharding.local_grad(entry.param) for entry in entries])
+        self._take_in_place(context, here)
+
+    def _place(self, context: StepContext, at: int) -> int:
+        return context.entries[at].index_in_optimizer * self._parts + context.micro_steps[at].earlier
+
+    @property
+    def _inverse(self) -> Tensor | None:
+        return self.loss_scale.inverse if self.loss_scale and not self.loss_scale.is_undone else None
+
+    def _clips_on(self, device: torch.device) -> Tensor:
+        """A `Job.clip` for each place, which says what `_factors` does."""
+        if (key := (device, self._inverse is None, len(self._entries), self._limits_found)) not in self._clips:
+            inverse, root = self._inverse, math.sqrt(self._parts)
+            scale, caps = self._limits or (1.0, self._max_norm or 0.0)
+            columns = 1.0 if inverse is None else inverse, caps / root, 0.0 if self._limits else EPS / root, scale
+            clips = torch.zeros(len(self._entries), self._parts, 5, dtype=torch.float32, device=device)
+            for column, value in zip(clips.permute(2, 1, 0), columns, strict=False):
+                column.copy_(value) if isinstance(value, Tensor) else column.fill_(value)
+            self._clips[key] = clips.view(-1, 5)
+        return self._clips[key]
+
+    def _take_in_place(self, context: StepContext, places: list[int]) -> None:
         kinds: dict[Any, dict[int, Tensor]] = defaultdict(dict)
-        for at, entry in enumerate(context.entries):
+        for at in places:
+            entry = context.entries[at]
             grad = sharding.local_grad(entry.param)
-            if grad.layout is not torch.strided:
-                allocation.check([entry])
             # The whole shape, since every rank must group alike.
             kinds[entry.param.shape if grad.is_cpu else grad.device, grad.dtype, entry.shard.groups][at] = grad
         lockstep.run(self._take_alike(context, [*alike], [*alike.values()]) for alike in kinds.values())
@@ -84,18 +124,12 @@ class Clipper:
         norms, shard = _norms_of(grads), entries[0].shard
         if any(shard.groups):  # every rank must clip and skip alike
             norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
-        if self.loss_scale:
-            for entry in [entry for entry, grad in zip(entries, grads, strict=True) if grad.dtype == torch.float16]:
-                widen_gradient(entry.param)
-        inverse = self.loss_scale.inverse.to(norms) if self.loss_scale and not self.loss_scale.is_undone else None
+        inverse = None if self._inverse is None else self._inverse.to(norms)
         norms = norms if inverse is None else norms * inverse
         places = tuple([entry.index_in_optimizer for entry in entries])
         self._norms.append(norms)
-        self._places += [
-            place * self._parts + context.micro_steps[at].earlier for place, at in zip(places, own, strict=True)
-        ]
+        self._places += places if self._parts == 1 else [self._place(context, at) for at in own]
         if self._parts > 1:
-            self._agreement.add(entries, grads)
             norms = norms * math.sqrt(self._parts)
 
         # On a CPU, flags and factors can be read with no wait. That spares the work where they change nothing.
@@ -122,12 +156,16 @@ class Clipper:
     def finish(self, is_whole: bool = True) -> None:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
         entries, self._entries, self.skips.in_last_step = self._entries, [], None
-        if not self._norms:
+        if not (self._norms or self._clips):
             return
-        found = torch.cat([norms.to(self._zero) for norms in self._norms])
-        places = _index(tuple(self._places), found.device)
-        agreement, self._agreement, self._norms, self._places = self._agreement, Agreement(), [], []
-        by_part = found.new_zeros(len(entries) * self._parts).index_copy_(0, places, found).view(-1, self._parts)
+        found = self._zero.new_zeros(len(entries) * self._parts)
+        if self._norms:
+            places = _index(tuple(self._places), found.device)
+            found.index_copy_(0, places, torch.cat([norms.to(found) for norms in self._norms]))
+        for clips in self._clips.values():
+            found[: len(clips)].add_(clips[: len(found), -1].to(found))
+        agreement, self._agreement, self._norms, self._places, self._clips = self._agreement, Agreement(), [], [], {}
+        by_part = found.view(-1, self._parts)
         self.skips.note(by_part.T, lambda place: entries[place].label)
         if not is_whole:
             return
@@ -146,6 +184,15 @@ class Clipper:
         self._opened_for = None
         latest = self.history.restore(saved) if self.history else None
         self.last_norm = None if latest is None or like is None else _zero_for(like).fill_(latest)
+
+
+def _has_clipping_backend(entry: ParamEntry) -> bool:
+    """The step may still call `clip_now`, and a gradient that is then copied must keep its strides."""
+    known, grad = entry.prepared, entry.param.grad
+    if known and known.backend.backend != CLIPPING_BACKEND:
+        return False
+    is_plain = type(grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous()
+    return is_plain and entry.plan.moves and bool(known or entry.backend().name == CLIPPING_BACKEND)
 
 
 def _zero_for(param: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ def update(context: StepContext, places: list[int]) -> None:
         if (is_new or known.step.value % GAP < 1) and not context.micro_steps[at].earlier:
             alike[batch_key(context, at), max(0, int(known.step.value))].append(at)
     if alike:
+        context.clip_now(at for own in alike.values() for at in own)
         lockstep.run(_renew(context.select(own), step) for (_, step), own in alike.items())
 
 

@@ -1,7 +1,5 @@
 """Decides which subspaces are chosen anew, and how."""
 
-from torch import Tensor
-
 from frugal_opt.stepping import batched_refresh, counters, dispatch, refresh
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
@@ -18,8 +16,8 @@ class Refresher:
         entries, micro_steps = context.entries, context.micro_steps
         if self._unconfirmed:
             self.confirm([entries[at] for at in places if not micro_steps[at].earlier])
-        together: list[tuple[ParamEntry, Tensor]] = []
-        alone: list[tuple[ParamEntry, Tensor]] = []
+        together: list[int] = []
+        alone: list[int] = []
         for at in places:
             if micro_steps[at].earlier:
                 continue
@@ -32,11 +30,13 @@ class Refresher:
             if not steps and not entry.prepared.moment_step.value and "subset_sq" in entry.plan.tensors:
                 entry.prepared.step.value = 0  # with no subspace yet, v is as new as the moments
             is_routine = steps == gap and batched_refresh.can_take(entry)
-            (together if is_routine else alone).append((entry, context.grads[at]))
-        if together:
-            self._unconfirmed |= batched_refresh.refresh(together, dispatch.budget_for(entries))
-        if alone:
-            refresh.refresh(alone, dispatch.budget_for(entries))
+            (together if is_routine else alone).append(at)
+        if together or alone:
+            context.clip_now(together + alone)
+            due, budget = [*zip(entries, context.grads, strict=True)], dispatch.budget_for(entries)
+            self._unconfirmed |= batched_refresh.refresh([due[at] for at in together], budget)
+            if alone:
+                refresh.refresh([due[at] for at in alone], budget)
 
     def confirm(self, entries: list[ParamEntry]) -> None:
         """Takes back the count of a refresh that came to nothing, so that the next step makes up for it."""

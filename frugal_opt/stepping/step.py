@@ -6,6 +6,7 @@ import torch
 
 from frugal_opt import sharding
 from frugal_opt.backends import replicas
+from frugal_opt.backends.job import CLIPPING_BACKEND
 from frugal_opt.stepping import boost, column_guard, counting, dispatch, orthogonal
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.job_cache import PackedJobs
@@ -25,6 +26,8 @@ def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
 
     for backend, places, repeat in jobs.repeaters:
         own = context.select(places)
+        if backend.backend != CLIPPING_BACKEND:
+            own.clip_now(range(len(places)))
         backend.attempt(functools.partial(repeat, own.inputs), instead=functools.partial(_step_unpacked, own))
     if jobs.unpacked:
         _step_unpacked(context.select(jobs.unpacked))
@@ -35,6 +38,7 @@ def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
 def _step_unpacked(context: StepContext) -> None:
     """For jobs that have to be made anew in each step."""
     entries, budget = context.entries, dispatch.budget_for(context.entries)
+    context.clip_now(range(len(entries)))
     dispatch.run(
         ((entry, context.job(at)) for at, entry in enumerate(entries) if not entry.plan.rule.orthogonal), budget
     )

@@ -1,5 +1,7 @@
 """Right kernels pass their proof. A false alarm would turn them off for every user."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -30,6 +32,7 @@ def test_a_right_kernel_passes(cuda, method, dtype, card):
     with matmul_precision("tf32"):
         triton_backend.step([job])
         in_phases([job])
+        triton_backend.step([replace(job, clip=torch.ones(5).to(job.grad.device, non_blocking=True))])
     assert torch.cuda.get_sync_debug_mode() == 2
     assert {verdict.kernel.phase for verdict in proof.verdicts.values()} >= {"step", "apply"}
     assert not any(verdict.failure for verdict in proof.verdicts.values())

@@ -18,7 +18,9 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 SHAPES = {"1b-up": (5461, 2048), "1b-down": (2048, 5461), "7b-up": (11008, 4096), "7b-down": (4096, 11008)}
 SHARED_MEMORY = {"sm_70": 96 * 1024, "sm_75": 64 * 1024}
 SHARED_MEMORY |= {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-PRODUCTS = (triton_kernels.project_kernel, triton_kernels.apply_kernel)
+PRODUCTS = (triton_kernels.project_kernel, triton_kernels.partial_project_kernel, triton_kernels.apply_kernel)
+READ_ONLY = (triton_kernels.row_sums_kernel, triton_kernels.partial_norm_kernel)
+SMALL = (triton_kernels.sign_floor_kernel, triton_kernels.factor_kernel)
 
 REPRESENTATIVE = [
     ("adamw", "7b-up", BF16, {}, "gfx942"),
@@ -31,6 +33,7 @@ REPRESENTATIVE = [
     ("galore", "1b-down", BF16, {}, "sm_80"),
     ("frugal-svd", "7b-down", BF16, {"rank": 64}, "gfx942"),
 ]
+CLIPPED = [("lean", "7b-down", BF16, {"rank": 256}, "sm_90"), ("adamw", "7b-up", BF16, {}, "gfx942")]
 
 _DEFAULT_RULES = ["adamw", "momentum", "sign", "rmsprop", "rmsprop-momentum", "rmsprop-sn", "adam-sn", "snsm", "sgdsm"]
 _RULES = [*((name, {}) for name in [*_DEFAULT_RULES, "galore"]), ("snsm", {"rank": 0.0625})]
@@ -65,15 +68,20 @@ def check_job(job, shape, target, **how):
         assert report.spilled_bytes == 0, subject
         if build.kernel in PRODUCTS and not form.narrows_operands:
             assert not report.matrix_instructions, subject
-        if shape != "1b-down" and build.kernel is not triton_kernels.sign_floor_kernel:
+        if shape != "1b-down" and build.kernel not in SMALL:
             assert report.wide_loads, subject
-            assert report.wide_stores or build.kernel is triton_kernels.row_sums_kernel, subject
+            assert report.wide_stores or build.kernel in READ_ONLY, subject
             assert form.selects or form.vector * form.packed_bits == 16 or not report.halfword_loads, subject
 
 
 @pytest.mark.parametrize(("method", "shape", "dtype", "options", "target"), REPRESENTATIVE, ids=str)
 def test_representative_builds(method, shape, dtype, options, target):
     check_builds(method, shape, dtype, options, target)
+
+
+@pytest.mark.parametrize(("method", "shape", "dtype", "options", "target"), CLIPPED, ids=str)
+def test_representative_builds_that_clip(method, shape, dtype, options, target):
+    check_builds(method, shape, dtype, options, target, clips=True)
 
 
 def test_the_jobs_around_an_orthogonalisation():
@@ -103,18 +111,24 @@ def test_a_wide_matrix_that_is_not_transposed_is_spread_over_a_large_gpu():
     assert second > first >= 128
 
 
+@pytest.mark.parametrize("shape", [(1024, 4096), (4096, 4096), (4096, 14336), (14336, 4096)])
+def test_one_matrix_that_is_clipped_fills_a_large_gpu(shape):
+    assert min(route_of(make_job("lean", shape, BF16, device="meta", rank=256), clips=True).programs[:3]) >= 128
+
+
 def test_those_hold_every_kernel_and_every_target():
     jobs = [make_job(case[0], SHAPES[case[1]], case[2], device="meta", **case[3]) for case in REPRESENTATIVE]
-    built = {build.kernel.__name__ for job in jobs for build in builds_of(job)}
+    built = {build.kernel.__name__ for job in jobs for clips in (False, True) for build in builds_of(job, clips=clips)}
     assert built == {name for name in vars(triton_kernels) if name.endswith("_kernel")}
     assert {case[-1] for case in REPRESENTATIVE} == set(TARGETS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize(("method", "shape", "dtype", "options"), EVERYTHING, ids=str)
-def test_every_build(method, shape, dtype, options, target):
-    check_builds(method, shape, dtype, options, target)
+def test_every_build(method, shape, dtype, options, target, clips):
+    check_builds(method, shape, dtype, options, target, clips=clips)
 
 
 @pytest.mark.slow

@@ -34,11 +34,11 @@ class Report(NamedTuple):
     atomics: int
 
 
-def request_of(job, phase="step", tiling="default", tf32=False):
+def request_of(job, phase="step", tiling="default", tf32=False, clips=False):
     dtypes = tuple(job.state[name].dtype if name in job.state else None for name in STATE_NAMES)
     weight, grad = job.weight, job.grad
     layout = (weight.shape, weight.stride(), grad.stride(), weight.dtype, grad.dtype, dtypes, True, True)
-    return Request(phase, tiling, tf32, job.rule, job.view, job.moment_start, *layout)
+    return Request(phase, tiling, tf32, job.rule, job.view, job.moment_start, *layout, clips)
 
 
 def route_of(job, *args, **how):
