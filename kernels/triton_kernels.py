@@ -71,13 +71,13 @@ from .triton_table import (
     ROWS,
     SIGN_FLOOR,
     SIGN_TOLERANCE,
+    SKIP,
     SPAN,
     SPLITS,
     SQUARES,
     STATE_FREE_LR_SCALE,
     SUBSET_GUARD,
     SUBSET_SQ,
-    clip_factor,
     find_job,
     is_skipped,
     multiple,
@@ -92,7 +92,7 @@ _LARGEST_FLOAT = tl.constexpr(3.4e38)
 def elementwise_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """One tile's step, for every rule that has no matrix product."""
     job, index = find_job(table + start, count, F)
-    if is_skipped(job, F):
+    if is_skipped(job):
         return
     place = tile_place(job, index, F)
     _elementwise_step(job, place, _row_scales(job, place, F), F)
@@ -102,7 +102,7 @@ def elementwise_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: 
 def row_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """Both passes over a few contiguous rows, so that the second finds the gradient in the cache."""
     job, index = find_job(table + start, count, F)
-    if is_skipped(job, F):
+    if is_skipped(job):
         return
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     batch = batch.to(tl.int64)
@@ -116,7 +116,7 @@ def row_norm_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """The first pass where there is no basis."""
     job, index = find_job(table + start, count, F)
-    if F.fused and is_skipped(job, F):
+    if F.fused and is_skipped(job):
         return
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     batch = batch.to(tl.int64)
@@ -127,7 +127,7 @@ def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A block of L = G P, and the rows' sums of squares from the same read. Fused, it leaves D in place of L."""
     job, index = find_job(table + start, count, F)
-    if F.fused and is_skipped(job, F):
+    if F.fused and is_skipped(job):
         return
     rank = rank_of(job, F)
     index, slot = split_index(index, rank, F.block_rank)
@@ -184,8 +184,8 @@ def partial_project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor,
 def update_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """Adds up the spans of a block, clips it, and goes on as the fused `project_kernel` does."""
     job, index = find_job(table + start, count, F)
-    factor = _find_factor(job, index)
-    if factor < 0:
+    factor, skips = _find_factor(job, index)
+    if skips:
         return
     index, slot = split_index(index, rank_of(job, F), F.block_rank)
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
@@ -227,7 +227,7 @@ def factor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.co
 def sign_floor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """For each row of one matrix, the larger of its own root mean square and the matrix's."""
     job, batch = find_job(table + start, count, F)
-    if is_skipped(job, F):
+    if is_skipped(job):
         return
     rows = tl.load(job + ROWS)
     totals = tl.full((F.block_rows,), 0.0, tl.float32)
@@ -246,7 +246,7 @@ def sign_floor_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: t
 def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A tile of D P^T, and of L P^T for the remainder's sign, combined with G and written to W."""
     job, index = find_job(table + start, count, F)
-    if is_skipped(job, F):
+    if is_skipped(job):
         return
     place = tile_place(job, index, F)
     mask = tile_mask(tl.load(job + ROWS), tl.load(job + COLUMNS), place[1], place[2], F)
@@ -280,8 +280,8 @@ def apply_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.con
 
 
 @DeviceFunction
-def _find_factor(job: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """What `Job.clip` says. Each program finds the same, and a job's first stores it and the norm."""
+def _find_factor(job: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """What `Job.clip` says, and whether to skip. Each program finds the same, and a job's first stores it."""
     count = tl.load(job + NORM_COUNT)
     partials = pointer(job, PARTIAL_NORMS, tl.float32, 1) + tl.arange(0, 1024)
     totals = tl.full((1024,), 0.0, tl.float32)
@@ -290,16 +290,17 @@ def _find_factor(job: tl.tensor, index: tl.tensor) -> tl.tensor:
     clip = pointer(job, CLIP, tl.float32, 1)
     norm = tl.sqrt(add_up(totals, 0)) * tl.load(clip)
     factor = tl.minimum(tl.load(clip + 1) / (norm + tl.load(clip + 2)), tl.load(clip + 3)) * tl.load(clip)
-    factor = tl.where(norm <= _LARGEST_FLOAT, factor, -1.0)
+    skips = tl.where(norm <= _LARGEST_FLOAT, 0, 1)
     if index == 0:
         tl.store(clip + 4, norm)
-        tl.store(pointer(job, FACTOR, tl.float32, 1), factor)
-    return factor
+        tl.store(job.to(tl.pointer_type(tl.float32)) + FACTOR, factor)
+        tl.store(pointer(job, SKIP, tl.int8, 1), skips.to(tl.int8))
+    return factor, skips != 0
 
 
 @DeviceFunction
 def _clipped(job: tl.tensor, grad: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    return widen(grad) * clip_factor(job) if F.clips else widen(grad)
+    return widen(grad) * number(job, FACTOR) if F.clips else widen(grad)
 
 
 @DeviceFunction

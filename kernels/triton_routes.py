@@ -351,7 +351,7 @@ def _scratch(form: Form, view: View, row: Row) -> tuple[dict[str, int], int]:
     thin = rows * row.rank * form.scratch.primitive_bitwidth // 8 * (form.subspace == "basis")
     signed, shared = form.signed_remainder, form.subsets == "rows"
     sizes = [thin, thin * signed, 4 * rows * shared, 4 * rows * (signed or shared), 4 * rows * signed]
-    sizes += [4 * row.splits * rows * row.rank, 4 * row.splits * rows, 4 * row.norm_count, 4 * form.clips]
+    sizes += [4 * row.splits * rows * row.rank, 4 * row.splits * rows, 4 * row.norm_count, form.clips]
     offsets, end = {}, 0
     for name, size in zip(BUFFER_NAMES, sizes, strict=True):
         if size:

@@ -17,7 +17,7 @@ STATE_NAMES = (
 # What lies between the passes.
 BUFFER_NAMES = (
     *("delta", "low", "denominator", "squares", "sign_floor"),
-    *("partial_low", "partial_squares", "partial_norms", "factor"),
+    *("partial_low", "partial_squares", "partial_norms", "skip"),
 )
 MAX_PASSES = 4
 
@@ -27,13 +27,14 @@ class Row(Structure):
 
     _fields_ = (
         ("first_programs", c_int64 * MAX_PASSES),
-        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *BUFFER_NAMES, "noise_key", "skip", "clip")),
+        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *BUFFER_NAMES, "noise_key", "clip")),
         *((name, c_int64) for name in ("rows", "columns", "rank", "whole_columns", "splits", "span", "norm_count")),
         *((name, c_int64 * 3) for name in ("start", "moment_start")),  # batch, row, column
         *((f"{name}_strides", c_int64 * 2) for name in ("weight", "grad", "state")),  # of a matrix, of a stored row
         ("scalars", Scalars),
         ("subset_weight", c_float),
         ("sign_tolerance", c_float),
+        ("factor", c_float),  # of clipping, which one pass writes for the next
     )
 
 
@@ -51,7 +52,7 @@ EXP_AVG, EXP_AVG_SCALE, EXP_AVG_SQ = _words("exp_avg exp_avg_scale exp_avg_sq")
 SUBSET_SQ, COMPENSATION = _words("subset_sq compensation")
 BASIS, SLOTS, SHIFTS, COLUMN_SCALE = _words("basis slots shifts column_scale")
 DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
-PARTIAL_LOW, PARTIAL_SQUARES, PARTIAL_NORMS, FACTOR = _words("partial_low partial_squares partial_norms factor")
+PARTIAL_LOW, PARTIAL_SQUARES, PARTIAL_NORMS = _words("partial_low partial_squares partial_norms")
 CLIP, SPLITS, SPAN, NORM_COUNT = _words("clip splits span norm_count")
 ROWS, COLUMNS, RANK, WHOLE_COLUMNS, START, MOMENT_START = _words("rows columns rank whole_columns start moment_start")
 WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = _words("weight_strides grad_strides state_strides")
@@ -61,7 +62,7 @@ LR, DECAY, BETA1, GAIN1, BETA2, GAIN2, EPS = _floats("lr decay beta1 gain1 beta2
 CORRECTION1, CORRECTION2, SCALE, STATE_FREE_LR_SCALE = _floats("correction1 correction2 scale state_free_lr_scale")
 SUBSET_KEEP, SUBSET_GAIN, SUBSET_CORRECTION = _floats("subset_keep subset_gain subset_correction")
 NESTEROV_SCALE, SUBSET_GUARD, MAX_STEP, MASKS_ZEROS = _floats("nesterov_scale subset_guard max_step masks_zeros")
-SUBSET_WEIGHT, SIGN_TOLERANCE = _floats("subset_weight sign_tolerance", Row, 0)
+SUBSET_WEIGHT, SIGN_TOLERANCE, FACTOR = _floats("subset_weight sign_tolerance factor", Row, 0)
 
 
 @DeviceFunction
@@ -79,19 +80,9 @@ def find_job(table: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tuple:
 
 
 @DeviceFunction
-def is_skipped(job: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    if F.clips:
-        skipped = clip_factor(job) < 0
-    else:
-        address = tl.load(job + SKIP)
-        skipped = tl.load(address.to(tl.pointer_type(tl.int8)), address != 0, other=0) != 0
-    return skipped
-
-
-@DeviceFunction
-def clip_factor(job: tl.tensor) -> tl.tensor:
-    """As an earlier pass has left it. It is negative if the gradient is not finite."""
-    return tl.load(pointer(job, FACTOR, tl.float32, 1))
+def is_skipped(job: tl.tensor) -> tl.tensor:
+    address = tl.load(job + SKIP)
+    return tl.load(address.to(tl.pointer_type(tl.int8)), address != 0, other=0) != 0
 
 
 @DeviceFunction

@@ -49,7 +49,7 @@ def _installed() -> Iterator[_Card]:
     with (
         mock.patch.multiple(triton, runtime_for=lambda _: card, current_tiling=lambda _: "default"),
         mock.patch.object(triton, "has_memory", lambda _: True),
-        mock.patch.object(torch.accelerator, "current_stream", lambda _, stream=mock.Mock(): stream),
+        mock.patch.object(torch.accelerator, "current_stream", mock.Mock()),
         mock.patch.dict(backends._FUSED_FOR_DEVICE, meta="triton"),
         card,
     ):

@@ -175,6 +175,7 @@ def test_compiled_rounding_has_the_noise_of_the_torch_backend(gpu):
     assert_same_bits(job, expected)
 
 
+@pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize(
     ("method", "dtype", "capability", "tiling"),
     [
@@ -187,11 +188,11 @@ def test_compiled_rounding_has_the_noise_of_the_torch_backend(gpu):
     ],
     ids=str,
 )
-def test_the_kernels_of_a_large_matrix_prove_themselves_on_a_small_one(gpu, method, dtype, capability, tiling):
+def test_the_kernels_of_a_large_matrix_prove_themselves_on_a_small_one(gpu, method, dtype, capability, tiling, clips):
     gpu.capability, errors = capability, []
     job = make_job(method, (11008, 4096), dtype, device="meta", rank=256, rounding="kahan")
-    pipeline = route_of(job, tiling=tiling).pipeline
-    kernel = triton_backend._kernel(request_of(job, tiling=tiling), pipeline, torch.device("cpu"))
+    pipeline = route_of(job, tiling=tiling, clips=clips).pipeline
+    kernel = triton_backend._kernel(request_of(job, tiling=tiling, clips=clips), pipeline, torch.device("cpu"))
     problem = kernel.problem((40, 72, 24))
     gpu.run([problem], lambda _: errors.append(proof.error_of(kernel, problem)))
     assert errors[0] <= 1 and len(gpu.launches) == len(pipeline.builds)
