@@ -316,7 +316,7 @@ def _lighter_lift(tile: Tile, form: Form, tiling: Tiling) -> Tile:
     wide_values = tl.float32 in (form.weight, form.grad, form.basis, form.scratch)
     more_values = form.signed_remainder or form.compensated or form.subsets == "elements"
     unaligned = form.vector == 1 or form.rank_vector == 1  # each value then has its own address and register
-    if wide_values or more_values or unaligned:
+    if wide_values or more_values or unaligned or form.state_free == "sgd":  # which masks the gradient's zeros
         tile = tiling.apply
     if form.vector == 1 and (wide_values or more_values):
         tile = tile._replace(columns=max(64, tile.columns // 2))
