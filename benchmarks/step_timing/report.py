@@ -15,13 +15,12 @@ HOST_COSTS = {
     "step": "An ordinary step on 219 tiny tensors, over fused AdamW's",
     "backward": "What stepping in backward adds to a pass there, over an ordinary step",
     "clipped": "The same with `max_grad_norm`, over an ordinary step that clips nothing",
-    "further": "torch calls in a refresh step, for each further matrix of a shape",
-    "calls": "torch calls in a refresh step at `{shapes}`",
-    "waits": "Waits for the device in it",
-    "backward_calls": "torch calls in that refresh during backward, with clipping",
-    "backward_waits": "Waits for the device in it",
     "whole": "Ten steps with their refresh at `50m`, over default AdamW's",
     "products": "The same, over their two products alone",
+    "step_launches": "Launches on a GPU for Llama-3-8B in bfloat16: an ordinary step",
+    "refresh_launches": "A step with a refresh",
+    "pass_launches": "A step in backward, with clipping",
+    "refresh_in_pass_launches": "That step with a refresh",
 }
 
 
@@ -50,7 +49,7 @@ def render(results: Record) -> str:
 
 def _host_costs(results: Record) -> str:
     costs = {key: f"{cost:,}" if isinstance(cost, int) else f"{cost:.2f}" for key, cost in results["host_cost"].items()}
-    rows = [[label.format(**results), costs[key]] for key, label in HOST_COSTS.items()]
+    rows = [[label, costs[key]] for key, label in HOST_COSTS.items()]
     return table(["", "Measured"], rows, markdown=True)
 
 

@@ -250,11 +250,11 @@ class BackwardPass:
         if self.state is IDLE and self.watches(params):
             self._begin()
         # A later hook may have dropped a gradient.
-        slots = [slot for param in params if param.grad is not None and (slot := self._slots.get(id(param)))]
-        if slots:
+        keys = [key for param in params if param.grad is not None and (key := id(param)) in self._slots]
+        if slots := [*map(self._slots.__getitem__, keys)]:
             sharding.await_offload(params[-1])
             self._step([slot.entry for slot in slots])
-            self.stepped.update([id(slot.entry.param) for slot in slots])
+            self.stepped.update(keys)
             if params[0].is_cpu and max([slot.size for slot in slots]) >= 2**20 and (trim := _malloc_trim()):
                 trim(0)
 

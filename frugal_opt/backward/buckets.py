@@ -28,12 +28,12 @@ class Bucket:
 
     def add(self, member: Any, size: int, stream: Any = None) -> list[list[Any]]:
         """Returns the lists that are to be stepped now. A gradient can be read only on the stream that brought it."""
-        due = []
-        self._small_to_come -= size < self._bound
-        if size >= self._bound or (self._waiting and stream != self.stream):
+        if size >= self._bound:
             return [[member]]
-        if size > self._room:
-            due.append(self.empty())
+        self._small_to_come -= 1
+        if stream != self.stream and self._waiting:
+            return [[member]]
+        due = [self.empty()] if size > self._room else []
         self._waiting.append(member)
         self._room, self.stream = self._room - size, stream
         # A large gradient, such as the embedding's, sets the peak. Nothing should wait beside it in vain.

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -77,18 +78,16 @@ class Clipper:
         for entry in entries if self.loss_scale else ():
             if entry.param.grad is not None and entry.param.grad.dtype == torch.float16:
                 widen_gradient(entry.param)
-        here = []
-        for at, entry in enumerate(entries):
-            # With no limit, only the ordinary kernels are sure to give the ordinary bits.
-            if self._max_norm is not None and _has_clipping_backend(entry):
-                context.clips[at] = self._clips_on(entry.param.device)[self._place(context, at)]
-                context.clipper = self._take_in_place
-            else:
-                here.append(at)
-                if sharding.local_grad(entry.param).layout is not torch.strided:
-                    allocation.check([entry])
+        grads = [sharding.local_grad(entry.param) for entry in entries]
+        if {grad.layout for grad in grads} != {torch.strided}:
+            allocation.check(entries)
         if micro_batches > 1:
-            self._agreement.add(entries, [sharding.local_grad(entry.param) for entry in entries])
+            self._agreement.add(entries, grads)
+        here = dict(enumerate(grads))
+        # With no limit, only the ordinary kernels are sure to give the ordinary bits.
+        for at in () if self._max_norm is None else _with_clipping_backend(entries):
+            context.clips[at] = self._clips_on(here.pop(at).device)[self._place(context, at)]
+            context.clipper = self._take_in_place
         self._take_in_place(context, here)
 
     def _place(self, context: StepContext, at: int) -> int:
@@ -110,11 +109,10 @@ class Clipper:
             self._clips[key] = clips.view(-1, 5)
         return self._clips[key]
 
-    def _take_in_place(self, context: StepContext, places: list[int]) -> None:
+    def _take_in_place(self, context: StepContext, grads: dict[int, Tensor]) -> None:
         kinds: dict[Any, dict[int, Tensor]] = defaultdict(dict)
-        for at in places:
+        for at, grad in grads.items():
             entry = context.entries[at]
-            grad = sharding.local_grad(entry.param)
             # The whole shape, since every rank must group alike.
             kinds[entry.param.shape if grad.is_cpu else grad.device, grad.dtype, entry.shard.groups][at] = grad
         lockstep.run(self._take_alike(context, [*alike], [*alike.values()]) for alike in kinds.values())
@@ -133,9 +131,9 @@ class Clipper:
             norms = norms * math.sqrt(self._parts)
 
         # On a CPU, flags and factors can be read with no wait. That spares the work where they change nothing.
-        skips = is_not_finite(norms)
-        for at, skip in zip(own, skips.tolist() if norms.is_cpu else skips.unbind(), strict=True):
-            context.skips[at] = None if skip is False else torch.as_tensor(skip, device=norms.device)
+        if not (norms.is_cpu and math.isfinite(sum(norms.tolist()))):
+            for at, skip in zip(own, is_not_finite(norms).unbind(), strict=True):
+                context.skips[at] = skip if not norms.is_cpu or skip.tolist() else None
         factors = self._factors(norms, places)
         if inverse is not None:
             factors = inverse.expand_as(norms) if factors is None else factors * inverse
@@ -186,13 +184,13 @@ class Clipper:
         self.last_norm = None if latest is None or like is None else _zero_for(like).fill_(latest)
 
 
-def _has_clipping_backend(entry: ParamEntry) -> bool:
-    """The step may still call `clip_now`, and a gradient that is then copied must keep its strides."""
-    known, grad = entry.prepared, entry.param.grad
-    if known and known.backend.backend != CLIPPING_BACKEND:
-        return False
-    is_plain = type(grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous()
-    return is_plain and entry.plan.moves and bool(known or entry.backend().name == CLIPPING_BACKEND)
+def _with_clipping_backend(entries: list[ParamEntry]) -> Iterator[int]:
+    """Their places. The step may still call `clip_now`, and a gradient that is then copied must keep its strides."""
+    for at, entry in enumerate(entries):
+        name = entry.prepared.backend.backend if entry.prepared else entry.plan.moves and entry.backend().name
+        grad = entry.param.grad if name == CLIPPING_BACKEND and entry.plan.moves else None
+        if type(grad) is Tensor and grad.is_contiguous() and not grad.is_neg():
+            yield at
 
 
 def _zero_for(param: Tensor) -> Tensor:

@@ -26,9 +26,13 @@ def gradient_bytes(param: Tensor) -> int:
 def own_gradient(param: Any) -> Tensor:
     """To write to. Autograd may hand out a view of a gradient that it has yet to pass on, as in `x + param[None]`."""
     grad = param.grad
-    if type(grad) is Tensor and torch._C._storage_Use_Count(grad.untyped_storage()._cdata) > 2:  # itself, and this look
+    if type(grad) is not Tensor:
+        return sharding.local(grad)
+    users = torch._C._storage_Use_Count
+    # A storage's Python object is slow to make, and counts as a user from then on.
+    if users(torch._C._storage_address(grad)) > 1 and users(grad.untyped_storage()._cdata) > 2:  # type: ignore[attr-defined]
         grad = param.grad = grad.clone()
-    return sharding.local(grad)
+    return grad
 
 
 def widen_gradient(param: Any) -> None:

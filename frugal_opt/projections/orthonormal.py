@@ -1,10 +1,12 @@
 """Orthonormal bases: a batched Cholesky QR with a safe fallback, and one sign convention."""
 
+import math
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
+from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.numerics.lockstep import Request, Task
 
 # A column that is this close to the span of those before it, in units of its dtype's epsilon, is rounding noise.
@@ -22,8 +24,14 @@ def orthonormalize(vectors: Tensor, spare: Tensor) -> Task[Tensor]:
 
 
 def try_to_orthonormalize(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The Q of each matrix, and whether it is sound. With no second try, nothing waits for the device."""
-    basis, sound = _cholesky_qr(_unit_columns(to_float64(vectors)), vectors.dtype)
+    """The Q of each matrix, and whether it is sound. With no second try, nothing waits for the device.
+
+    Consumer cards run float64 at a 64th of float32's rate. But TF32 would leave Q orthonormal to three digits only.
+    """
+    if vectors.is_cpu or vectors.is_mps or allows_tf32():
+        basis, sound = _cholesky_qr(_unit_columns(to_float64(vectors)), vectors.dtype)
+    else:
+        basis, sound = _cholesky_qr_twice(vectors)
     return fix_signs(basis.to(vectors)), sound.to(vectors.device)
 
 
@@ -59,6 +67,18 @@ def _cholesky_qr(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     error.diagonal(dim1=1, dim2=2).sub_(1)
     independent = factor.diagonal(dim1=1, dim2=2).amin(1) > threshold
     return basis, (failed == 0) & independent & (error.abs_().amax((1, 2)) < tolerance)
+
+
+def _cholesky_qr_twice(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The second round is exact to rounding if the first comes near, as in float32 up to a condition of about 1,000."""
+    basis = vectors / torch.linalg.vector_norm(vectors, math.inf, dim=1, keepdim=True)  # so that no square overflows
+    for _ in range(2):
+        gram = basis.mT @ basis
+        basis = torch.linalg.solve_triangular(
+            torch.linalg.cholesky_ex(gram, upper=True).L, basis, upper=True, left=False
+        )
+    gram.diagonal(dim1=1, dim2=2).sub_(1)
+    return basis, torch.linalg.vector_norm(gram, dim=(1, 2)) < 0.5
 
 
 def _householder_qr(vectors: Tensor, spare: Tensor, dtype: torch.dtype) -> Tensor:

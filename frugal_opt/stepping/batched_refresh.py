@@ -174,6 +174,8 @@ def _piece_rows(stack: int, rank: int, device_type: str) -> int:
 def _peaks(matrices: Tensor) -> Tensor:
     if not matrices.numel():
         return matrices.new_zeros(len(matrices), 1, 1)
+    if not matrices.is_cpu:  # one launch, where a CPU's loop is slow
+        return torch.linalg.vector_norm(matrices, math.inf, dim=(1, 2), keepdim=True)
     return torch.maximum(matrices.amax((1, 2), keepdim=True), -matrices.amin((1, 2), keepdim=True))
 
 

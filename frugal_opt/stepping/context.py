@@ -25,7 +25,9 @@ class StepContext:
     grads: list[Tensor]
     scalars: list[StepScalars]
     noise_keys: list[int]
-    clipper: Callable[["StepContext", list[int]], None] | None = None  # does in place what `clips` leaves to a kernel
+    clipper: Callable[["StepContext", dict[int, Tensor]], None] | None = (
+        None  # does in place what `clips` leaves to a kernel
+    )
 
     @classmethod
     def of(cls, entries: list[ParamEntry]) -> "StepContext":
@@ -42,7 +44,7 @@ class StepContext:
 
     def clip_now(self, places: Iterable[int]) -> None:
         """Comes before anything but a kernel that clips reads these gradients."""
-        if self.clipper and (waiting := [at for at in places if self.clips[at] is not None]):
+        if self.clipper and (waiting := {at: self.grads[at] for at in places if self.clips[at] is not None}):
             self.clipper(self, waiting)
             for at in waiting:
                 self.clips[at], self.grads[at] = None, self.entries[at].param.grad  # type: ignore[call-overload]

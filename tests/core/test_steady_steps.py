@@ -15,6 +15,7 @@ import frugal_opt
 from benchmarks import host_cost
 from frugal_opt.backends import OLDEST_TRITON
 from frugal_opt.stepping import batched_refresh, column_guard, dispatch
+from tests.core.counting import Calls, Waits, count_refresh
 
 
 def lean(*shapes, dtype=torch.float32, **options):
@@ -282,13 +283,13 @@ def test_an_idle_expert_keeps_its_basis_while_the_others_turn():
 
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_a_refresh_never_waits(in_backward):
-    assert host_cost.count_refresh(host_cost.parameters([(40, 32)] * 3), in_backward)[1] == 0
+    assert count_refresh(host_cost.parameters([(40, 32)] * 3), in_backward)[1] == 0
 
 
 @pytest.mark.parametrize("piece", [2**20, 1], ids=["whole", "in pieces"])
 def test_a_further_matrix_adds_at_most_four_calls_to_a_refresh(piece, monkeypatch):
     monkeypatch.setitem(batched_refresh._PIECE, "cpu", piece)
-    few, more = (host_cost.count_refresh(host_cost.parameters([(32, 400)] * count))[0] for count in (4, 12))
+    few, more = (count_refresh(host_cost.parameters([(32, 400)] * count))[0] for count in (4, 12))
     assert more - few <= 4 * 8
 
 
@@ -299,7 +300,7 @@ def test_measuring_the_columns_of_a_whole_model_never_waits():
     for state in optimizer.state.values():
         state["step"].fill_(column_guard.GAP)
     before = optimizer.state[params[0]]["column_sq"].clone()
-    with host_cost.Waits(optimizer) as waits:
+    with Waits(optimizer) as waits:
         optimizer.step()
     assert waits.count == 0 and not torch.equal(optimizer.state[params[0]]["column_sq"], before)
 
@@ -309,7 +310,7 @@ def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too
         optimizer = frugal_opt.LeanAdamW(host_cost.parameters([(32, 400)] * count))
         for _ in range(column_guard.GAP):
             optimizer.step()
-        with host_cost.Calls() as counted:
+        with Calls() as counted:
             optimizer.step()
         assert all(state["subspace_age"] == 1 for state in optimizer.state.values())
         return counted.count
@@ -321,4 +322,4 @@ def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too
 def test_the_count_of_waits_sees_a_refresh_that_reads_the_device(monkeypatch, in_backward):
     monkeypatch.setattr("frugal_opt.backward.buckets.MOST_BYTES", 0)  # so that nothing is left for step()
     monkeypatch.setattr(batched_refresh, "can_take", lambda entry: False)
-    assert host_cost.count_refresh(host_cost.parameters([(40, 32)]), in_backward)[1] > 0
+    assert count_refresh(host_cost.parameters([(40, 32)]), in_backward)[1] > 0

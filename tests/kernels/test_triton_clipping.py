@@ -12,6 +12,7 @@ from frugal_opt.backends import OLDEST_TRITON
 pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
 import frugal_opt
+from benchmarks.step_timing import launches
 from frugal_opt.kernels import triton_backend, triton_kernels, triton_runtime
 from tests.kernels.test_triton_optimizers import new_model, weights_of
 from tests.kernels.triton_support import DEVICE, METHODS, assert_same_bits, check, clone, make_job
@@ -67,6 +68,10 @@ def train(model, optimizer, handle, sizes, scale=None):
 def test_stepping_in_backward_clips_as_on_the_torch_backend(clipping, scale, float32_products):
     ours, theirs = (train(*begin(name, **clipping), [1, 50, math.nan, 1], scale) for name in ("triton", "torch"))
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-6, equal_nan=True)
+
+
+def test_a_pass_of_an_8b_model_takes_at_most_900_launches():
+    assert launches.count("llama-3-8b", in_backward=True, refresh=False).total() <= 900
 
 
 def test_a_resumed_run_clips_bit_for_bit():
