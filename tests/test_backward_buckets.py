@@ -49,7 +49,7 @@ def test_the_bound_changes_no_bit(name, dtype, clipping, bucket_bytes):
 
 @pytest.mark.needs_torch("2.10", "grad_dtype")
 def test_a_gradient_counts_at_its_own_dtype(bucket_bytes):
-    bucket_bytes(64)
+    bucket_bytes(65)
     params = [nn.Parameter(torch.ones(16, dtype=torch.bfloat16)) for _ in range(3)]
     for param in params:
         param.grad_dtype = torch.float32
