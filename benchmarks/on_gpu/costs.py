@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from common.activations import checkpoint_activations
 
 import frugal_opt
 from common.flags import presets
+from common.language_models import checkpoint_activations
 from frugal_opt.check import half_dtype, seconds_of
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
 from frugal_opt.reports.estimate import estimate_peak
@@ -22,7 +22,7 @@ _TOY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
 
 
 class Job(NamedTuple):
-    """Its fields are those of the recipe's presets."""
+    """Its fields are named as the recipe's settings are."""
 
     model: str
     optimizer: str
@@ -106,7 +106,7 @@ def estimate(job: Job, device: torch.device) -> float:
 
 def preset(run: Run) -> Iterator[Row]:
     settings = presets("finetune")["7b-24gb"]
-    job = Job("llama-3-8b", **{name: settings[name] for name in Job._fields[1:]})
+    job = Job("llama-3-8b", **{name: settings[name] for name in Job._fields[1:] if name in settings})
     estimated = estimate(job._replace(model="llama-tiny") if run.is_toy else job, run.device)
     for label, cap in [("`7b-24gb`", None), ("Capped at 24 GiB", 24 * 2**30)]:
         with run.capped(cap):

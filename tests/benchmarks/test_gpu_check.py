@@ -11,7 +11,7 @@ from benchmarks import gpu_check
 
 BARE = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["accelerate", "datasets", "bitsandbytes", "peft", "psutil", "joblib", "pytest"]))
+sys.modules.update(dict.fromkeys("accelerate datasets bitsandbytes kernels peft psutil sklearn joblib pytest".split()))
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
