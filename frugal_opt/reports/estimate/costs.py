@@ -146,7 +146,7 @@ def _step_scratch(entry: ParamEntry, workload: Workload) -> int:
     # 8-bit state is stepped as float32 copies. Quantising one takes two more, its codes, and pieces for the noise.
     quantized = [math.prod(plan.tensors[name].shape) for name in plan.quantized]
     largest = max(quantized, default=0)
-    return _FLOAT * sum(quantized) + max(working, 9 * largest + 8 * _FLOAT * min(largest, _PIECE[workload.device]))
+    return _FLOAT * sum(quantized) + max(working, 9 * largest + 5 * _FLOAT * min(largest, _PIECE[workload.device]))
 
 
 def _with_orthogonalisation(entry: ParamEntry, workload: Workload, of_jobs: int) -> int:
