@@ -67,6 +67,7 @@ def measure(job: Job, run: Run) -> Row:
         frugal_opt.step_in_backward(optimizers[0], max_grad_norm=1.0)
 
     shape = job.batch_size, 8 if run.is_toy else job.seq_len
+    has_gap = "update_gap" in optimizers[0].defaults  # LeanMuon's one subspace, its head's, has no such option
 
     def step() -> None:
         for optimizer in optimizers:
@@ -74,7 +75,7 @@ def measure(job: Job, run: Run) -> Row:
             optimizer.zero_grad()
 
     def timed(passes: int, gap: int) -> tuple[float, float]:
-        for group in optimizers[0].param_groups if job.optimizer.startswith("Lean") else ():
+        for group in optimizers[0].param_groups if has_gap else ():
             group["update_gap"] = gap
         times = []
         for _ in run.steps(1 if run.is_toy else passes):
@@ -85,12 +86,12 @@ def measure(job: Job, run: Run) -> Row:
         return statistics.median(time[0] for time in times), statistics.median(time[1] for time in times)
 
     timed(3, gap=1)
-    refresh, ordinary = timed(_PASSES, gap=1), timed(_PASSES, gap=1000)
+    refresh, ordinary = timed(_PASSES, gap=1) if has_gap else None, timed(_PASSES, gap=1000)
     row: Row = {"Tokens a second": round(1000 * shape[0] * shape[1] / ordinary[1])}
     row |= {} if job.step_in_backward else {"Step, ms": ordinary[0]}
     row |= {"Pass and step, ms": ordinary[1]}
+    row |= {"A refresh adds, ms": refresh[1] - ordinary[1]} if refresh else {}
     if job.optimizer.startswith("Lean"):
-        row |= {"A refresh adds, ms": refresh[1] - ordinary[1]}
         row |= {"Backends": ", ".join(sorted({each.backend for each in frugal_opt.describe(optimizers[0]).parameters}))}
     if run.device.type == "cuda":
         row["Peak, GB"] = torch.cuda.max_memory_allocated(run.device) / 1e9

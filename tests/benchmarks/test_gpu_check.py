@@ -28,6 +28,8 @@ def test_every_part_runs_on_a_cpu_with_only_torch_and_transformers(tmp_path):
     rows = rows_in(tmp_path / "results.json")
     assert {name: len(part) for name, part in rows.items()} == {"preset": 2, "steps-1b": 6, "steps-8b": 6, "quality": 3}
     assert all(row["Estimate, GB"] > 0 < row["Tokens a second"] for row in rows["preset"])
+    refreshed = [row[""] for row in rows["steps-1b"] if "A refresh adds, ms" in row]
+    assert refreshed == ["LeanAdamW", "LeanAdamW in backward"]
     assert len({row["Tokens"] for row in rows["quality"]}) == 1
     assert all(1 < row["Perplexity"] < 330 for row in rows["quality"])
 
