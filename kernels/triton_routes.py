@@ -305,7 +305,7 @@ def _spread_projection(tile: Tile, view: View, rank: int) -> Tile:
 def _lighter_projection(tile: Tile, form: Form) -> Tile:
     if not form.narrows_operands:
         return _PLAIN_PROJECTION._replace(warps=8) if form.signed_remainder else _PLAIN_PROJECTION
-    if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1:
+    if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1 or (form.clips and form.grad == tl.float16):
         tile = tile._replace(columns=tile.columns // 2)
     return tile._replace(rank=tile.rank // 2) if form.rank_vector == 1 else tile
 

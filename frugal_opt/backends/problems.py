@@ -48,7 +48,7 @@ def made_up(signature: Signature, transposed: bool, size: Triple) -> Job:
         places = uniform(columns).argsort()
         return places if rule.subspace == "coordinates" else (places < rank).cumsum(0).sub(1).where(places < rank, rank)
 
-    codes = packing.pack(uniform(*stored), uniform(1).abs(), rule.packed_bits) if rule.packed_bits else ()
+    codes = [*packing.pack(uniform(*stored), uniform(1).abs(), rule.packed_bits)] if rule.packed_bits else []
     values = {
         "exp_avg": lambda: codes[0] if codes else uniform(*moments),
         packing.SCALES: lambda: codes[1],

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends import problems, reference, replicas
-from frugal_opt.backends.job import BackendUnavailableError, Job, Signature
+from frugal_opt.backends.job import BackendUnavailableError, Direction, Job, Signature
 from frugal_opt.specs.view import Triple
 
 Phase = Literal["step", "project", "apply"]
@@ -38,7 +38,13 @@ class Kernel(NamedTuple):
 
     def __str__(self) -> str:
         rule, _, weight, grad, state = self.signature[:5]
-        parts = [rule.subspace, rule.stateful, rule.state_free, rule.subsets, rule.column_guard and "guarded"]
+        parts: list[Any] = [
+            rule.subspace,
+            rule.stateful,
+            rule.state_free,
+            rule.subsets,
+            rule.column_guard and "guarded",
+        ]
         parts += [rule.packed_bits and f"{rule.packed_bits} bits", self.transposed and "transposed"]
         parts += [self.takes_odd_sizes and "any width"]
         dtypes = "/".join(dict.fromkeys(map(str, (weight, grad, *dict(state).values())))).replace("torch.", "")
@@ -117,11 +123,11 @@ def _host_narrows_operands() -> bool:
 
 def results_of(run: Callable[..., Any], phase: Phase, job: Job, device: torch.device) -> dict[str, Tensor]:
     """All that a phase leaves behind, from a copy of the job."""
-    arguments = []
+    arguments: list[Any] = []
     if phase == "apply":
         twin = problems.copied(job, job.weight.device)
         direction = reference.update(twin, reference.project(twin))
-        arguments.append(direction._make(None if part is None else part.to(device) for part in direction))
+        arguments.append(Direction(*(None if part is None else part.to(device) for part in direction)))
     job = problems.copied(job, device)
     sums = run(job, *arguments)
     results = problems.held_by(job) | (sums._asdict() if sums else {})
