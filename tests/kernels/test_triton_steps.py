@@ -368,6 +368,7 @@ def test_a_remainder_that_is_only_rounding_takes_no_step(dtype, state_dtype, rou
     if rounded_float32:
         request.getfixturevalue("tf32")
     job = make_job("frugal-svd", (200, 64), dtype, state_dtype=state_dtype)
+    job.state.get("compensation", torch.zeros(())).zero_()  # or it would move the weights
     low = torch.randn(200, 16, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
     job.grad = (low @ job.state["basis"].double().cpu().T).to(job.grad)
     job.scalars = SCALARS._replace(scale=0.0, decay=1.0)
