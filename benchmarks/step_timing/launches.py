@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 from unittest import mock
 
@@ -95,7 +95,7 @@ def _parameters(model: str) -> dict[str, nn.Parameter]:
     }
 
 
-def _steps(model: str, in_backward: bool) -> Iterator[Counter[str]]:
+def _steps(model: str, in_backward: bool) -> Generator[Counter[str], None, None]:
     """The launches of the ninth step, the tenth, and the eleventh, which refreshes and renews the column guard."""
     named = _parameters(model)
     optimizer = frugal_opt.LeanAdamW(named.items())

@@ -32,7 +32,7 @@ class ParamTable:
     """It is never pickled. It refers to its optimizer weakly, so that deleting that frees its state at once."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = weakref.proxy(optimizer)
+        self._optimizer: Any = weakref.proxy(optimizer)
         # The rate may lie on a GPU, so it is left out. Each step reads it anew.
         self._option_names = [name for name in optimizer.defaults if name != "lr"]
         self._layout_options: list[Any] = []

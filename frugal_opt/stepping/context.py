@@ -25,9 +25,8 @@ class StepContext:
     grads: list[Tensor]
     scalars: list[StepScalars]
     noise_keys: list[int]
-    clipper: Callable[["StepContext", dict[int, Tensor]], None] | None = (
-        None  # does in place what `clips` leaves to a kernel
-    )
+    # Does in place what `clips` leaves to a kernel.
+    clipper: Callable[["StepContext", dict[int, Tensor]], None] | None = None
 
     @classmethod
     def of(cls, entries: list[ParamEntry]) -> "StepContext":
@@ -47,7 +46,7 @@ class StepContext:
         if self.clipper and (waiting := {at: self.grads[at] for at in places if self.clips[at] is not None}):
             self.clipper(self, waiting)
             for at in waiting:
-                self.clips[at], self.grads[at] = None, self.entries[at].param.grad  # type: ignore[call-overload]
+                self.clips[at], self.grads[at] = None, self.entries[at].param.grad  # type: ignore[assignment]
 
     @property
     def inputs(self) -> Inputs:
