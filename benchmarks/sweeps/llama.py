@@ -15,6 +15,7 @@ import frugal_opt
 from benchmarks.sweeps import contenders
 from benchmarks.sweeps.runs import Job, Record, Run
 from common.precision import has_fast_products
+from corpus.batches import validation_batches
 from corpus.sources import open_source
 from corpus.token_cache import Corpus, tokenize_once
 from pretraining.loop import Loop, Loss, clip_gradients, mean_loss
@@ -23,6 +24,7 @@ from pretraining.optimizers import TRAINER_SAVINGS
 from pretraining.settings import Settings
 
 _FLOAT32 = Settings()
+_PASSAGES, _PASSAGE_TOKENS = 128, 32
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
 
 
@@ -39,22 +41,35 @@ def pretrain(run: Run, data: Path | None, compiled: bool) -> Record:
     optimizers = contenders.build(replace(run, options=options), model)
     loop = Loop(model, optimizers, recipe, torch.device("cpu"), _loss(emulated, compiled))
 
-    loss, state_bytes = math.inf, 0
+    loss, state_bytes, copying = math.inf, 0, []
     for step in range(1, recipe.steps + 1):
         if not _is_finite_step(loop, corpus, step):
             break
         if step % 10 == 1:  # a block method's state changes with its block
             state_bytes = max(state_bytes, sum(map(frugal_opt.state_bytes, optimizers)))
+        if step * 10 % recipe.steps < 10:
+            copying.append(round(loss_saved_by_copying(model, corpus), 3))
     else:
         loss = loop.validation_loss(corpus)
     return {
         "score": round(math.exp(loss), 3) if loss < 20 else None,
+        "copying": copying if loss < 20 else [],
         "state_bytes": state_bytes,
         "parameters": model.num_parameters(),
         "tokens_digest": corpus.digest[:16],
         "compiled": compiled,
         "precision": "emulated bfloat16" if emulated else recipe.mixed_precision,
     }
+
+
+@torch.no_grad()
+def loss_saved_by_copying(model: Any, corpus: Corpus) -> float:
+    """In nats a token, when a held-out passage comes a second time."""
+    (windows,) = validation_batches(corpus, _PASSAGES * _PASSAGE_TOKENS, _PASSAGES, _PASSAGE_TOKENS)
+    twice = windows[:, :_PASSAGE_TOKENS].repeat(1, 2)
+    logits = model(input_ids=twice[:, :-1], use_cache=False).logits
+    losses = torch.nn.functional.cross_entropy(logits.mT.float(), twice[:, 1:], reduction="none")
+    return float(losses[:, : _PASSAGE_TOKENS - 1].mean() - losses[:, _PASSAGE_TOKENS:].mean())
 
 
 def build_model(job: Job, seed: int, weights_dtype: str) -> Any:
