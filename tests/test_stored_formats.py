@@ -74,7 +74,9 @@ def go_on(params, optimizer, steps):
     ("version", "case"),
     [(version, case) for version in range(1, FORMAT_VERSION + 1) for case in CASES_BY_VERSION[version]],
 )
-def test_stored_state_opens_and_goes_on(version, case, float32_products):
+def test_stored_state_opens_and_goes_on(version, case, float32_products, monkeypatch):
+    if version <= 3:  # whose tracking moved the basis before the step
+        monkeypatch.setattr("frugal_opt.stepping.refresher.Batched", ())
     stored = torch.load(DATA / f"optimizer-state-v{version}.pt", weights_only=True)[case]
     params, optimizer = start(case, stored["weights"], backend="torch")
     optimizer.load_state_dict(stored["optimizer"])

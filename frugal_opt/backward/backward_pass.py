@@ -59,6 +59,7 @@ class Core(Protocol):
     def entries(self) -> list[ParamEntry]: ...
     def sync(self) -> list[ParamEntry]: ...
     def step(self, context: StepContext) -> None: ...
+    def finish_refreshes(self) -> None: ...
 
 
 class Reducer(Protocol):
@@ -196,6 +197,7 @@ class BackwardPass:
         if not all(callback() for callback in self._tasks.values()):
             self._tasks = {}
             if self.state is RUNNING:
+                self._core.finish_refreshes()
                 self.clipper.finish(is_whole=False)
                 self.open_step()
 
@@ -240,6 +242,7 @@ class BackwardPass:
                     self._step_early(params)
             if self.state is RUNNING:
                 self._step_early([param for param in self.params if param.grad is not None])
+                self._core.finish_refreshes()
                 segments.outdate(param for param in self.params if id(param) in self.stepped)
                 self._open_pass()
                 self.state = IDLE if self.micro.end_pass() else DONE

@@ -20,7 +20,7 @@ from frugal_opt.stepping.block_schedule import BlockSchedule
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
 from frugal_opt.stepping.job_cache import JobCache
-from frugal_opt.stepping.refresher import Refresher
+from frugal_opt.stepping.refresher import Refresher, most_held
 
 States = dict[Tensor, dict[str, Any]]
 
@@ -71,6 +71,7 @@ class ParamTable:
             earlier = {id(entry.param): entry for entry in self._entries}
             self._entries = self.preview(self.groups, self._optimizer.state)
             self.schedule.windows = block_schedule.windows_of(self._entries)
+            self._refresher.most_held = most_held(self._entries)
             for entry in self._entries:
                 entry.take_over_from(earlier.get(id(entry.param)))
             self._options = [[*map(group.get, self._option_names)] for group in self.groups]
@@ -166,6 +167,7 @@ class ParamTable:
             rest = [entry for entry in self.sync() if entry.param.grad is not None]
         if rest:
             self.step(StepContext.of(rest), may_be_dry_run=True)
+        self.finish_refreshes()
         has_stepped, self._memory_is_checked = self._jobs.is_used, False
         self._jobs.end_step()
         if self.schedule.windows:
@@ -197,6 +199,11 @@ class ParamTable:
         for entry in unready:
             job_cache.prepare(entry)
         return self._jobs.add(entries)
+
+    def finish_refreshes(self) -> None:
+        if self._refresher.is_waiting:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                self._refresher.finish()
 
     def confirm_refreshes(self) -> None:
         self._refresher.confirm(self._entries)

@@ -104,9 +104,9 @@ class Tracking(PowerIteration, Batched):
         return {"basis": (yield from orthonormalize(self.aim(pulled, previous), spare=previous))}
 
     def aim(self, pulled: Tensor, previous: Tensor) -> Tensor:
-        peaks = pulled.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(pulled.dtype).tiny)
-        lengths = (pulled / peaks).square_().sum(1, keepdim=True).sqrt_() * peaks  # `pulled` squared could overflow
-        return pulled.addcmul_(previous, lengths.masked_fill_(lengths == 0, 1))
+        # With its peak at 1, no square of a column overflows, and only one of zeros is shorter than 1.
+        pulled /= pulled.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(pulled.dtype).tiny)
+        return pulled.addcmul_(previous, pulled.square().sum(1, keepdim=True).sqrt_().clamp_(min=1))
 
 
 class RandomBasis(_Basis):

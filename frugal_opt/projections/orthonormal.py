@@ -1,6 +1,5 @@
 """Orthonormal bases: a batched Cholesky QR with a safe fallback, and one sign convention."""
 
-import math
 from collections.abc import Hashable
 
 import torch
@@ -69,9 +68,8 @@ def _cholesky_qr(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return basis, (failed == 0) & independent & (error.abs_().amax((1, 2)) < tolerance)
 
 
-def _cholesky_qr_twice(vectors: Tensor) -> tuple[Tensor, Tensor]:
+def _cholesky_qr_twice(basis: Tensor) -> tuple[Tensor, Tensor]:
     """The second round is exact to rounding if the first comes near, as in float32 up to a condition of about 1,000."""
-    basis = vectors / torch.linalg.vector_norm(vectors, math.inf, dim=1, keepdim=True)  # so that no square overflows
     for _ in range(2):
         gram = basis.mT @ basis
         basis = torch.linalg.solve_triangular(

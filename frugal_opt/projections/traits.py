@@ -57,11 +57,12 @@ class LowRank(Projection):
 
 
 class Batched(LowRank):
-    """A basis whose refreshes run in batches of one shape, with no wait for the device."""
+    """A basis that moves after the step, so that its refreshes can run in batches, with no wait for the device."""
 
     def aim(self, pulled: Tensor, previous: Tensor) -> Tensor:
         """Vectors that span the new subspace, from `pulled`, a multiple of G^T G P, which it may overwrite.
 
-        They must be independent for any finite gradient: a batch has no second way to orthonormalise them.
+        They must be independent and of moderate length for any finite gradient: a batch has no second way to
+        orthonormalise them.
         """
         raise NotImplementedError

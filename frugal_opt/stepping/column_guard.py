@@ -5,7 +5,6 @@ measured, and the gradient's columns are scaled to about the median. Nothing her
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.view import COLUMNS, ROWS, View
-from frugal_opt.stepping.context import StepContext
+from frugal_opt.stepping.context import Sample, StepContext, copy_into, stacked
 from frugal_opt.stepping.entry import ParamEntry
 
 GAP = 10
@@ -38,20 +37,6 @@ class Measurement(NamedTuple):
     counts: Tensor  # False where the step is skipped, or its gradient is not finite
 
 
-def update(context: StepContext, places: list[int]) -> None:
-    """Renews the scales that are due, of the entries at these places. It comes before the step is counted."""
-    alike = defaultdict(list)
-    for at in places:
-        known = context.entries[at].prepared
-        # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
-        is_new = not (known.moment_step if known.subspace_age is None else known.subspace_age).value
-        if (is_new or known.step.value % GAP < 1) and not context.micro_steps[at].earlier:
-            alike[batch_key(context, at), max(0, int(known.step.value))].append(at)
-    if alike:
-        context.clip_now(at for own in alike.values() for at in own)
-        lockstep.run(_renew(context.select(own), step) for (_, step), own in alike.items())
-
-
 def batch_key(context: StepContext, at: int) -> object:
     entry, tuning = context.entries[at], context.entries[at].options.step
     own = (
@@ -62,31 +47,42 @@ def batch_key(context: StepContext, at: int) -> object:
         tuning.subset_guard,
         tuning.masks_zeros,
     )
-    return entry.batch_key(context.grads[at]), own
+    return entry.batch_key(context.grads[at]), own, context.clips[at] is None
 
 
-def _renew(context: StepContext, step: int) -> Task[None]:
-    found = yield from measure(context, step)
-    store_scales(context.entries, scales_for(context.entries[0], found.roots), found.counts)
+def sample(context: StepContext, deflates: bool = False) -> Sample:
+    """The squared norms of this shard's columns, and of its rows if deflating needs them."""
     first = context.entries[0]
-    if step and first.options.step.masks_zeros and first.plan.rule.subsets == "rows":
-        yield from _deflate(context, found, step)
+    needs_rows = deflates and _can_deflate(first) and not first.options.step.subset_guard
+    views = [first.shard.view.swapped(), first.shard.view][: 1 + needs_rows]
+    return context.sample(*(_row_squares(first, context.grads, view) for view in views))
 
 
-def _deflate(context: StepContext, found: Measurement, step: int) -> Task[None]:
+def renew(sampled: Sample, step: int, deflates: bool = False) -> Task[None]:
+    """`step` counts from 0. Deflating follows that step."""
+    found = yield from measure(sampled, step)
+    store_scales(sampled.entries, scales_for(sampled.entries[0], found.roots), found.counts)
+    if deflates and _can_deflate(sampled.entries[0]):
+        yield from _deflate(sampled, found, step + 1)
+
+
+def _can_deflate(entry: ParamEntry) -> bool:
+    return entry.options.step.masks_zeros and entry.plan.rule.subsets == "rows"
+
+
+def _deflate(sampled: Sample, found: Measurement, steps: int) -> Task[None]:
     """Takes out of v, and of the momentum, what came from a large column that no measurement had seen."""
-    entries, first, shard = context.entries, context.entries[0], context.entries[0].shard
+    entries, first, shard = sampled.entries, sampled.entries[0], sampled.entries[0].shard
     tuning, (stack, rows, _) = first.options.step, shard.view.shape
-    stored = [entry.read("subset_sq") for entry in entries]
-    old = torch.stack(stored).view(len(entries) * stack, rows)
-    in_v = first.plan.rule.subset_weight * (1 - tuning.betas[1] ** step)  # of a sum of squares
+    old = stacked(entries, "subset_sq", rows)
+    in_v = first.plan.rule.subset_weight * (1 - tuning.betas[1] ** steps)  # of a sum of squares
     explained = found.roots.minimum(_median(first, found.roots)).square_().sum(1, keepdim=True).mul_(in_v)
     total = yield from shard.sum(old.sum(1, keepdim=True), ROWS)
     if tuning.subset_guard:  # which bounds the step of a row that loses too much
         new = old * (_DEFLATED * explained / total)
     else:
-        present = yield from shard.sum(_row_squares(first, context.grads, shard.view), COLUMNS)
-        usual = present.mul_(in_v * context.micro_steps[0].parts).maximum(explained / shard.view.whole[ROWS])
+        present = yield from shard.sum(sampled.tensors[1], COLUMNS)
+        usual = present.mul_(in_v * sampled.micro_steps[0].parts).maximum(explained / shard.view.whole[ROWS])
         new = old.minimum(usual.mul_(_DEFLATED))
     is_inflated = found.counts & (total > _INFLATED * explained) & (explained > 0)
     new = torch.where(is_inflated & (new < old), new, old)
@@ -98,13 +94,13 @@ def _deflate(context: StepContext, found: Measurement, step: int) -> Task[None]:
     _copy_into(entries, "subset_sq", new)
 
 
-def measure(context: StepContext, step: int) -> Task[Measurement]:
+def measure(sampled: Sample, step: int) -> Task[Measurement]:
     """Every tenth step enters the running means, and so does a column's first gradient. `step` counts from 0."""
-    entries, first, shard = context.entries, context.entries[0], context.entries[0].shard
+    entries, first, shard = sampled.entries, sampled.entries[0], sampled.entries[0].shard
     # A cast of the state to float16 may have overflowed, and an infinity would never decay.
-    old = stacked(entries, "column_sq").nan_to_num_(posinf=0).mul_(step > 0)
-    squares = _row_squares(first, context.grads, shard.view.swapped()).mul_(context.micro_steps[0].parts)
-    squares = yield from shard.sum(squares, ROWS)
+    old = by_column(entries, "column_sq").nan_to_num(posinf=0).mul_(step > 0)
+    sampled.clip_squares_()
+    squares = yield from shard.sum(sampled.tensors[0].mul_(sampled.micro_steps[0].parts), ROWS)
 
     keep, is_first, total = _keep(first), old == 0, old
     if step == GAP:  # the first measurement had nothing to tell a spike by
@@ -117,11 +113,7 @@ def measure(context: StepContext, step: int) -> Task[Measurement]:
     sizes[:, shard.span(COLUMNS)] = (total / _weight_of(step // GAP + 1, keep)).maximum(squares / _SPIKE**2)
     sizes = yield from shard.sum(sizes, COLUMNS)
 
-    counts = sizes.isfinite().all(1, keepdim=True)
-    if any(skip is not None for skip in context.skips):
-        no = counts.new_zeros(())
-        skips = torch.stack([no if skip is None else skip for skip in context.skips])
-        counts &= ~skips[:, None].expand(-1, shard.view.shape[0]).reshape(-1, 1)
+    counts = sampled.unless_skipped(sizes.isfinite().all(1, keepdim=True))
     _copy_into(entries, "column_sq", torch.where(counts, total, old))
     return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, counts)
 
@@ -133,20 +125,18 @@ def _row_squares(entry: ParamEntry, grads: list[Tensor], view: View) -> Tensor:
     return like.new_zeros(len(grads) * view.shape[0], view.shape[ROWS])
 
 
-def stacked(entries: list[ParamEntry], name: str) -> Tensor:
-    stack, _, columns = entries[0].shard.view.shape
-    return torch.stack([entry.read(name) for entry in entries]).view(len(entries) * stack, columns)
+def by_column(entries: list[ParamEntry], name: str) -> Tensor:
+    return stacked(entries, name, entries[0].shard.view.shape[COLUMNS])
 
 
 def store_scales(entries: list[ParamEntry], scales: Tensor, counts: Tensor) -> None:
-    earlier = stacked(entries, "column_scale")
+    earlier = by_column(entries, "column_scale")
     # Scales that a user has zeroed would stop the matrix.
-    _copy_into(entries, "column_scale", torch.where(counts, scales, earlier.masked_fill_(earlier == 0, 1)))
+    _copy_into(entries, "column_scale", torch.where(counts, scales, earlier.masked_fill(earlier == 0, 1)))
 
 
 def _copy_into(entries: list[ParamEntry], name: str, values: Tensor) -> None:
-    stored = [entry.read(name) for entry in entries]
-    torch._foreach_copy_(stored, values.reshape(len(entries), *stored[0].shape).unbind())
+    copy_into([entry.read(name) for entry in entries], values)
 
 
 def fill(entry: ParamEntry, mean_squares: Tensor, step: int) -> None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from frugal_opt.backends.job import Inputs, Job
@@ -41,6 +43,9 @@ class StepContext:
         chosen: list[Any] = [column and [column[at] for at in places] for column in columns]
         return StepContext(*chosen, clipper=self.clipper)  # type: ignore[misc]
 
+    def sample(self, *tensors: Tensor) -> "Sample":
+        return Sample(self.entries, self.micro_steps, self.skips, self.clips, [*tensors])
+
     def clip_now(self, places: Iterable[int]) -> None:
         """Comes before anything but a kernel that clips reads these gradients."""
         if self.clipper and (waiting := {at: self.grads[at] for at in places if self.clips[at] is not None}):
@@ -54,3 +59,53 @@ class StepContext:
 
     def job(self, at: int) -> Job:
         return self.entries[at].job(self.grads[at], self.scalars[at], self.noise_keys[at], self.skips[at])
+
+
+class Sample(NamedTuple):
+    """What is kept of the gradients of some parameters of one shape. Kernels have clipped all of them, or none."""
+
+    entries: list[ParamEntry]
+    micro_steps: list[MicroStep]
+    skips: list[Tensor | None]
+    clips: list[Any]
+    tensors: list[Tensor]  # their first dimension runs over the parameters, and within each over its stack
+
+    @classmethod
+    def join(cls, samples: list["Sample"]) -> "Sample":
+        """Takes their tensors from them."""
+        if len(samples) == 1:
+            return samples[0]
+        *columns, tensors = zip(*samples, strict=True)
+        joined: list[Any] = [[*chain(*each)] for each in columns] + [[*map(torch.cat, zip(*tensors, strict=True))]]
+        for each in tensors:
+            each.clear()
+        return cls(*joined)
+
+    def unless_skipped(self, flags: Tensor) -> Tensor:
+        """Clears the flags of the parameters that took no step."""
+        own = flags.view(len(self.entries), flags.numel() // len(self.entries))
+        if self.clips[0] is not None:
+            own &= torch.stack(self.clips)[:, -1:] < torch.inf
+        elif any(skip is not None for skip in self.skips):
+            no = flags.new_zeros(())
+            own &= ~torch.stack([no if skip is None else skip for skip in self.skips])[:, None]
+        return flags
+
+    def clip_squares_(self) -> None:
+        """For tensors that hold squares of the gradients: makes them those of what the kernels stepped along."""
+        if self.clips[0] is not None:
+            unscale, cap, eps, most, norm = torch.stack(self.clips).split(1, 1)
+            factors = (cap / (norm + eps)).fmin(most).mul_(unscale).square_()
+            for squares in self.tensors:
+                squares.view(len(factors), squares.numel() // len(factors)).mul_(factors)
+
+
+def stacked(entries: list[ParamEntry], name: str, *shape: int) -> Tensor:
+    """A state tensor of each, ordered as in a `Sample`, where one matrix's has this shape. It may be no copy."""
+    tensors = [entry.read(name) for entry in entries]
+    joined = tensors[0] if len(tensors) == 1 else torch.stack(tensors)
+    return joined.view(len(entries) * entries[0].shard.view.shape[0], *shape)
+
+
+def copy_into(targets: list[Tensor], joined: Tensor) -> None:
+    torch._foreach_copy_(targets, joined.reshape(len(targets), *targets[0].shape).unbind())

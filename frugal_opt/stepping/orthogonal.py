@@ -115,7 +115,7 @@ def _scale_gradients(
     steps: list[_Step], context: StepContext, step: int
 ) -> Task[tuple[column_guard.Measurement, Tensor]]:
     """Beside the products, a measurement in every step costs little, and so no spike reaches the momentum."""
-    found = yield from column_guard.measure(context, step)
+    found = yield from column_guard.measure(column_guard.sample(context), step)
     scales = column_guard.scales_for(steps[0].entry, found.roots)
     for each, own in zip(steps, scales.unflatten(0, (len(steps), -1)), strict=True):
         each.job.state["column_scale"] = own.view_as(each.job.state["column_scale"])
@@ -129,7 +129,7 @@ def _adapt_scales(steps: list[_Step], found: column_guard.Measurement, before: T
         _bound_by_momentum(steps, found.roots[:, entries[0].shard.span(COLUMNS)] * before)
     cosines = yield from _cosines(steps, found.squares * before.square(), before)
     growth = cosines.add_(_ADAPTATION_BIAS).mul_(found.squares > 0).mul_(_ADAPTATION_RATE).exp_()
-    scales = torch.where(found.is_first, first, column_guard.stacked(entries, "column_scale") * growth)
+    scales = torch.where(found.is_first, first, column_guard.by_column(entries, "column_scale") * growth)
     column_guard.store_scales(entries, scales.maximum(least).clamp_(max=1), found.counts)
 
 

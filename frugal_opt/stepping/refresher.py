@@ -1,42 +1,79 @@
-"""Decides which subspaces are chosen anew, and how."""
+"""Decides when subspaces and the column guard's scales are renewed, and gathers that work into batches.
 
-from frugal_opt.stepping import batched_refresh, counters, dispatch, refresh
-from frugal_opt.stepping.context import StepContext
+A first subspace and first scales have to precede the step, and so do the papers' refreshes. Later measurements and
+tracking's refreshes follow it: they keep a thin sample of the gradient, and take effect from the next step. So they can
+wait for others of their shape, also where gradients come one at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+
+from frugal_opt.numerics import lockstep
+from frugal_opt.projections.traits import Batched
+from frugal_opt.stepping import batched_refresh, column_guard, counters, dispatch, refresh
+from frugal_opt.stepping.context import Sample, StepContext
 from frugal_opt.stepping.entry import ParamEntry
+
+# The sketches that wait hold one float32 value for this many weights, within these limits.
+_WEIGHTS_A_VALUE, LEAST_HELD, MOST_HELD = 512, 2**18, 2**24
+
+
+def most_held(entries: list[ParamEntry]) -> int:
+    return min(max(sum(entry.param.numel() for entry in entries) // _WEIGHTS_A_VALUE, LEAST_HELD), MOST_HELD)
 
 
 class Refresher:
-    """A refresh in a batch does not wait to learn whether its gradient was of use. The next step reads that."""
+    """A step calls `before_step` and `after_step`. `finish` comes before any parameter's next step."""
 
     def __init__(self) -> None:
+        self.most_held = LEAST_HELD
+        self._measured: dict[Any, list[Sample]] = defaultdict(list)
+        self._sketched: dict[Hashable, dict[Hashable, list[Sample]]] = defaultdict(lambda: defaultdict(list))
         self._unconfirmed: dict[int, batched_refresh.Outcome] = {}  # by a parameter's id
 
-    def refresh(self, context: StepContext, places: list[int]) -> None:
-        """Ages the subspaces of the entries at these places, and renews those that are due."""
-        entries, micro_steps = context.entries, context.micro_steps
+    def before_step(self, context: StepContext, guarded: list[int], low_rank: list[int]) -> tuple[list[int], list[int]]:
+        """Returns the places, among those given, of the entries to measure and to refresh after their step."""
         if self._unconfirmed:
-            self.confirm([entries[at] for at in places if not micro_steps[at].earlier])
-        together: list[int] = []
-        alone: list[int] = []
-        for at in places:
-            if micro_steps[at].earlier:
-                continue
-            entry = entries[at]
-            age = entry.prepared.subspace_age
-            steps, gap = age.value // 1, entry.options.step.update_gap
-            if 0 < steps < gap:
-                age.value = steps + 1
-                continue
-            if not steps and not entry.prepared.moment_step.value and "subset_sq" in entry.plan.tensors:
-                entry.prepared.step.value = 0  # with no subspace yet, v is as new as the moments
-            is_routine = steps == gap and batched_refresh.can_take(entry)
-            (together if is_routine else alone).append(at)
-        if together or alone:
-            context.clip_now(together + alone)
-            due, budget = [*zip(entries, context.grads, strict=True)], dispatch.budget_for(entries)
-            self._unconfirmed |= batched_refresh.refresh([due[at] for at in together], budget)
-            if alone:
-                refresh.refresh([due[at] for at in alone], budget)
+            self.confirm([context.entries[at] for at in low_rank if not context.micro_steps[at].earlier])
+        return _measure_first(context, guarded), _age_and_refresh(context, low_rank)
+
+    def after_step(self, context: StepContext, to_measure: list[int], to_refresh: list[int]) -> None:
+        for key, own in _alike(context, to_measure, _guard_key).items():
+            self._measured[key].append(column_guard.sample(context.select(own), deflates=True))
+        together = [at for at in to_refresh if _is_routine(context.entries[at])]
+        if alone := sorted({*to_refresh} - {*together}):
+            _refresh_alone(context, alone)
+        budget, batches = max(dispatch.budget_for(context.entries), batched_refresh.LEAST_BUDGET), []
+        for key, own in _alike(context, together, _sketch_key).items():
+            cost = batched_refresh.scratch_values(context.entries[own[0]], context.grads[own[0]].device.type)
+            size = max(1, budget // cost)
+            parts = (own[start : start + size] for start in range(0, len(own), size))
+            batches += [((key, context.select(part)), cost * len(part)) for part in parts]
+        for wave in lockstep.waves(batches, budget):
+            sketches = lockstep.run(batched_refresh.sketch(batch) for _, batch in wave)
+            for ((queue, kind), _), sketch in zip(wave, sketches, strict=True):
+                self._sketched[queue][kind].append(sketch)
+            for queue in dict.fromkeys(queue for (queue, _), _ in wave):
+                self._finish_sketches(_take_largest(self._sketched[queue], self.most_held))
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._sketched or self._measured)
+
+    def finish(self) -> None:
+        sketched = [samples for kinds in self._sketched.values() for samples in kinds.values()]
+        measured = _joined(self._measured.values())
+        self._sketched.clear()
+        self._measured.clear()
+        self._finish_sketches(sketched)
+        lockstep.run(column_guard.renew(each, _steps_of(each.entries[0]) - 1, deflates=True) for each in measured)
+
+    def _finish_sketches(self, kinds: Iterable[list[Sample]]) -> None:
+        for outcomes in lockstep.run(map(batched_refresh.finish, _joined(kinds))):
+            self._unconfirmed |= outcomes
 
     def confirm(self, entries: list[ParamEntry]) -> None:
         """Takes back the count of a refresh that came to nothing, so that the next step makes up for it."""
@@ -44,3 +81,90 @@ class Refresher:
             outcome = self._unconfirmed.pop(id(entry.param), None)
             if outcome and not outcome.is_done and entry.state.get("subspace_age") == 1:
                 counters.write(entry.state, "subspace_age", entry.options.step.update_gap + 1)
+
+
+def _measure_first(context: StepContext, places: list[int]) -> list[int]:
+    """Returns the places of those that have scales already, and are due for new ones."""
+    first, due = [], []
+    for at in places:
+        known = context.entries[at].prepared
+        # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
+        if not (known.moment_step if known.subspace_age is None else known.subspace_age).value or known.step.value < 1:
+            first += [] if context.micro_steps[at].earlier else [at]
+        elif known.step.value % column_guard.GAP < 1 and not context.micro_steps[at].earlier:
+            due.append(at)
+    if first:
+        context.clip_now(first)
+        batches = _alike(context, first, _guard_key).items()
+        lockstep.run(column_guard.renew(column_guard.sample(context.select(own)), step) for (_, step), own in batches)
+    return due
+
+
+def _age_and_refresh(context: StepContext, places: list[int]) -> list[int]:
+    """Returns the places of those whose refresh follows their step."""
+    now: list[int] = []
+    later: list[int] = []
+    for at in places:
+        if context.micro_steps[at].earlier:
+            continue
+        entry = context.entries[at]
+        age = entry.prepared.subspace_age
+        if 0 < (steps := age.value // 1) < entry.options.step.update_gap:
+            age.value = steps + 1
+            continue
+        if not steps and not entry.prepared.moment_step.value and "subset_sq" in entry.plan.tensors:
+            entry.prepared.step.value = 0  # with no subspace yet, v is as new as the moments
+        (later if steps and isinstance(entry.projection, Batched) else now).append(at)
+    if now:
+        context.clip_now(now)
+        _refresh_alone(context, now)
+    return later
+
+
+def _refresh_alone(context: StepContext, places: list[int]) -> None:
+    refresh.refresh([(context.entries[at], context.grads[at]) for at in places], dispatch.budget_for(context.entries))
+
+
+def _is_routine(entry: ParamEntry) -> bool:
+    return entry.prepared.subspace_age.value // 1 == entry.options.step.update_gap and batched_refresh.can_take(entry)
+
+
+def _alike(context: StepContext, places: list[int], key: Callable[[StepContext, int], Any]) -> dict[Any, list[int]]:
+    alike = defaultdict(list)
+    for at in places:
+        alike[key(context, at)].append(at)
+    return alike
+
+
+def _guard_key(context: StepContext, at: int) -> tuple[object, int]:
+    return column_guard.batch_key(context, at), _steps_of(context.entries[at])
+
+
+def _steps_of(entry: ParamEntry) -> int:
+    return max(0, counters.read(entry.state, "step"))
+
+
+def _sketch_key(context: StepContext, at: int) -> tuple[Hashable, Hashable]:
+    """A queue, and a kind in it. Only the ranks of one mesh see the same arrivals, and a stream only its own work."""
+    entry, grad = context.entries[at], context.grads[at]
+    queue = getattr(entry.param, "device_mesh", None), grad.is_cpu or torch.accelerator.current_stream(grad.device)
+    return queue, (entry.batch_key(grad), entry.options.step.on_refresh, context.clips[at] is None)
+
+
+def _take_largest(kinds: dict[Hashable, list[Sample]], most: int) -> list[list[Sample]]:
+    """Until the rest hold at most so many values."""
+    sizes = {
+        kind: batched_refresh.sketch_values(samples[0].entries[0]) * sum(len(each.entries) for each in samples)
+        for kind, samples in kinds.items()
+    }
+    taken = []
+    while sum(sizes.values()) > most:
+        taken.append(kinds.pop(largest := max(sizes, key=sizes.__getitem__)))
+        del sizes[largest]
+    return taken
+
+
+def _joined(kinds: Iterable[list[Sample]]) -> list[Sample]:
+    """In an order on which all ranks agree. After a pass that was cut short, a user may have deleted some state."""
+    batches = [each for each in map(Sample.join, kinds) if all(entry.state for entry in each.entries)]
+    return sorted(batches, key=lambda each: each.entries[0].index_in_optimizer)

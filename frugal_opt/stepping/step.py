@@ -1,4 +1,4 @@
-"""One step of some parameters: guard, refresh, count, and hand the jobs to the backends."""
+"""One step of some parameters: count it, and hand the jobs to the backends, between the refreshes that are due."""
 
 import functools
 
@@ -7,7 +7,7 @@ import torch
 from frugal_opt import sharding
 from frugal_opt.backends import replicas
 from frugal_opt.backends.job import CLIPPING_BACKEND
-from frugal_opt.stepping import boost, column_guard, counting, dispatch, orthogonal
+from frugal_opt.stepping import boost, counting, dispatch, orthogonal
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.job_cache import PackedJobs
 from frugal_opt.stepping.refresher import Refresher
@@ -16,8 +16,7 @@ from frugal_opt.stepping.refresher import Refresher
 def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
     context = context.select(jobs.moving)
     context.grads = [param.grad if jobs.has_plain_grads else sharding.local_grad(param) for param in jobs.params]  # type: ignore[misc]
-    column_guard.update(context, jobs.guarded)
-    refresher.refresh(context, jobs.low_rank)
+    to_measure, to_refresh = refresher.before_step(context, jobs.guarded, jobs.low_rank)
     context.scalars = counting.count_step(context)
     for at in jobs.boosted:
         context.scalars[at] = boost.boosted(context.entries[at], context.scalars[at])
@@ -25,20 +24,23 @@ def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
         context.noise_keys[at] = context.entries[at].random_key(-context.micro_steps[at].earlier) >> 32
 
     for backend, places, repeat in jobs.repeaters:
-        own = context.select(places)
         if backend.backend != CLIPPING_BACKEND:
-            own.clip_now(range(len(places)))
-        backend.attempt(functools.partial(repeat, own.inputs), instead=functools.partial(_step_unpacked, own))
+            context.clip_now(places)
+        inputs = context.select(places).inputs
+        backend.attempt(functools.partial(repeat, inputs), instead=functools.partial(_step_unpacked, context, places))
     if jobs.unpacked:
-        _step_unpacked(context.select(jobs.unpacked))
+        _step_unpacked(context, jobs.unpacked)
+    if to_measure or to_refresh:
+        refresher.after_step(context, to_measure, to_refresh)
     torch.autograd.graph.increment_version(jobs.params)
     replicas.confirm()
 
 
-def _step_unpacked(context: StepContext) -> None:
+def _step_unpacked(context: StepContext, places: list[int]) -> None:
     """For jobs that have to be made anew in each step."""
+    context.clip_now(places)
+    context = context.select(places)
     entries, budget = context.entries, dispatch.budget_for(context.entries)
-    context.clip_now(range(len(entries)))
     dispatch.run(
         ((entry, context.job(at)) for at, entry in enumerate(entries) if not entry.plan.rule.orthogonal), budget
     )

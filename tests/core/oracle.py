@@ -178,8 +178,6 @@ class Oracle:
     def guard_columns(self, grad):
         """Lines are scaled down to the median's root mean square, and under some rules up to a quarter of it."""
         spec, is_low_rank = self.spec, self.spec.projection not in ("whole", "empty")
-        if self.steps % 10 and not (is_low_rank and self.basis is None) and not spec.orthogonalize:
-            return
         keep = spec.betas[1] ** 10 if spec.step_size != "sum" else 1
         self.along = int(self.transposed if is_low_rank else self.subset == "column" and bool(spec.step_size))
         present = grad.square().mean(self.along, keepdim=True)
@@ -198,12 +196,10 @@ class Oracle:
                 raised = (self.level(0.5) / 4 / (self.size + spec.eps)).clamp(min=1).where(self.size > 0, 1)
                 scales = scales.where(scales < 1, raised)
             self.scales = scales.expand_as(grad)
-        if self.steps and spec.masks_zeros and self.subset == ("row", "column")[self.transposed]:
-            self.deflate(grad)
 
     def deflate(self, grad):
         spec, lines = self.spec, 1 - self.along
-        weight = (1 - spec.betas[1] ** self.steps) * (grad.shape[lines] if spec.subset_reduction == "sum" else 1)
+        weight = (1 - spec.betas[1] ** (self.steps + 1)) * (grad.shape[lines] if spec.subset_reduction == "sum" else 1)
         explained = weight * self.size.clamp(max=self.level(0.5)).square().mean()
         if not self.shared.mean() > 3.5 * explained > 0:
             return
@@ -347,10 +343,14 @@ class Oracle:
         shares_steps = spec.step_size and self.subset != 1
         if spec.projection == "coordinates":  # either orientation is a fair draw
             self.transposed = len(drawn["shifts"]) != len(grad)
-        if spec.column_guard and (shares_steps or spec.orthogonalize):
+        is_low_rank, given = spec.projection not in ("whole", "empty", "blocks"), grad
+        # Routine measurements, and tracking's refreshes after the first, follow the step.
+        is_guarded = spec.column_guard and (shares_steps or spec.orthogonalize)
+        measures_first = spec.orthogonalize or not self.steps or (is_low_rank and self.basis is None)
+        to_track = None
+        if is_guarded and measures_first:
             self.guard_columns(grad)
         # With a subspace, the step is the usual one for the weight W / root, whose gradient is G * root.
-        is_low_rank = spec.projection not in ("whole", "empty", "blocks")
         guarded, root = grad * self.scales, self.scales.sqrt() if is_low_rank else 1
         grad = grad * root if is_low_rank else guarded
         inside, remainder, kept, earlier, share = 0, grad, 1, 0 * grad, 0
@@ -377,7 +377,10 @@ class Oracle:
                 self.round_first(drawn)
         elif is_low_rank:
             if (self.basis is None or self.age >= spec.update_gap) and grad.any():
-                self.refresh(self.turn(grad / root * self.after.sqrt() if spec.orthogonalize else grad), drawn)
+                if spec.projection == "tracking" and self.basis is not None:
+                    to_track = grad
+                else:
+                    self.refresh(self.turn(grad / root * self.after.sqrt() if spec.orthogonalize else grad), drawn)
             if self.basis is not None:
                 self.age += 1
                 before = self.first
@@ -389,7 +392,6 @@ class Oracle:
         if spec.masks_zeros and spec.projection in BASES and self.rank < self.turn(grad).shape[1]:
             update = update * (grad != 0)
 
-        self.steps += 1
         if spec.step_size:
             update = update / (second.sqrt() + spec.eps)
         if spec.orthogonalize:
@@ -402,6 +404,14 @@ class Oracle:
         if spec.max_step:
             update = update.clamp(-spec.max_step, spec.max_step)
         self.weight = self.weight * (1 - spec.lr * spec.weight_decay) - spec.lr * update
+        if to_track is not None:
+            self.refresh(self.turn(given * self.after.sqrt() if spec.orthogonalize else to_track), drawn)
+            self.age = 1
+        if is_guarded and not measures_first and self.steps % 10 == 0:
+            self.guard_columns(given)
+            if spec.masks_zeros and self.subset == ("row", "column")[self.transposed]:
+                self.deflate(given)
+        self.steps += 1
 
 
 def window(order, count, length, turn):

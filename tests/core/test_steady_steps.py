@@ -246,6 +246,24 @@ def test_the_size_of_a_batch_changes_no_bit(monkeypatch):
     assert_same(weights_of(train(lean(*shapes)[1], 8)), weights_of(together))
 
 
+@pytest.mark.parametrize("held", [0, 300, 2**20])
+def test_sketches_that_wait_for_others_in_backward_change_no_bit(held, monkeypatch):
+    shapes = [(40, 32), (32, 48)] * 3
+    ordinary = train(lean(*shapes, update_gap=5)[1], 12)
+    monkeypatch.setattr("frugal_opt.backward.buckets.MOST_BYTES", 0)
+    monkeypatch.setattr("frugal_opt.stepping.refresher.MOST_HELD", held)
+    params, optimizer = lean(*shapes, update_gap=5)
+    frugal_opt.step_in_backward(optimizer)
+    for step in range(12):
+        give_gradients(optimizer, step)
+        grads = [param.grad for param in params]
+        optimizer.zero_grad()
+        torch.autograd.backward(params, grads)
+        optimizer.step()
+    assert_same(*(snapshot(each)["state"] for each in (optimizer, ordinary)))
+    assert_same(weights_of(optimizer), weights_of(ordinary))
+
+
 @pytest.mark.parametrize("bad", [0.0, torch.nan, torch.inf])
 @pytest.mark.parametrize("resume", [lambda each: each, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
 def test_a_refresh_on_a_useless_gradient_is_put_off_by_one_step(bad, resume):

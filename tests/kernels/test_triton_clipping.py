@@ -74,6 +74,22 @@ def test_a_pass_of_an_8b_model_takes_at_most_900_launches():
     assert launches.count("llama-3-8b", in_backward=True, refresh=False).total() <= 900
 
 
+@pytest.mark.slow
+def test_its_refresh_takes_at_most_6500():
+    assert launches.count("llama-3-8b", in_backward=True, refresh=True).total() <= 6500
+
+
+@pytest.mark.parametrize("size", [50, math.nan])
+def test_the_guard_measures_the_gradient_that_a_kernel_has_clipped_or_skipped(size, monkeypatch, float32_products):
+    monkeypatch.setattr("frugal_opt.stepping.column_guard.GAP", 1)
+    runs = [begin(name) for name in ("triton", "torch")]
+    for run in runs:
+        train(*run, [1, size], 64.0)
+    ours, theirs = ([each["column_sq"] for each in run[1].state.values() if "column_sq" in each] for run in runs)
+    assert ours
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
+
+
 def test_a_resumed_run_clips_bit_for_bit():
     unbroken, resumed = begin("triton"), begin("triton")
     train(*unbroken, [1])
