@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK, always_trained, blocks_from_prefixes, infer_blocks
-from frugal_opt.layout.entries import Entry
-from frugal_opt.layout.evidence import Claims, Evidence, Finding, decide
-from frugal_opt.layout.roles import claims_of, guessed_ends
+from frugal_opt.layout.roles import Claims, Evidence, Finding, claims_of, decide, guessed_ends
+from frugal_opt.layout.weights import Entry
 from frugal_opt.specs import Group
 
 # One entry a parameter, beside torch's own `params` and `param_names`.

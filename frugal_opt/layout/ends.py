@@ -4,18 +4,27 @@ A matrix taken for a table or a head may take steps that are far too long, while
 enough. So weak evidence finds nothing.
 """
 
+import math
 import re
 from collections.abc import Sequence
 
-from frugal_opt.layout.attention import Attention, attention_at
-from frugal_opt.layout.entries import Entry, Weight, groups_of, weights_in
-from frugal_opt.layout.repeats import Run, repeating_layers
-from frugal_opt.layout.stages import head_of_last_stage
+from frugal_opt.layout.weights import (
+    Attention,
+    Entry,
+    Run,
+    Weight,
+    attention_at,
+    groups_of,
+    repeating_layers,
+    weights_in,
+)
+from frugal_opt.specs import Group
+from frugal_opt.specs.view import matrix_shape
 
 # Tokens, positions, token types, and one to spare.
 _MOST_TABLES = 4
 
-# The weights of the smallest transformer layer: a fused attention's two, and an MLP's two.
+# The weights of the smallest transformer layer: a fused attention's two, and an MLP's two. All have its width.
 _ONE_LAYER = 4
 
 # A diffusion transformer's modulation gives up to this many vectors of the model's width.
@@ -23,6 +32,9 @@ _WIDEST_MODULATION = 12
 
 # More weights than this write a language model's width. A recommender's towers are shallower.
 _DEEP = 8
+
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks?|h)[._]?(\d+)\.")
+_HEAD = re.compile(r"(^|\.)(head|output)\.weight$")
 
 
 def _names(*owners: str) -> re.Pattern[str]:
@@ -165,3 +177,50 @@ def _find_head(tables: list[Weight], rest: list[Weight], transposed: bool) -> We
         return None
     closes_mlp = transposed and rest[end - 2].shape == head.shape[::-1] and not rest[end - 2].vectors
     return None if closes_mlp else head
+
+
+def ends_in_a_layer(entries: Sequence[Entry]) -> bool:
+    """Whether nothing follows the layers. A whole model has a final norm, a pooler or a classifier there."""
+    rest = [entry for entry in entries if "emb" not in (entry.name or "") and entry.place]
+    if not rest:
+        return False
+    if all(entry.name for entry in rest):
+        width = entries[0].shape[-1:]
+        in_layers = all(_LAYER.search(entry.name or "") for entry in rest)
+        return in_layers and all(size in rest[-1].shape for size in width)
+    shapes = [entry.shape for entry in rest]
+    periods = (period for period in range(2, len(shapes) // 2 + 1) if len(shapes) % period == 0)
+    return any(shapes[period:] == shapes[:-period] for period in periods)
+
+
+def head_of_last_stage(entries: Sequence[Entry]) -> int | None:
+    """With no table beside it, only the layers' numbers tell a head of a common name from a classifier."""
+    layers = {entry.place: int(match[1]) for entry in entries if (match := _LAYER.search(entry.name or ""))}
+    outside = {entry.name: entry for entry in entries if entry.name and entry.place not in layers}
+    if not min(layers.values(), default=0) or any("emb" in name for name in outside):
+        return None
+    for name, entry in outside.items():
+        if _HEAD.search(name) and len(entry.shape) == 2 and name.removesuffix("weight") + "bias" not in outside:
+            return entry.place
+    return None
+
+
+def feeds_layers(groups: list[Group]) -> bool:
+    """Whether the width of a table or head is a side of four matrices for each embedding.
+
+    Two embeddings, as of tokens and positions, may share their four if those include a square and two wider shapes.
+    """
+    weights = [
+        (group.get("role") or role, matrix_shape(shape)[1:])
+        for group in groups
+        for role, shape in zip(group["param_roles"], group["param_shapes"], strict=True)
+        if len(shape) > 1
+    ]
+    tables = max(1, sum(role == "embedding" for role, _ in weights))
+
+    def has_layers(width: int) -> bool:
+        matrices = [shape for role, shape in weights if role == "matrix" and width in shape]
+        is_transformer = (width, width) in matrices and len({shape for shape in matrices if max(shape) > width}) > 1
+        return len(matrices) >= _ONE_LAYER * (math.ceil(tables / 2) if is_transformer else tables)
+
+    return any(map(has_layers, {shape[1] for role, shape in weights if role in ("embedding", "head")}))

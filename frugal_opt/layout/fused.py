@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from frugal_opt.layout.entries import Entry, Shape, weights_in
+from frugal_opt.layout.weights import Entry, Shape, weights_in
 from frugal_opt.specs.view import is_stack
 
 _ATTENTION = re.compile(r"(^|[._])(w?qkv\w*|query_key_value|c_attn|in_proj_weight|w_pack)(\.weight)?$", re.IGNORECASE)

@@ -1,15 +1,15 @@
-"""Gathers the evidence for each parameter's role: from shapes and names, and from the modules where there are any."""
+"""Gathers the evidence for each parameter's role, from shapes, names and modules. The strongest kind decides."""
 
+import enum
 import re
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import nn
 
-from frugal_opt.layout.ends import ends_by_name, ends_by_shape
-from frugal_opt.layout.entries import Entry
-from frugal_opt.layout.evidence import Claims, Evidence, Finding, decide
-from frugal_opt.layout.stages import ends_in_a_layer
+from frugal_opt.layout.ends import ends_by_name, ends_by_shape, ends_in_a_layer
+from frugal_opt.layout.weights import Entry
 from frugal_opt.specs.view import MIN_MATRIX_SIDE, is_stack, matrix_shape
 
 ROLES = ("matrix", "embedding", "head", "dense")
@@ -18,6 +18,36 @@ ROLES = ("matrix", "embedding", "head", "dense")
 _VECTOR_NAME = re.compile(
     r"(^|\.)((\w+_)?bias(es)?(_\w+|\d+)?|b\d|(\w+_)?(scales?|gain|gamma|beta)|A_log|\w*norm\d*(\.weight)?)$"
 )
+
+
+class Evidence(str, enum.Enum):
+    """From the strongest to the weakest. The values are what `describe` shows."""
+
+    OPTION = "option"  # the group's `role`, or GaLoreAdamW's `rank`
+    STORED = "stored role"  # what a module or a checkpoint gave, or training has begun with
+    SIZE = "size"  # too small to compress
+    NORM_CLASS = "norm class"
+    STACKED_VECTORS = "stacked vectors"
+    EMBEDDING_CLASS = "embedding class"  # so a table that is tied to the head is an embedding
+    DECLARED_HEAD = "declared head"
+    VOCABULARY = "vocabulary size"  # of the last matrix, in a module that shows no other head
+    LINEAR_CLASS = "linear class"  # no table, whatever its name or shape suggests
+    NAME = "name"
+    SHAPES = "shapes"
+    DEFAULT = "default"
+
+
+class Finding(NamedTuple):
+    role: str
+    evidence: Evidence
+
+
+Claims = dict[Evidence, dict[int, str]]  # the role that each kind gives to a parameter's place
+
+
+def decide(claims: Claims, place: int) -> Finding:
+    findings = (Finding(claims[kind][place], kind) for kind in Evidence if place in claims.get(kind, ()))
+    return next(findings, Finding("matrix", Evidence.DEFAULT))
 
 
 def claims_of(entries: Sequence[Entry]) -> Claims:

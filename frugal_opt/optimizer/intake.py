@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from frugal_opt import layout
 from frugal_opt.compat import wrappers
-from frugal_opt.layout.evidence import Finding
-from frugal_opt.layout.roles import findings_in
+from frugal_opt.layout.roles import Finding, findings_in
 from frugal_opt.optimizer import overlap
 from frugal_opt.specs import Group
 from frugal_opt.stepping import freezing

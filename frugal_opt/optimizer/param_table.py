@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from frugal_opt import layout, sharding
 from frugal_opt.layout import fused
-from frugal_opt.layout.evidence import Finding
+from frugal_opt.layout.roles import Finding
 from frugal_opt.optimizer import checkpoint, intake, option_checks
 from frugal_opt.plan import make_plan
 from frugal_opt.sharding import Shard

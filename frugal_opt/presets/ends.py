@@ -7,9 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from frugal_opt.layout import entries_by_group, members
-from frugal_opt.layout.depth import feeds_layers
+from frugal_opt.layout.ends import ends_in_a_layer, feeds_layers
 from frugal_opt.layout.roles import opens_pipeline
-from frugal_opt.layout.stages import ends_in_a_layer
 from frugal_opt.options import RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group

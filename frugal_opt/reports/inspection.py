@@ -12,7 +12,7 @@ from frugal_opt import layout
 from frugal_opt.compat import wrappers
 from frugal_opt.interop.trainer import optimizer_of
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
-from frugal_opt.layout.evidence import Evidence
+from frugal_opt.layout.roles import Evidence
 from frugal_opt.optimizer import PartitionedOptimizer, param_table_of
 from frugal_opt.reports import rates
 from frugal_opt.reports.render.text import format_bytes, table

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import frugal_opt
-from frugal_opt.layout.depth import feeds_layers
+from frugal_opt.layout.ends import feeds_layers
 
 transformers = pytest.importorskip("transformers")
 

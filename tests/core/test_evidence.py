@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import frugal_opt
-from frugal_opt.layout.evidence import Evidence
+from frugal_opt.layout.roles import Evidence
 
 
 def findings(params, kind=frugal_opt.LeanAdamW, **options):
