@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import frugal_opt
+from benchmarks.step_timing.shapes import named_shapes
 from frugal_opt import backends
 from frugal_opt.interop.model_shapes import PUBLISHED
 from frugal_opt.optimizer import param_table_of
@@ -71,33 +72,10 @@ class _Use(torch.autograd.Function):
         return torch.empty_like(context.weight)
 
 
-def _parameters(model: str) -> dict[str, nn.Parameter]:
-    """In the order in which the forward pass uses them."""
-    sizes = PUBLISHED[model]
-    width, mlp, table = sizes["hidden_size"], sizes["intermediate_size"], (sizes["vocab_size"], sizes["hidden_size"])
-    heads, keys = (sizes[name] * sizes["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
-    layer = {
-        "input_layernorm": (width,),
-        "self_attn.q_proj": (heads, width),
-        "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, heads),
-        "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (mlp, width),
-        "mlp.up_proj": (mlp, width),
-        "mlp.down_proj": (width, mlp),
-    }
-    layers = {f"layers.{at}.{name}": shape for at in range(sizes["num_hidden_layers"]) for name, shape in layer.items()}
-    shapes = {"embed_tokens": table, **layers, "norm": (width,), "lm_head": table}
-    return {
-        f"{name}.weight": nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device="meta"))
-        for name, shape in shapes.items()
-    }
-
-
 def _steps(model: str, in_backward: bool) -> Generator[Counter[str], None, None]:
     """The launches of the ninth step, the tenth, and the eleventh, which refreshes and renews the column guard."""
-    named = _parameters(model)
+    shapes = named_shapes(PUBLISHED[model]).items()
+    named = {name: nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device="meta")) for name, shape in shapes}
     optimizer = frugal_opt.LeanAdamW(named.items())
     for entry in param_table_of(optimizer, "count").entries:  # a first step would read values
         optimizer.state[entry.param] = entry.new_state()

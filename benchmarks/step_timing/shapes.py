@@ -3,30 +3,29 @@
 import torch
 from torch import nn
 
-from frugal_opt.interop.model_shapes import PRESETS
+from frugal_opt.interop.model_shapes import LLAMA_SIZES, PRESETS
 
 NamedParameters = list[tuple[str, nn.Parameter]]
 
-# Width, MLP width, layers and vocabulary. With no vocabulary there is no embedding and no head.
-SHAPES: dict[str, tuple[int, int, int, int]] = {
-    "50m": (1024, 2736, 4, 0),
-    "500m": (1024, 2736, 40, 0),
-    **{
-        name: (preset["hidden_size"], preset["intermediate_size"], preset["num_hidden_layers"], preset["vocab_size"])
-        for name, preset in PRESETS.items()
-    },
+# With no vocabulary there is no embedding and no head.
+SHAPES: dict[str, dict[str, int]] = {
+    "50m": dict(zip(LLAMA_SIZES, (1024, 2736, 16, 4), strict=True), vocab_size=0),
+    "500m": dict(zip(LLAMA_SIZES, (1024, 2736, 16, 40), strict=True), vocab_size=0),
+    **PRESETS,
 }
 
 
-def named_shapes(name: str) -> dict[str, tuple[int, ...]]:
-    width, mlp, layers, vocabulary = SHAPES[name]
+def named_shapes(sizes: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    """From a config's fields, in the order in which the forward pass uses them."""
+    (width, mlp, heads, layers), vocabulary = (sizes[name] for name in LLAMA_SIZES), sizes["vocab_size"]
+    keys = width * sizes.get("num_key_value_heads", heads) // heads
     layer: dict[str, tuple[int, ...]] = {
-        **{f"self_attn.{letter}_proj": (width, width) for letter in "qkvo"},
+        "input_layernorm": (width,),
+        **{f"self_attn.{letter}_proj": (keys if letter in "kv" else width, width) for letter in "qkvo"},
+        "post_attention_layernorm": (width,),
         "mlp.gate_proj": (mlp, width),
         "mlp.up_proj": (mlp, width),
         "mlp.down_proj": (width, mlp),
-        "input_layernorm": (width,),
-        "post_attention_layernorm": (width,),
     }
     shapes = {f"model.layers.{index}.{part}.weight": shape for index in range(layers) for part, shape in layer.items()}
     if not vocabulary:
@@ -39,7 +38,7 @@ def make_parameters(name: str, device: torch.device, dtype: torch.dtype) -> Name
     """Seeded weights, each with a gradient of full rank."""
     generator = torch.Generator(device).manual_seed(0)
     named = []
-    for key, shape in named_shapes(name).items():
+    for key, shape in named_shapes(SHAPES[name]).items():
         param = nn.Parameter(torch.empty(shape, device=device, dtype=dtype).uniform_(-0.03, 0.03, generator=generator))
         param.grad = torch.empty_like(param).uniform_(-0.01, 0.01, generator=generator)
         named.append((key, param))

@@ -14,7 +14,7 @@ from frugal_opt.backward import clip_history, guards
 from frugal_opt.backward.backward_pass import BackwardPass, Core
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.backward.overflow import LossScale
-from frugal_opt.compat import wrappers
+from frugal_opt.compat import ddp, wrappers
 
 # The first group carries what the next step needs of earlier ones, since checkpoints keep nothing but groups and state:
 # the norms to clip by, and pairs of a parameter's place and the share of a step that it has left unused.
@@ -286,5 +286,4 @@ def _replicas_in(model: nn.Module | None) -> list[nn.Module]:
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be the module that you train, but got {type(model).__name__}.")
     _refuse_deepspeed(model)
-    modules = () if model is None else model.modules()
-    return [module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
+    return [] if model is None else ddp.wrappers_in(model)

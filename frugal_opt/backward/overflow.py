@@ -1,6 +1,5 @@
 """Keeps count of the gradients that were skipped as not finite, and tells the loss scaler and the user."""
 
-import ctypes
 import math
 import warnings
 import weakref
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from frugal_opt.numerics import lockstep
 
 # The steps between two looks at which tensors have trained. The host reads each look at the next, and so does not wait.
 WINDOW = 32
@@ -41,22 +42,10 @@ class Skips:
         seen = torch.cat([each.to(norms) for each in self._norms if each.shape[1] == norms.shape[1]])
         skipped = is_not_finite(seen)
         stuck = (skipped.sum(0) > 1) & (skipped | (seen == 0)).all(0)
-        earlier, self._stuck, self._norms = self._stuck, _send_to_host(stuck), []
+        earlier, self._stuck, self._norms = self._stuck, lockstep.read_later(stuck), []
         if labels := [label(place) for place, flag in enumerate(earlier()) if flag]:
             named = ", ".join(labels[:5]) + f" and {len(labels) - 5} more" * (len(labels) > 5)
             warnings.warn(_NEVER_TRAINS.format(labels=named, steps=WINDOW), RuntimeWarning, stacklevel=2)
-
-
-def _send_to_host(flags: Tensor) -> Callable[[], bytes]:
-    copy = flags.to("cpu", non_blocking=True)
-    arrival = None if flags.is_cpu else torch.accelerator.current_stream(flags.device).record_event()
-
-    def read() -> bytes:
-        if arrival:
-            arrival.synchronize()
-        return ctypes.string_at(copy.data_ptr(), copy.nbytes)
-
-    return read
 
 
 class LossScale:

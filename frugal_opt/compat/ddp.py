@@ -94,3 +94,7 @@ def give_back(wrapper: nn.Module) -> None:
 def params_of(wrapper: Any) -> list[nn.Parameter]:
     """Without those that it was told to ignore."""
     return wrapper._module_parameters
+
+
+def wrappers_in(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]

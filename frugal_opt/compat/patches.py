@@ -24,7 +24,6 @@ TARGETS = {
     # While a handle of `step_in_backward` lives.
     "scale": Target("torch.amp", "GradScaler.scale", "weights would move by scaled gradients"),
     "ddp_buckets": Target(_DDP, "DistributedDataParallel._ddp_init_helper", "it allocates all gradients"),
-    "ddp_forward": Target(_DDP, "DistributedDataParallel._pre_forward", "its averaging has to be taken over"),
     "fsdp_layer": Target(_FSDP, "FSDPParamGroup.post_backward", "no hook shows that a layer's gradients are all there"),
     "reentrant": Target("torch.utils.checkpoint", "CheckpointFunction.forward", "no graph shows what a segment reads"),
     "non_reentrant": Target("torch.utils.checkpoint", "_checkpoint_hook", "no graph shows what it reads detached"),
@@ -32,8 +31,8 @@ TARGETS = {
     "clip_value": Target(_CLIP_GRAD, "clip_grad_value_", "it would silently clip nothing"),
     "accelerate_clip": Target("accelerate", "Accelerator.clip_grad_norm_", "with no gradients it never calls torch's"),
     "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
-    # While `BAdam(freeze_inactive=True)` has frozen blocks.
-    "backward": Target("torch.autograd", "backward", "its error for a loss with no graph names no remedy"),
+    # Then too, and while `BAdam(freeze_inactive=True)` has frozen blocks.
+    "ddp_forward": Target(_DDP, "DistributedDataParallel._pre_forward", "its averaging would miss gradients"),
     # From when an optimizer's state dict may be a template, until its next step. Other optimizers' state passes.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),

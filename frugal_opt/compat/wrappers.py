@@ -1,14 +1,10 @@
 """Recognises the wrappers of other libraries: those to look through, and those that cannot work."""
 
-import gc
 import re
 import sys
 import traceback
-from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from frugal_opt.specs import Group
@@ -72,13 +68,3 @@ def lightning_setup_call() -> object | None:
     calls = [frame for frame, _ in frames if frame.f_code.co_name == "configure_optimizers"]
     # The frame itself would keep its optimizer alive, and its id is reused.
     return calls[-1].f_locals.setdefault("_frugal_opt_call", object()) if calls else None
-
-
-def ddp_around(params: Iterable[Tensor]) -> bool:
-    """Whether a live DDP wrapper holds any of these. Only a search of the heap can tell."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    gc.collect()
-    ids, wrapper = {*map(id, params)}, torch.nn.parallel.DistributedDataParallel
-    built = (found for found in gc.get_objects() if issubclass(type(found), wrapper) and "_modules" in vars(found))
-    return any(id(param) in ids for found in built for param in found.parameters())

@@ -4,6 +4,8 @@ A task is a generator. It yields a request, such as a sum over shards or a QR, a
 advanced in their given order, so every rank makes the same collective calls in the same order.
 """
 
+import ctypes
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -65,3 +67,17 @@ def read(scalar: Tensor) -> Task[float]:
 
 def _read_all(key: Hashable, scalars: list[Tensor]) -> list[float]:
     return torch.stack(scalars).tolist()
+
+
+def read_later(flags: Tensor) -> Callable[[], bytes]:
+    """Starts a copy to the host. The function that it returns waits only if that has yet to arrive."""
+    copy = flags.to("cpu", non_blocking=True)
+    arrival = None if flags.is_cpu else torch.accelerator.current_stream(flags.device).record_event()
+
+    @functools.cache
+    def arrived() -> bytes:
+        if arrival:
+            arrival.synchronize()
+        return ctypes.string_at(copy.data_ptr(), copy.nbytes)
+
+    return arrived

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from frugal_opt.compat import wrappers
+from frugal_opt.compat import ddp, wrappers
 from frugal_opt.layout.blocks import EVERY_BLOCK
 from frugal_opt.optimizer import Params, offers_options
 from frugal_opt.options import CommonOptions, RoleOptions
@@ -71,6 +71,11 @@ class BAdam(Preset):
         on_refresh = "reset" if group["on_refresh"] == "reset" else "carry"
         decay = ratio * group["weight_decay"]
         return RoleOptions.of(group, projection="cycle", rank=ratio, on_refresh=on_refresh, weight_decay=decay)
+
+    def _group_of(self, module: nn.Module) -> Group:
+        if self.defaults["freeze_inactive"] and ddp.wrappers_in(module):  # other wrappers show in their forward pass
+            raise RuntimeError(freezing.NEEDS_ONE_RANK)
+        return super()._group_of(module)
 
     def _role(self, group: Group, position: int) -> str:
         is_whole = group["update_ratio"] and group["param_blocks"][position] == EVERY_BLOCK

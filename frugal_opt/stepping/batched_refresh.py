@@ -5,15 +5,14 @@ zero or not finite keeps its basis and its momentum. The host learns of that at 
 has long arrived, and then refreshes it alone.
 """
 
-import ctypes
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.orthonormal import try_to_orthonormalize
 from frugal_opt.projections.traits import Batched
@@ -48,27 +47,9 @@ def sketch_values(entry: ParamEntry) -> int:
     return batch * columns * entry.plan.rule.rank
 
 
-class _Flags:
-    """One flag for each parameter of a batch, on its way to the host."""
-
-    def __init__(self, flags: Tensor) -> None:
-        self._flags = flags.to("cpu", non_blocking=True)
-        self._arrival = None if flags.is_cpu else torch.accelerator.current_stream(flags.device).record_event()
-
-    @functools.cached_property
-    def on_host(self) -> bytes:
-        if self._arrival:
-            self._arrival.synchronize()
-        return ctypes.string_at(self._flags.data_ptr(), self._flags.nbytes)
-
-
 class Outcome(NamedTuple):
-    flags: _Flags
+    are_done: Callable[[], bytes]  # the flags of its batch
     place: int
-
-    @property
-    def is_done(self) -> bool:
-        return bool(self.flags.on_host[self.place])
 
 
 def sketch(context: StepContext) -> Task[Sample]:
@@ -111,7 +92,7 @@ def finish(sketches: Sample) -> Task[dict[int, Outcome]]:
 
     for entry in entries:
         entry.prepared.subspace_age.value = 1
-    done = _Flags(is_done)
+    done = lockstep.read_later(is_done)
     return {id(entry.param): Outcome(done, place) for place, entry in enumerate(entries)}
 
 

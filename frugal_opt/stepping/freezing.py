@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from frugal_opt import layout, sharding
-from frugal_opt.compat import patches, wrappers
+from frugal_opt.compat import ddp, patches
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.specs import Group
 from frugal_opt.stepping import counters
@@ -16,6 +17,11 @@ from frugal_opt.stepping.entry import ParamEntry
 
 # A managed parameter carries the `requires_grad` that we gave it, so that a later optimizer knows whose doing it is.
 _MARK = "_frugal_opt_requires_grad"
+
+NEEDS_ONE_RANK = (
+    "freeze_inactive=True cannot work with DDP or FSDP2: they settle which gradients to synchronise when they wrap the "
+    "model, so later blocks would train out of step. Pass freeze_inactive=False, which takes the same steps."
+)
 
 
 def gets_gradients(entry: ParamEntry) -> bool:
@@ -32,13 +38,8 @@ def _manages(group: Group, position: int) -> bool:
 
 
 def check(entries: list[ParamEntry]) -> None:
-    managed = [entry.param for entry in entries if is_managed(entry)]
-    if managed and (any(map(sharding.is_sharded, managed)) or wrappers.ddp_around(managed)):
-        raise RuntimeError(
-            "freeze_inactive=True cannot work with DDP or FSDP2: they settle which gradients to synchronise when they "
-            "wrap the model, so later blocks would train out of step. Pass freeze_inactive=False, which takes the "
-            "same steps."
-        )
+    if any(is_managed(entry) and sharding.is_sharded(entry.param) for entry in entries):
+        raise RuntimeError(NEEDS_ONE_RANK)
 
 
 def freeze(entries: list[ParamEntry]) -> None:
@@ -60,20 +61,14 @@ def _hold(param: Tensor) -> None:
     _while_frozen.hold(id(param))
 
 
-def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    try:
-        backward(*args, **kwargs)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-        raise RuntimeError(
-            f"{error}. BAdam(freeze_inactive=True) has frozen all but one block, and the loss has no gradient for that "
-            "one. Reentrant activation checkpointing does this: checkpoint with use_reentrant=False. If the loss does "
-            "not use the block, freeze it before you build the optimizer. freeze_inactive=False serves in either case."
-        ) from None
+@torch._disable_dynamo
+def _refuse_ddp(prepare: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and any(map(is_marked, ddp.params_of(wrapper))):
+        raise RuntimeError(NEEDS_ONE_RANK)
+    return prepare(wrapper, *args, **kwargs)
 
 
-_while_frozen = patches.Shared(backward=_name_the_remedy)
+_while_frozen = patches.Shared(ddp_forward=_refuse_ddp)
 
 
 def note_unpickled(groups: Iterable[Group]) -> None:

@@ -79,7 +79,7 @@ class Refresher:
         """Takes back the count of a refresh that came to nothing, so that the next step makes up for it."""
         for entry in entries if self._unconfirmed else ():
             outcome = self._unconfirmed.pop(id(entry.param), None)
-            if outcome and not outcome.is_done and entry.state.get("subspace_age") == 1:
+            if outcome and not outcome.are_done()[outcome.place] and entry.state.get("subspace_age") == 1:
                 counters.write(entry.state, "subspace_age", entry.options.step.update_gap + 1)
 
 

@@ -19,7 +19,9 @@ def timed(tmp_path, monkeypatch):
         assert step_time.main([*flags, "--optimizers", *names]) == 0
         return report.read(path)["runs"][0]["optimizers"]
 
-    monkeypatch.setitem(shapes.SHAPES, "small", (32, 40, 1, 50))
+    monkeypatch.setitem(
+        shapes.SHAPES, "small", dict(zip(shapes.LLAMA_SIZES, (32, 40, 2, 1), strict=True), vocab_size=50)
+    )
     return run
 
 

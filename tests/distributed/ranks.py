@@ -29,7 +29,7 @@ def _serve(rank, size, store, pipe, backend):
     while True:
         function, args, kwargs = pipe.recv()
         gc.collect()
-        gc.freeze()  # freeze_inactive searches the heap for DDP
+        gc.freeze()  # so that collecting garbage is quick
         try:
             function(*args, **kwargs)
             pipe.send(None)

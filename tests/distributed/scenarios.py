@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 from unittest import mock
 
 import pytest
@@ -304,6 +305,12 @@ def freezing_is_refused():
     with pytest.raises(RuntimeError, match="freeze_inactive=False"):
         toy.train(DistributedDataParallel(inner), optimizer, range(1))
     torch.testing.assert_close(toy.weights(inner), toy.weights(toy.Model()), rtol=0, atol=0)
+
+    stored = pickle.dumps((inner, optimizer))
+    frugal_opt.unfreeze(inner)
+    inner, optimizer = pickle.loads(stored)
+    with pytest.raises(RuntimeError, match="freeze_inactive=False"):
+        toy.train(DistributedDataParallel(inner), optimizer, range(1))
 
 
 def traffic_is_as_computed(name):
