@@ -24,7 +24,7 @@ MODELS = {
     "194m": dict(zip(LLAMA_SIZES, (768, 2048, 12, 24), strict=True), vocab_size=16_000),
 }
 _UPDATE_GAP = 2  # so three steps are the first subspace, an ordinary step and a refresh
-_PLAIN = Workload("bfloat16", seq_len=16)
+_PLAIN = Workload("bfloat16", seq_len=16, lr=1e-3)
 _IN_BACKWARD = _PLAIN._replace(step_in_backward=True)
 
 
@@ -43,6 +43,8 @@ SETTINGS = {
     "galore-torch": Setting("GaLoreAdamW", package="galore_torch"),
     **{name: Setting(name) for name in ("AdamSN", "GaLore", "Frugal", "AdamSNSM", "BAdam", "LeanMuon", "LeanAdamW")},
     "LeanAdamW-backward": Setting("LeanAdamW", _IN_BACKWARD),
+    "LeanAdamW-backward-low-rate": Setting("LeanAdamW", _IN_BACKWARD._replace(lr=1e-5)),
+    "LeanAdamW-backward-packed": Setting("LeanAdamW", _IN_BACKWARD._replace(lr=1e-5, pack_weights=True)),
     "LeanAdamW-backward-untuned": Setting("LeanAdamW", _IN_BACKWARD, is_tuned=False),
     "LeanAdamW-DDP": Setting("LeanAdamW", ddp={}),
     "LeanAdamW-DDP-bucket-view": Setting("LeanAdamW", ddp={"gradient_as_bucket_view": True}),
@@ -69,6 +71,8 @@ def build_model(config: Any, workload: Workload) -> Any:
     with torch.device(workload.device):
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         model = kind.from_config(config, dtype=workload.weight_dtype).train()
+    if workload.pack_weights:
+        frugal_opt.pack_weights(model)
     if workload.activation_checkpointing:
         model.gradient_checkpointing_enable()
     if workload.chunked_loss:
@@ -93,7 +97,8 @@ def take_steps(model: Any, optimizer: Any, workload: Workload, steps: int, by_ro
 def _build_optimizer(setting: Setting, model: Any) -> Any:
     kind = getattr(importlib.import_module(setting.package), setting.optimizer)
     if setting.package == "frugal_opt":
-        return kind(model, **{"update_gap": _UPDATE_GAP} if setting.optimizer not in ("AdamSN", "LeanMuon") else {})
+        gap = {"update_gap": _UPDATE_GAP} if setting.optimizer not in ("AdamSN", "LeanMuon") else {}
+        return kind(model, setting.workload.lr, **gap)
     if setting.package != "galore_torch":
         return kind(model.parameters())
     matrices = [param for name, param in model.named_parameters() if name.endswith("_proj.weight")]

@@ -10,6 +10,7 @@ raises an error. A function that takes an optimizer also takes accelerate's or L
 
 from frugal_opt.interop.chunked_loss import chunk_loss
 from frugal_opt.interop.conversion import convert
+from frugal_opt.interop.packed_models import load_packed, pack_weights, unpack_weights
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.interop.trainer import configure_trainer
 from frugal_opt.optimizer import PartitionedOptimizer
@@ -44,9 +45,12 @@ __all__ = [
     "configure_trainer",
     "convert",
     "describe",
+    "load_packed",
+    "pack_weights",
     "prepare_load",
     "profile",
     "state_bytes",
     "step_in_backward",
     "unfreeze",
+    "unpack_weights",
 ]

@@ -18,6 +18,7 @@ from torch import nn
 import frugal_opt
 from frugal_opt.backends import problems, proof
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
+from frugal_opt.packed_weight import PackedWeight
 from frugal_opt.reports.render.text import table
 
 _MODELS = PRESETS | PUBLISHED
@@ -26,6 +27,7 @@ _SIZES = {"cuda": (2056, 2120, 264), "cpu": (136, 264, 40)}
 _REPEATS = {"cuda": 100, "cpu": 5}
 # Rounding sets two backends' steps apart by some hundredths, and a job that goes astray by its whole length.
 _CLASS_TOLERANCE = 0.1
+_LR = 0.02
 _TIMED_LAYERS, _TIMED_STEPS = 4, 10
 
 Named = list[tuple[str, nn.Parameter]]
@@ -87,33 +89,48 @@ def _parameters(setting: Setting, layers: int, is_whole: bool) -> Named:
 
 def _classes(setting: Setting) -> Iterator[Row]:
     """Each kernel proves itself as it is first launched. Beyond that, this shows that each job reaches its tensors."""
-    for name in frugal_opt.__all__:
-        if isinstance(chosen := getattr(frugal_opt, name), type):
-            named = _parameters(setting, layers=2, is_whole=False)
-            optimizer = chosen(named, lr=0.02)
-            optimizer.step()
-            twins = copy.deepcopy(named)
-            twin = chosen(twins, lr=0.02)
-            twin.load_state_dict(optimizer.state_dict())
-            for group in twin.param_groups:
-                group["backend"] = "torch"
-            starts = [param.detach().clone() for _, param in named]
-            for (_, param), (_, other) in zip(named, twins, strict=True):
-                param.grad = other.grad = param.grad.roll(1, -1)  # type: ignore[union-attr]
-            optimizer.step()
-            twin.step()
-            errors = [
-                (param - other).float().norm() / (other - start).float().norm().clamp(min=1e-30)
-                for (_, param), (_, other), start in zip(named, twins, starts, strict=True)
-            ]
-            error = torch.stack(errors).max().item()
-            if name.startswith("Lean"):  # only their refreshes have kernels, and the others' take long
-                for group in optimizer.param_groups:
-                    group["update_gap"] = 2
-                optimizer.step()
-            used = sorted({row.backend for row in frugal_opt.describe(optimizer).parameters} - {"-"})
-            is_fused = not any(backend.startswith("torch") for backend in used)
-            yield [name, "; ".join(used), f"{error:.4f}"], is_fused and error <= _CLASS_TOLERANCE
+    names = [name for name in frugal_opt.__all__ if isinstance(getattr(frugal_opt, name), type)]
+    for name in names:
+        yield _compared(name, _parameters(setting, layers=2, is_whole=False), name)
+    for name in [name for name in names if name.startswith("Lean")]:
+        if setting.dtype != torch.float32:
+            yield _compared(name, _parameters(setting, layers=1, is_whole=False), f"{name}, corrected", first_lr=1e-5)
+        if setting.device.type == "cuda":  # a CPU has no kernel for them
+            yield _compared(name, [*map(_packed, _parameters(setting, layers=1, is_whole=False))], f"{name}, packed")
+
+
+def _packed(named: tuple[str, nn.Parameter]) -> tuple[str, nn.Parameter]:
+    name, param = named
+    packed = nn.Parameter(PackedWeight.of(param, 4)) if param.ndim == 2 else param
+    packed.grad = param.grad
+    return name, packed
+
+
+def _compared(name: str, named: Named, label: str, first_lr: float = _LR) -> Row:
+    chosen = getattr(frugal_opt, name)
+    optimizer = chosen(named, lr=first_lr)
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] = _LR
+    twins = copy.deepcopy(named)
+    twin = chosen(twins)
+    twin.load_state_dict(optimizer.state_dict())
+    twin.param_groups[0]["backend"] = "torch"
+    starts = [param.detach().clone() for _, param in named]
+    for (_, param), (_, other) in zip(named, twins, strict=True):
+        param.grad = other.grad = param.grad.roll(1, -1)  # type: ignore[union-attr]
+    optimizer.step()
+    twin.step()
+    errors = [
+        (param - other).float().norm() / (other - start).float().norm().clamp(min=1e-30)
+        for (_, param), (_, other), start in zip(named, twins, starts, strict=True)
+    ]
+    error = torch.stack(errors).max().item()
+    if name.startswith("Lean"):  # only their refreshes have kernels, and the others' take long
+        optimizer.param_groups[0]["update_gap"] = 2
+        optimizer.step()
+    used = sorted({row.backend for row in frugal_opt.describe(optimizer).parameters} - {"-"})
+    is_fused = not any(backend.startswith("torch") for backend in used)
+    return [label, "; ".join(used), f"{error:.4f}"], is_fused and error <= _CLASS_TOLERANCE
 
 
 def _kernels(setting: Setting) -> Iterator[Row]:

@@ -73,11 +73,12 @@ def _parser() -> argparse.ArgumentParser:
     add("model", nargs="?", metavar="MODEL", help=f"a config file, a model folder, a hub name, or one of {names}")
     add("--budget", type=_card_size, metavar="SIZE", help="say what fits in this. As on a card, 24GB is 24 GiB")
     add("--headroom", type=_size_or_zero, metavar="SIZE", help="of the budget, to keep free (default: 1GB and 5%%)")
-    add("--lr", type=_rate, default=1e-5, help="AdamW's rate, for the lines to paste (default: %(default)s)")
+    add("--lr", type=_rate, help="the peak rate. At a low one, 16-bit weights keep more bits (default: %(default)s)")
     add("--batch-size", type=_count, metavar="N", help="sequences in one pass on each device (default: %(default)s)")
     add("--grad-accumulation", type=_count, metavar="N", help="passes in one step (default: %(default)s)")
     add("--seq-len", type=_count, metavar="N", help="tokens in a sequence (default: %(default)s)")
     add("--dtype", choices=DTYPES, help="of the weights; mixed is float32 under autocast (default: %(default)s)")
+    add("--pack-weights", action="store_true", help="as with frugal_opt.pack_weights, in a byte and a half each")
     add("--state-dtype", choices=("float32", "bfloat16", "8bit"), help="of moments and bases (default: the weights')")
     add("--step-in-backward", action="store_true", help="as with frugal_opt.step_in_backward, and its micro_batches")
     add("--activation-checkpointing", action="store_true", help="recompute each layer in the backward pass")
@@ -109,9 +110,11 @@ def _memory(options: argparse.Namespace) -> None:
     workload = Workload(**{name: getattr(options, name) for name in Workload._fields})
     if workload.batch_size * workload.seq_len > _LARGEST_COUNT:
         raise ValueError(f"--batch-size times --seq-len is more than the limit of {_LARGEST_COUNT:,} tokens.")
+    if workload.pack_weights and workload.shards > 1:
+        raise ValueError("Packed weights cannot be sharded. Leave out --pack-weights or --shards.")
     if workload.state_dtype == "8bit" and workload.shards > 1:
         raise ValueError("8-bit state cannot be sharded. Use --state-dtype bfloat16 with --shards.")
-    if workload.state_dtype == "8bit" and workload.takes_micro_steps:
+    if workload.state_dtype == "8bit" and workload.micro_batches > 1:
         raise ValueError("8-bit state cannot step in backward over several passes. Use --state-dtype bfloat16.")
     budget = _budget(options)
     if options.model is None:
@@ -132,7 +135,7 @@ def _memory(options: argparse.Namespace) -> None:
         print(json.dumps([_row(report, budget, estimator.left_out) for report in reports], indent=2))
         if options.html is None:
             return
-    found = verdict.find(estimator, workload, budget, options.lr)
+    found = verdict.find(estimator, workload, budget)
     if not options.json:
         print(terminal.estimate_text(options.model, found, everything=options.all))
     if options.html is not None:

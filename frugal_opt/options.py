@@ -36,6 +36,9 @@ class StateOptions(NamedTuple):
     state_dtype: Annotated[str | None, one_of(None, "float32", "bfloat16", "8bit")] = None
     rounding: Annotated[str, one_of("auto", "stochastic", "nearest", "kahan")] = "auto"
     master_weights: Annotated[bool, FLAG] = False
+    # These two follow from each parameter, as `stepping/corrections.py` says.
+    correction_bits: int | None = None
+    is_packed: bool = False
 
 
 class StepOptions(NamedTuple):

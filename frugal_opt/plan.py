@@ -69,6 +69,11 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
         if not (name == "exp_avg" and options.state_bits)
     )
     working_dtypes = tuple((name, torch.float32 if name in quantized else spec.dtype) for name, spec in tensors.items())
+    if rule.weight_format.is_packed:  # the weight itself holds these
+        working_dtypes += (("weight_scale", torch.bfloat16),)
+        del tensors["compensation"]
+    elif options.correction_bits == 0:
+        tensors["compensation"] = TensorSpec((0,), torch.int8, (None,))
     for name in quantized:
         blocks = math.ceil(math.prod(tensors[name].shape) / BLOCK_SIZE)
         tensors[name] = tensors[name]._replace(dtype=torch.uint8)
@@ -80,7 +85,8 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
     if not active:
         # Keys stay the same whichever block is active, or a distributed checkpoint would drop state in silence.
         for name, spec in make_plan(options, shape, dtype).tensors.items():
-            tensors.setdefault(name, TensorSpec((0,), spec.dtype, (None,)) if spec.bytes else spec)
+            stays = not spec.bytes or (name == "compensation" and options.correction_bits)
+            tensors.setdefault(name, spec if stays else TensorSpec((0,), spec.dtype, (None,)))
     counters: tuple[str, ...] = ("step", "moment_step", "subspace_age") if rule.rank else ("step", "moment_step")
     counters += ("boost",) * options.is_table
     return Plan(rule, view, tensors, counters, quantized, working_dtypes, bool(rule.stateful or rule.state_free))
@@ -173,7 +179,9 @@ def _rule(
         return UpdateRule("empty")
 
     subsets, subset_size = _subsets(options, view)
-    weight_format = WeightFormat.of(dtype, options.rounding, options.master_weights and active)
+    weight_format = WeightFormat.of(
+        dtype, options.rounding, options.master_weights and active, options.correction_bits or 0, options.is_packed
+    )
     stochastic = options.rounding != "nearest"
     orthogonal = options.orthogonalize and all(view.shape)
     is_packed = options.state_bits in (4, 8) and subspace == "whole" and all(view.shape)
@@ -211,6 +219,11 @@ def _tensors(
         sizes, axes = zip(*([(batch, BATCH)] if is_stack(shape) else []), *dimensions, strict=True)
         return TensorSpec(sizes, dtype, axes, fill)
 
+    def in_few_bits(bits: int) -> list[TensorSpec]:
+        down, across = (COLUMNS, ROWS) if view.transposed else (ROWS, COLUMNS)
+        widths = zip((torch.int8, arithmetic_dtype(dtype)), packing.widths(view.shape[across], bits), strict=True)
+        return [per_matrix(kind, (view.shape[down], down), (width, across)) for kind, width in widths]
+
     if rule.subspace == "whole":
         moment = TensorSpec(shape, state_dtype)
     elif rule.subspace == "two_sided":
@@ -234,10 +247,7 @@ def _tensors(
 
     exact = arithmetic_dtype(dtype)
     if rule.packed_bits:
-        down, across = (COLUMNS, ROWS) if view.transposed else (ROWS, COLUMNS)
-        codes, scales = packing.widths(view.shape[across], rule.packed_bits)
-        tensors["exp_avg"] = per_matrix(torch.int8, (view.shape[down], down), (codes, across))
-        tensors[packing.SCALES] = per_matrix(exact, (view.shape[down], down), (scales, across))
+        tensors["exp_avg"], tensors[packing.SCALES] = in_few_bits(rule.packed_bits)
     elif rule.stateful and options.state_bits:
         tensors["exp_avg"] = moment._replace(dtype=exact)
     match rule.subsets:
@@ -252,6 +262,8 @@ def _tensors(
     if rule.column_guard:
         tensors["column_sq"] = per_matrix(exact, (columns, COLUMNS))
         tensors["column_scale"] = per_matrix(exact, (columns, COLUMNS), fill=1)
-    if rule.weight_format.compensation:
+    if rule.weight_format.bits:
+        tensors["compensation"], _ = in_few_bits(rule.weight_format.bits)
+    elif rule.weight_format.compensation:
         tensors["compensation"] = TensorSpec(shape, rule.weight_format.compensation)
     return tensors

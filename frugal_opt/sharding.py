@@ -16,6 +16,7 @@ from torch import Tensor
 
 from frugal_opt.compat import older_torch
 from frugal_opt.numerics.lockstep import Request, Task
+from frugal_opt.packed_weight import PackedWeight
 from frugal_opt.specs.rule import TensorSpec
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple, View, is_stack, swap
 
@@ -32,11 +33,16 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def are_plain(tensors: list[Tensor]) -> bool:
-    return _PLAIN.issuperset(map(type, tensors)) or not any(map(is_sharded, tensors))
+    return _PLAIN.issuperset(map(type, tensors)) or all(local(tensor) is tensor for tensor in tensors)
 
 
 def local(tensor: Any) -> Tensor:
-    return tensor if type(tensor) in _PLAIN or not is_sharded(tensor) else tensor._local_tensor
+    """What lies in this process's memory: a DTensor's shard, or a packed weight's codes."""
+    if type(tensor) in _PLAIN:
+        return tensor
+    return (
+        tensor.parts.visible if type(tensor) is PackedWeight else tensor._local_tensor if is_sharded(tensor) else tensor
+    )
 
 
 def local_grad(param: Any) -> Tensor:

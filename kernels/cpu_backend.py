@@ -24,7 +24,8 @@ def unsupported(signature: Signature) -> str | None:
     rule = signature.rule
     if signature.device.type != "cpu":
         return f"it is on {signature.device}, not on the CPU"
-    dtypes = {"weight": signature.weight_dtype, "gradient": signature.grad_dtype, **dict(signature.state_dtypes)}
+    if rule.weight_format.is_packed:
+        return "it is packed"
     if rule.subspace not in cpu_jobs.SUBSPACES:
         return f"its subspace is {rule.subspace.replace('_', '-')}"
     if rule.subsets not in cpu_jobs.SUBSETS:
@@ -32,9 +33,8 @@ def unsupported(signature: Signature) -> str | None:
         return f"its subsets {kinds[str(rule.subsets)]}"
     if rule.column_guard and rule.subspace == "columns":
         return "it selects guarded columns"
-    for name, dtype in dtypes.items():
-        holds_integers = name == "slots" or (name == "exp_avg" and rule.packed_bits)
-        if not holds_integers and dtype not in cpu_jobs.DTYPES:
+    for name, dtype in signature.float_dtypes().items():
+        if dtype not in cpu_jobs.DTYPES:
             return f"its {name} is {dtype}"
     cpu_library.best_variant()
     return None

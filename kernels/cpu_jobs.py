@@ -45,7 +45,7 @@ PackedJob = _struct(
     "Job",
     **_all(_Strided, "weight", "grad"),
     **_all(_Tensor, *_STATE),
-    **_all(c_uint64, "codes", "code_scales", "slots", "column_scale"),
+    **_all(c_uint64, "codes", "code_scales", "correction", "slots", "column_scale"),
     rule=_Rule,
     view=_View,
     **_all(c_uint64, "scalars", "skip", "noise_key"),
@@ -109,8 +109,11 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             tensor = job.state[name]
             dtypes = DTYPES[:1] if name == "subset_sq" and rule.subsets == "rows" else DTYPES
             setattr(struct, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
+    batch, rows, columns = view.stored
+    if rule.weight_format.bits:
+        size = batch * rows * packing.widths(columns, 4)[0]
+        struct.correction = _contiguous("compensation", job.state["compensation"], size, (torch.int8,))
     if rule.packed_bits:
-        batch, rows, columns = view.stored
         codes, scales = (batch * rows * width for width in packing.widths(columns, rule.packed_bits))
         struct.codes = _contiguous("exp_avg", job.state["exp_avg"], codes, (torch.int8,))
         struct.code_scales = _contiguous(packing.SCALES, job.state[packing.SCALES], scales, DTYPES[:1])
@@ -133,7 +136,7 @@ def _state_sizes(job: Job) -> dict[str, int]:
         "exp_avg": moment if rule.stateful and not rule.packed_bits else 0,
         "exp_avg_sq": moment if rule.stateful == "adam" else 0,
         "subset_sq": {"rows": batch * rows, "elements": whole}.get(rule.subsets or "", 0),
-        "compensation": whole if rule.weight_format.is_compensated else 0,
+        "compensation": whole if rule.weight_format.is_compensated and not rule.weight_format.bits else 0,
         "basis": batch * columns * rule.rank if rule.subspace == "basis" else 0,
     }
 

@@ -68,9 +68,7 @@ def unsupported(signature: Signature) -> str | None:
         return f"it is on {device.type}"
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
         raise BackendUnavailableError("The triton backend needs an NVIDIA GPU of compute capability 7.0 or more.")
-    integers = ("slots", "shifts", "exp_avg") if rule.packed_bits else ("slots", "shifts")
-    floats = (dtype for name, dtype in signature.state_dtypes if name not in integers)
-    for dtype in (signature.weight_dtype, signature.grad_dtype, *floats):
+    for dtype in signature.float_dtypes().values():
         if dtype not in DTYPES:
             return f"it is {dtype}"
     if rule.subspace == "two_sided":

@@ -74,7 +74,8 @@ class Form:
     subsets: str
     stochastic_weight: bool
     stochastic_state: bool
-    compensated: bool
+    compensated: bool  # by a floating-point tensor
+    correction_bits: int
     column_guard: bool
     packed_bits: int
 
@@ -99,6 +100,10 @@ class Form:
     block_rows: int = 0
     block_columns: int = 0
     block_rank: int = 0
+
+    @property
+    def has_parts(self) -> bool:
+        return self.compensated or bool(self.correction_bits)
 
     @property
     def narrows_operands(self) -> bool:
@@ -196,7 +201,7 @@ def _strides(request: Request) -> tuple[tuple[int, ...], list[Triple]]:
 
 def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> Form:
     rule, fused = request.rule, request.phase == "step"
-    weight, grad = DTYPES[request.weight_dtype], DTYPES[request.grad_dtype]
+    weight, grad = DTYPES.get(request.weight_dtype, tl.int8), DTYPES[request.grad_dtype]
     state = {
         name: DTYPES.get(dtype or torch.float32, tl.float32)
         for name, dtype in zip(STATE_NAMES, request.state_dtypes, strict=True)
@@ -206,7 +211,9 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
     has_basis = rule.subspace == "basis"
     may_narrow = has_basis and TILINGS[request.tiling].has_matrix_instructions
     # D can exceed float16's range, so the second product never takes float16 operands. G and P cannot.
-    up_operands = tl.bfloat16 if may_narrow and weight != tl.float32 else tl.float32
+    up_operands = (
+        tl.bfloat16 if may_narrow and (state["basis"] if weight == tl.int8 else weight) != tl.float32 else tl.float32
+    )
     return Form(
         fused=fused,
         clips=request.clips,
@@ -218,7 +225,8 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
         subsets=rule.subsets or "none",
         stochastic_weight=rule.weight_format.stochastic,
         stochastic_state=rule.stochastic_state,
-        compensated=rule.weight_format.is_compensated,
+        compensated=rule.weight_format.is_compensated and not rule.weight_format.bits,
+        correction_bits=rule.weight_format.bits,
         column_guard=rule.column_guard,
         packed_bits=rule.packed_bits,
         weight=weight,
@@ -269,7 +277,7 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
         tile = tiling.selection
     else:
         tile = tiling.row_sums if kernel is kernels.row_sums_kernel else tiling.elementwise
-    heavy = form.stateful == "adam" or form.subsets == "elements" or form.compensated or form.vector == 1
+    heavy = form.stateful == "adam" or form.subsets == "elements" or form.has_parts or form.vector == 1
     if tiling.fits_registers and (heavy or form.packed_bits) and not form.selects:
         tile = tile._replace(rows=tile.rows // 2)
 
@@ -314,7 +322,7 @@ def _lighter_lift(tile: Tile, form: Form, tiling: Tiling) -> Tile:
     if not form.narrows_operands:
         return _PLAIN_LIFT
     wide_values = tl.float32 in (form.weight, form.grad, form.basis, form.scratch)
-    more_values = form.signed_remainder or form.compensated or form.subsets == "elements"
+    more_values = form.signed_remainder or form.has_parts or form.subsets == "elements"
     unaligned = form.vector == 1 or form.rank_vector == 1  # each value then has its own address and register
     if wide_values or more_values or unaligned or form.state_free == "sgd":  # which masks the gradient's zeros
         tile = tiling.apply

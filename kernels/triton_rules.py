@@ -6,7 +6,7 @@ from frugal_opt.backends import reference
 from frugal_opt.numerics.rounding import STREAMS
 
 from .triton_addressing import by_column, by_row, row_pointers, state_pointers, weight_pointers
-from .triton_packing import from_relative, load_packed, store_packed, to_relative
+from .triton_packing import from_relative, join_weight, load_packed, split_weight, store_packed, to_relative
 from .triton_primitives import DeviceFunction, narrow, widen
 from .triton_table import (
     BETA1,
@@ -228,13 +228,16 @@ def move_weight(
     change = tl.minimum(change, number(job, MAX_STEP), propagate_nan=tl.PropagateNan.ALL)
     change = tl.maximum(change, -number(job, MAX_STEP), propagate_nan=tl.PropagateNan.ALL)
 
-    exact = widen(weight)
+    exact = join_weight(job, place, weight, F) if F.correction_bits else widen(weight)
     if F.compensated:
         compensations = state_pointers(job, place, COMPENSATION, F.compensation, F)
         exact += widen(tl.load(compensations, mask))
     exact = exact * number(job, DECAY) - change * number(job, LR)
-    stored = _rounded(job, exact, indices, WEIGHT_STREAM, F.weight, F.stochastic_weight)
-    tl.store(weight_pointers(job, place, F), stored, mask)
+    if F.correction_bits != 0 or (F.stochastic_weight and F.weight == tl.float16):
+        split_weight(job, place, mask, exact, _noise(job, indices, WEIGHT_STREAM), F)
+    else:
+        stored = _rounded(job, exact, indices, WEIGHT_STREAM, F.weight, F.stochastic_weight)
+        tl.store(weight_pointers(job, place, F), stored, mask)
     if F.compensated:
         lost = _rounded(job, exact - widen(stored), indices, COMPENSATION_STREAM, F.compensation, F.stochastic_state)
         tl.store(compensations, lost, mask)

@@ -11,7 +11,7 @@ from .packed_scalars import Scalars
 from .triton_primitives import DeviceFunction, aligned_pointer
 
 STATE_NAMES = (
-    *("exp_avg", "exp_avg_scale", "exp_avg_sq", "subset_sq", "compensation"),
+    *("exp_avg", "exp_avg_scale", "exp_avg_sq", "subset_sq", "compensation", "weight_scale"),
     *("basis", "slots", "shifts", "column_scale"),
 )
 # What lies between the passes.
@@ -49,7 +49,7 @@ def _floats(names: str, structure: type = Scalars, offset: int = Row.scalars.off
 
 FIRST_PROGRAMS, WEIGHT, GRAD, NOISE_KEY, SKIP = _words("first_programs weight grad noise_key skip")
 EXP_AVG, EXP_AVG_SCALE, EXP_AVG_SQ = _words("exp_avg exp_avg_scale exp_avg_sq")
-SUBSET_SQ, COMPENSATION = _words("subset_sq compensation")
+SUBSET_SQ, COMPENSATION, WEIGHT_SCALE = _words("subset_sq compensation weight_scale")
 BASIS, SLOTS, SHIFTS, COLUMN_SCALE = _words("basis slots shifts column_scale")
 DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
 PARTIAL_LOW, PARTIAL_SQUARES, PARTIAL_NORMS = _words("partial_low partial_squares partial_norms")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import frugal_opt
-from frugal_opt.numerics import quantization, rounding
+from frugal_opt.numerics import correction, quantization, rounding
 
 CLASSES = [name for name in frugal_opt.__all__ if name[0].isupper()]
 backends = pytest.mark.parametrize("backend", ["torch", "auto"])
@@ -16,6 +16,13 @@ backends = pytest.mark.parametrize("backend", ["torch", "auto"])
 
 def ones(dtype, shape=(96, 96)):
     return torch.nn.Parameter(torch.ones(shape, dtype=dtype))
+
+
+def whole(weight, optimizer):
+    kept = optimizer.state[weight].get("compensation", torch.zeros(0))
+    if kept.numel() and kept.dtype == torch.int8:
+        return correction.join(correction.Parts(weight.detach(), kept), 4).double()
+    return weight.detach().double() + (kept if kept.numel() else 0)
 
 
 @functools.cache
@@ -26,8 +33,7 @@ def mean_move(name, dtype, gradient=1.0, **options):
     for _ in range(100):
         weight.grad = torch.full_like(weight, gradient)
         optimizer.step()
-    kept = optimizer.state[weight].get("compensation", torch.zeros(()))
-    return 1 - (weight.double() + kept).mean().item()
+    return 1 - whole(weight, optimizer).mean().item()
 
 
 @backends
@@ -35,7 +41,8 @@ def mean_move(name, dtype, gradient=1.0, **options):
 def test_tiny_updates_move_bfloat16_weights_as_they_move_float32(name, backend):
     expected = mean_move(name, torch.float32, backend=backend)
     assert expected > 0
-    assert mean_move(name, torch.bfloat16, backend=backend) == pytest.approx(expected, rel=0.05)
+    for how in ("auto", "stochastic"):
+        assert mean_move(name, torch.bfloat16, rounding=how, backend=backend) == pytest.approx(expected, rel=0.05)
 
 
 @backends
@@ -69,12 +76,15 @@ def test_only_badam_takes_its_own_savings(name, option):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_float16_weights_keep_them_by_default(name):
-    assert mean_move(name, torch.float16) == pytest.approx(mean_move(name, torch.float32), rel=0.005)
+    move = mean_move(name, torch.float32)
+    noise = (move * 2**-15) ** 0.5 / 96  # the standard error of stochastic rounding to the correction's levels
+    assert mean_move(name, torch.float16) == pytest.approx(move, abs=4 * noise)
 
 
 @pytest.mark.parametrize("name", ["LeanAdamW", "BAdam"])
-def test_a_float16_run_of_version_2_goes_on_with_compensation(name):
-    old, new = (getattr(frugal_opt, name)([ones(torch.float16)], rounding=each) for each in ("nearest", "auto"))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_run_of_version_2_goes_on_with_a_correction(name, dtype):
+    old, new = (getattr(frugal_opt, name)([ones(dtype)], rounding=each) for each in ("nearest", "auto"))
     feed(old, old.param_groups[0]["params"][0], range(2))
     saved = old.state_dict()
     saved["param_groups"][0] |= {"rounding": "auto", "format_version": 2}
@@ -83,9 +93,9 @@ def test_a_float16_run_of_version_2_goes_on_with_compensation(name):
     assert new.state[weight]["step"] == 3 and new.state[weight]["compensation"].any()
 
 
-def test_stochastic_rounding_of_float16_is_refused():
-    with pytest.raises(ValueError, match=r"rounding='stochastic'.*'auto'"):
-        frugal_opt.LeanAdamW([ones(torch.float16)], rounding="stochastic")
+def test_float16_rounds_stochastically_with_no_bits():
+    move = mean_move("LeanAdamW", torch.float16, rounding="stochastic")
+    assert move == pytest.approx(mean_move("LeanAdamW", torch.float32), rel=0.02)
 
 
 @backends

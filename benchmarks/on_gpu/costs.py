@@ -31,6 +31,7 @@ class Job(NamedTuple):
     chunked_loss: bool = True
     batch_size: int = 2
     seq_len: int = 1024
+    pack_weights: bool = False
 
 
 def sizes_of(name: str, run: Run) -> dict[str, Any]:
@@ -38,11 +39,20 @@ def sizes_of(name: str, run: Run) -> dict[str, Any]:
     return sizes | _TOY if run.is_toy else sizes
 
 
-def llama(name: str, dtype: torch.dtype, run: Run) -> Any:
+def llama(name: str, dtype: torch.dtype, run: Run, is_packed: bool = False) -> Any:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**sizes_of(name, run), use_cache=False)
-    with torch.device(run.device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+    with torch.device("meta" if is_packed else run.device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+    if is_packed:  # a layer at a time, since the whole may not fit in 16 bits
+        for layer in [layer for layer in model.modules() if hasattr(layer, "weight")]:
+            weight = layer.to_empty(device=run.device).weight.detach()
+            weight.fill_(1) if weight.ndim == 1 else weight.normal_(std=config.initializer_range)
+            del weight
+            if layer.weight.ndim == 2:
+                frugal_opt.pack_weights(layer)
+        model.model.rotary_emb = type(model.model.rotary_emb)(config).to(run.device)
+    return model
 
 
 def optimizers_for(name: str, model: Any, lr: float) -> list[Any]:
@@ -57,7 +67,7 @@ def optimizers_for(name: str, model: Any, lr: float) -> list[Any]:
 
 def measure(job: Job, run: Run) -> Row:
     """Medians of some ordinary passes, and of as many in which the subspaces are refreshed."""
-    model = llama(job.model, half_dtype(run.device), run)
+    model = llama(job.model, half_dtype(run.device), run, job.pack_weights)
     if job.activation_checkpointing:
         checkpoint_activations(model)
     if job.chunked_loss:
@@ -106,12 +116,13 @@ def estimate(job: Job, device: torch.device) -> float:
 
 
 def preset(run: Run) -> Iterator[Row]:
-    settings = presets("finetune")["7b-24gb"]
-    job = Job("llama-3-8b", **{name: settings[name] for name in Job._fields[1:] if name in settings})
-    estimated = estimate(job._replace(model="llama-tiny") if run.is_toy else job, run.device)
-    for label, cap in [("`7b-24gb`", None), ("Capped at 24 GiB", 24 * 2**30)]:
-        with run.capped(cap):
-            yield run.row(label, measure, job) | {"Estimate, GB": estimated}
+    for preset, gibibytes in (("8b-16gb", 16), ("7b-24gb", 24)):
+        settings = presets("finetune")[preset]
+        job = Job("llama-3-8b", **{name: settings[name] for name in Job._fields[1:] if name in settings})
+        estimated = estimate(job._replace(model="llama-tiny") if run.is_toy else job, run.device)
+        for label, cap in [(f"`{preset}`", None), (f"Capped at {gibibytes} GiB", gibibytes * 2**30)]:
+            with run.capped(cap):
+                yield run.row(label, measure, job) | {"Estimate, GB": estimated}
 
 
 def steps(model: str, run: Run) -> Iterator[Row]:

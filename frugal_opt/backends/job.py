@@ -107,6 +107,11 @@ class Signature(NamedTuple):
     state_dtypes: tuple[tuple[str, torch.dtype], ...]
     is_wrapper: bool = False  # the weight is a tensor subclass with no memory that a kernel could be pointed at
 
+    def float_dtypes(self) -> dict[str, torch.dtype]:
+        """Those of all tensors but indices and codes."""
+        dtypes = {"weight": self.weight_dtype, "gradient": self.grad_dtype, **dict(self.state_dtypes)}
+        return {name: dtype for name, dtype in dtypes.items() if dtype not in (torch.int8, torch.int32)}
+
 
 class BackendUnavailableError(RuntimeError):
     """A backend or a kernel cannot be loaded, or is wrong. The call that raises this has written nothing."""

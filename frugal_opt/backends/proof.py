@@ -109,8 +109,11 @@ def error_of(kernel: Kernel, job: Job) -> float:
     run = (lambda job: reference.step([job])) if kernel.phase == "step" else getattr(reference, kernel.phase)
     is_narrow = kernel.narrows_operands or (job.rule.subspace == "basis" and _host_narrows_operands())
     before, tolerance = problems.held_by(job), _NARROW_TOLERANCE if is_narrow else _TOLERANCE
+    spacings = {"weight": problems.spacing_of(job)}
     return max(
-        problems.error_of(actual[name].cpu(), expected, before.get(name, 0.0), tolerance, not is_narrow)
+        problems.error_of(
+            actual[name].cpu(), expected, before.get(name, 0.0), tolerance, not is_narrow, spacings.get(name, 0)
+        )
         for name, expected in results_of(run, kernel.phase, job, _HOST).items()
     )
 

@@ -17,8 +17,8 @@ two. State that is as large as the weight is updated in `apply`, piece by piece.
 """
 
 import math
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,9 +26,9 @@ from torch import Tensor
 from frugal_opt.backends import maps
 from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs, square_jobs
 from frugal_opt.compat.older_torch import allows_tf32
-from frugal_opt.numerics import packing
+from frugal_opt.numerics import correction, packing
 from frugal_opt.numerics.rounding import noise, round_stochastically
-from frugal_opt.specs.rule import MOMENTS, arithmetic_dtype
+from frugal_opt.specs.rule import MOMENTS, WEIGHT_PARTS, arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import Piece, Triple, View, pieces
 
@@ -138,7 +138,8 @@ def apply(job: Job, direction: Direction) -> None:
     if rule.rank:
         direction = _to_rows(direction, subspace)
 
-    for piece in pieces(weights, packing.BLOCK_SIZE if rule.packed_bits and view.transposed else 1):
+    has_blocks = view.transposed and (rule.packed_bits or rule.weight_format.bits)
+    for piece in pieces(weights, packing.BLOCK_SIZE if has_blocks else 1):
         start = (view.start[0] + piece[0].start, view.start[1] + piece[1].start, view.start[2])
         grad = subspace.guarded(grads[piece].to(dtype), piece)
         if rule.packed_bits:
@@ -161,8 +162,9 @@ def apply(job: Job, direction: Direction) -> None:
         if scalars.max_step < math.inf:
             change.clamp_(-scalars.max_step, scalars.max_step)
 
-        compensation = view.of(job.state["compensation"])[piece] if rule.weight_format.is_compensated else None
-        _move_weight(job, weights[piece], compensation, change, start)
+        del grad
+        is_split = rule.weight_format.bits or (rule.weight_format.stochastic and weights.dtype == torch.float16)
+        (_move_parts if is_split else _move_weight)(job, weights[piece], piece, change, start)
     view.write_back(job.weight, weights)
 
 
@@ -227,17 +229,8 @@ def _stateful(job: Job, grad: Tensor, stored: Mapping[str, Tensor], start: Tripl
 def _stateful_in_few_bits(job: Job, grad: Tensor, given: Direction, piece: Piece, start: Triple) -> Tensor:
     """The direction comes from the momentum as it is before rounding."""
     bits, view = job.rule.packed_bits, job.view
-
-    def turned(matrices: Tensor) -> Tensor:
-        return matrices.mT if view.transposed else matrices
-
-    # Blocks run along the stored rows, so a piece of a transposed view is some whole blocks of each.
-    spans = map(slice, packing.widths(piece[1].start, bits), packing.widths(piece[1].stop, bits))
-    codes, scales = (
-        _as_batch(job.state[name])[(piece[0], slice(None), span) if view.transposed else piece]
-        for name, span in zip(("exp_avg", packing.SCALES), spans, strict=True)
-    )
-    momentum = turned(packing.unpack(codes, scales, turned(grad).shape[2], bits))
+    codes, scales = _in_few_bits(job, ("exp_avg", packing.SCALES), bits, piece)
+    momentum = _turned(job, packing.unpack(codes, scales, _turned(job, grad).shape[2], bits))
     second = {name: view.of(job.state[name])[piece] for name in MOMENTS[1:] if name in job.state}
     if job.rule.relative_momentum:
         before, after = _second_moments(job, grad, given, piece)
@@ -246,9 +239,28 @@ def _stateful_in_few_bits(job: Job, grad: Tensor, given: Direction, piece: Piece
     if job.rule.relative_momentum:
         packing.to_relative_(momentum, after)
     draws = noise(grad.shape, start, job.noise_key, "exp_avg", grad.device)
-    for stored, new in zip((codes, scales), packing.pack(turned(momentum), turned(draws), bits), strict=True):
-        stored.copy_(new if job.skip is None else torch.where(job.skip, stored, new))
+    _overwrite(job, (codes, scales), packing.pack(_turned(job, momentum), _turned(job, draws), bits))
     return direction
+
+
+def _turned(job: Job, matrices: Tensor) -> Tensor:
+    """From the view's orientation to the stored one, or back."""
+    return matrices.mT if job.view.transposed else matrices
+
+
+def _in_few_bits(job: Job, names: tuple[str, str], bits: int, piece: Piece) -> list[Any]:
+    """A piece's codes and scales. Blocks run along the stored rows, so a transposed piece is some blocks of each."""
+    spans = map(slice, packing.widths(piece[1].start, bits), packing.widths(piece[1].stop, bits))
+    places = [(piece[0], slice(None), span) if job.view.transposed else piece for span in spans]
+    return [
+        _as_batch(job.state[name])[at] if name in job.state else None for name, at in zip(names, places, strict=True)
+    ]
+
+
+def _overwrite(job: Job, tensors: Iterable[Any], values: Iterable[Any]) -> None:
+    for stored, value in zip(tensors, values, strict=True):
+        if stored is not None:
+            stored.copy_(value if job.skip is None else torch.where(job.skip, stored, value))
 
 
 def _second_moments(job: Job, grad: Tensor, given: Direction, piece: Piece) -> tuple[Tensor, Tensor]:
@@ -276,16 +288,32 @@ def _denominator(second_moment: Tensor, scalars: StepScalars) -> Tensor:
     return second_moment.sqrt().div_(math.sqrt(scalars.subset_correction)).add_(scalars.eps)
 
 
-def _move_weight(job: Job, stored: Tensor, compensation: Tensor | None, change: Tensor, start: Triple) -> None:
-    weight = _working(job, stored, change.dtype)
-    if compensation is not None:
-        weight.add_(compensation)
+def _moved_(job: Job, weight: Tensor, change: Tensor) -> Tensor:
     if job.scalars.decay != 1:
         weight.mul_(job.scalars.decay)
-    weight.add_(change, alpha=-job.scalars.lr)
-    _store(job, "weight", stored, weight, start)
+    return weight.add_(change, alpha=-job.scalars.lr)
+
+
+def _move_weight(job: Job, stored: Tensor, piece: Piece, change: Tensor, start: Triple) -> None:
+    weight = _working(job, stored, change.dtype)
+    compensation = job.view.of(job.state["compensation"])[piece] if job.rule.weight_format.is_compensated else None
+    if compensation is not None:
+        weight.add_(compensation)
+    _store(job, "weight", stored, _moved_(job, weight, change), start)
     if compensation is not None:
         _store(job, "compensation", compensation, weight.sub_(stored), start)
+
+
+def _move_parts(job: Job, stored: Tensor, piece: Piece, change: Tensor, start: Triple) -> None:
+    """For a weight with a correction. With no bits, this is float16's stochastic rounding."""
+    bits = job.rule.weight_format.bits
+    parts = correction.Parts(_turned(job, stored), *_in_few_bits(job, WEIGHT_PARTS, bits, piece))
+    values = _moved_(job, correction.join(parts, bits), _turned(job, change))
+    draws = _turned(job, noise(change.shape, start, job.noise_key, "weight", change.device))
+    if parts.scales is None:
+        _overwrite(job, parts, correction.split(values, stored.dtype, bits, draws))
+    else:
+        _overwrite(job, parts, correction.pack(values, bits, draws, parts.scales))
 
 
 def _working(job: Job, stored: Tensor, dtype: torch.dtype) -> Tensor:
@@ -300,4 +328,4 @@ def _store(job: Job, name: str, stored: Tensor, value: Tensor, start: Triple) ->
     stochastic = job.rule.weight_format.stochastic if name == "weight" else job.rule.stochastic_state
     if stochastic and stored.dtype == torch.bfloat16:
         value = round_stochastically(value.float(), start, job.noise_key, name)
-    stored.copy_(value if job.skip is None else torch.where(job.skip, stored, value))
+    _overwrite(job, [stored], [value])

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from frugal_opt import sharding
 from frugal_opt.interop.loss_pieces import Head, Squash, summed_loss
+from frugal_opt.packed_weight import seen_as
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
 _METADATA |= {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
@@ -65,7 +66,7 @@ class Deferring(TorchFunctionMode):
         def compute() -> Tensor:
             product.gathered_head()
             with torch.autocast(device, enabled=False):
-                return func(*(each.to(dtype) for each in args if each is not None))
+                return func(*(seen_as(each, dtype) for each in args if each is not None))
 
         return DeferredLogits(product, hidden, Squash(), hidden.new_zeros((), dtype=dtype), compute)
 

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from frugal_opt.packed_weight import seen_as
+
 TOKENS_IN_A_PIECE = 256
 ENTRIES_IN_A_PIECE = 2048
 
@@ -65,7 +67,7 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, squash: Squash) -> 
     dtype = head.dtype
     hidden, targets = hidden.to(dtype), targets[:, None]
     with torch.no_grad():
-        weight, bias = head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
+        weight, bias = seen_as(head.weight, dtype), None if head.bias is None else head.bias.to(dtype)
         losses, log_sums = (torch.empty_like(targets, dtype=torch.float32) for _ in range(2))
         gradient = torch.empty_like(hidden) if hidden.requires_grad else None
         for rows in _pieces(hidden, TOKENS_IN_A_PIECE):
@@ -123,7 +125,7 @@ class _HeadGradient(torch.autograd.Function):
         of_weight = torch.empty_like(weight) if ctx.needs_input_grad[0] else None
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[1] else None
         for rows in _pieces(weight, ENTRIES_IN_A_PIECE):
-            piece = (each[rows].to(hidden.dtype) for each in (weight, bias) if each is not None)
+            piece = (seen_as(each[rows], hidden.dtype) for each in (weight, bias) if each is not None)
             logits = ctx.squash.logits(torch.nn.functional.linear(hidden, *piece))
             slopes = ctx.squash.slopes(logits, log_sums, targets - rows.start).mul_(upstream).to(hidden.dtype)
             if of_weight is not None:

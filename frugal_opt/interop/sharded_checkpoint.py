@@ -25,4 +25,5 @@ def prepare_load(optimizer: Any, checkpoint_id: str | os.PathLike[str], key: str
     freezing.thaw(param_table.groups)  # the load freezes them again
     # Whose turn it is comes from the checkpoint, so no block gets state yet.
     fresh = [entry for entry in param_table.entries if entry.param.requires_grad and not entry.state]
+    param_table.settle(fresh)
     allocation.allocate([entry.in_turn(False) for entry in fresh])

@@ -9,6 +9,7 @@ from torch import nn
 from frugal_opt.backward.backward_pass import refuse_micro_steps
 from frugal_opt.interop import by_name
 from frugal_opt.interop.conversion import convert
+from frugal_opt.interop.packed_models import is_packed
 from frugal_opt.optimizer import PartitionedOptimizer, intake, param_table_of
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.specs import Group
@@ -56,6 +57,11 @@ def configure_trainer(
         raise ValueError(
             "Here step_in_backward must be True or False. Set max_grad_norm and gradient_accumulation_steps in the "
             "TrainingArguments, and pass clip to configure_trainer."
+        )
+    if trainer.args.n_gpu > 1 and is_packed(trainer.model):
+        raise ValueError(
+            "On several cards Trainer would use DataParallel, which copies every packed weight in 16 bits. Start it "
+            "with torchrun for DDP, or show it one card with CUDA_VISIBLE_DEVICES=0."
         )
     written = by_name.read_optim_args(trainer.args.optim_args, cls)
     given = {"step_in_backward": step_in_backward, "clip": clip}

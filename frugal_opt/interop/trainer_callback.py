@@ -6,15 +6,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from frugal_opt import sharding
 from frugal_opt.backward.clipping import Clipper
 from frugal_opt.compat import ddp, patches, wrappers
+from frugal_opt.interop.packed_models import is_packed
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.optimizer.in_backward import step_in_backward
 
@@ -94,7 +96,11 @@ class Configured(_Base):
         """Under FSDP2 Trainer loads a sharded checkpoint itself, which leaves its user no place for `prepare_load`."""
         if checkpoint is not None and (folder := Path(checkpoint, "optimizer_0")).is_dir():
             prepare_load(self.optimizer, folder)
-        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None or not is_packed(self.model) or not Path(checkpoint, OPTIMIZER_NAME).exists():
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        # The state holds the packed weights too. Trainer would read a second copy of them, under DDP onto the card.
+        for part, name in ((self.optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
+            cast(Any, part).load_state_dict(torch.load(Path(checkpoint, name), "cpu", weights_only=True, mmap=True))
 
 
 class _RanksTrainTogether(TrainerCallback):

@@ -11,6 +11,7 @@ Under `UpdateRule.relative_momentum` a value is the momentum over the root of it
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,24 +27,38 @@ def widths(columns: int, bits: int) -> tuple[int, int]:
 
 
 def unpack(codes: Tensor, scales: Tensor, columns: int, bits: int) -> Tensor:
+    return scaled_(codes_of(codes, columns, bits).to(scales.dtype), scales)
+
+
+def codes_of(stored: Tensor, columns: int, bits: int) -> Tensor:
+    """One a byte."""
+    return torch.stack([(stored << 4) >> 4, stored >> 4], dim=-1).flatten(-2)[..., :columns] if bits == 4 else stored
+
+
+def bytes_of(codes: Tensor, bits: int) -> Tensor:
+    """As they are stored."""
     if bits == 4:
-        codes = torch.stack([(codes << 4) >> 4, codes >> 4], dim=-1).flatten(-2)
-    return _blocks(codes).to(scales.dtype).mul_(scales[..., None]).flatten(-2)[..., :columns]
+        codes = pad(codes, (0, 1)) if codes.shape[-1] % 2 else codes
+        codes = (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
+    return codes
+
+
+def scaled_(values: Tensor, scales: Any) -> Tensor:
+    """Each block times its scale. It may overwrite `values`."""
+    return blocks_of(values).mul_(scales[..., None]).flatten(-2)[..., : values.shape[-1]]
 
 
 def pack(values: Tensor, noise: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """The codes and the scales. `noise` is uniform in [0, 65536), which leaves the rounding without bias."""
     top, columns = 2 ** (bits - 1) - 1, values.shape[-1]
-    blocks = _blocks(values)
+    blocks = blocks_of(values)
     scales = blocks.abs().amax(-1).div_(top)
     inverses = scales.clamp(min=torch.finfo(scales.dtype).tiny).reciprocal_()
     levels = (blocks * inverses[..., None]).flatten(-2)[..., :columns]
     # A block that is not finite keeps that in its scale.
-    codes = levels.add_(noise, alpha=2**-16).floor_().nan_to_num_(0).clamp_(-top, top).to(torch.int8)
-    if bits == 4:
-        codes = pad(codes, (0, columns % 2))
-        codes = (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
-    return codes, scales
+    return bytes_of(
+        levels.add_(noise, alpha=2**-16).floor_().nan_to_num_(0).clamp_(-top, top).to(torch.int8), bits
+    ), scales
 
 
 def to_relative_(momentum: Tensor, second: Tensor) -> Tensor:
@@ -56,6 +71,6 @@ def from_relative_(stored: Tensor, second: Tensor) -> Tensor:
     return stored.mul_(second.to(stored.dtype).clamp(limits.tiny, limits.max).sqrt_())
 
 
-def _blocks(values: Tensor) -> Tensor:
+def blocks_of(values: Tensor) -> Tensor:
     missing = -values.shape[-1] % BLOCK_SIZE
     return (pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, BLOCK_SIZE))

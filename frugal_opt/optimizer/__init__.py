@@ -239,6 +239,7 @@ class PartitionedOptimizer(Optimizer):
         self._param_table.check_parameters(group)
         group.update(optimizer=_preset_of(self).__name__, format_version=versions.FORMAT_VERSION)
         block_schedule.start_cursor(group)
+        self._param_table.first_rates[id(group)] = float(group["lr"])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -310,7 +311,7 @@ class PartitionedOptimizer(Optimizer):
         self._param_table.confirm_refreshes()
         with contextlib.suppress(ValueError):  # a bad option stops the next step, but never a save
             self._param_table.prepare_to_save()
-        return super().state_dict()
+        return checkpoint.with_packed_weights(super().state_dict(), self.param_groups)
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

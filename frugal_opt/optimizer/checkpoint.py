@@ -1,4 +1,4 @@
-"""Reads a saved state dict. Nothing here changes the optimizer, so a checkpoint that does not fit costs nothing."""
+"""Reads a saved state dict. Nothing changes until all of it is known to fit, so one that does not costs nothing."""
 
 import copy
 import math
@@ -15,9 +15,10 @@ from frugal_opt.layout.roles import ROLES
 from frugal_opt.numerics.packing import SCALES
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
 from frugal_opt.optimizer import versions
+from frugal_opt.packed_weight import PackedWeight
 from frugal_opt.specs import Group
 from frugal_opt.specs.view import COLUMNS
-from frugal_opt.stepping import block_schedule, boost, counters
+from frugal_opt.stepping import block_schedule, boost, corrections, counters
 from frugal_opt.stepping.entry import ParamEntry
 
 # These describe this process, not the training, so a checkpoint does not replace them.
@@ -28,6 +29,16 @@ _LISTS = ("param_names", "param_trained", *LAYOUT_KEYS)
 _SECOND_MOMENTS = ("exp_avg_sq", "subset_sq", "column_sq")
 # Rounding to bfloat16 or 8 bits may take an entry of a unit vector a little over 1.
 _LARGEST_BASIS_ENTRY = 1.01
+_PACKED = ("packed_codes", "packed_correction", "packed_scales")
+
+
+def with_packed_weights(state_dict: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
+    """A model may be saved in 16 bits, which do not hold a packed weight. So this holds it, as a master copy would."""
+    keys = (key for group in state_dict["param_groups"] for key in group["params"])
+    for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=False):
+        if isinstance(param, PackedWeight) and state_dict["state"].get(key):
+            state_dict["state"][key] = state_dict["state"][key] | dict(zip(_PACKED, param.parts, strict=True))
+    return state_dict
 
 
 def merge_groups(groups: list[Group], state_dict: dict[str, Any]) -> list[Group]:
@@ -152,9 +163,11 @@ def saved_states(state_dict: dict[str, Any], groups: list[Group]) -> dict[Tensor
 @torch.no_grad()
 def restore_states(entries: list[ParamEntry]) -> dict[Tensor, dict[str, Any]]:
     """Private copies of a preview's saved states, made once all of them are known to fit."""
+    weights = [pair for entry in entries for pair in _take_packed_weight(entry)]
     for entry in entries:
         if entry.state:
             versions.upgrade_keys(entry)
+            corrections.drop_unused(entry)
     entries = [_as_saved(entry) for entry in entries if entry.state]
     for entry in entries:
         _drop_leftovers(entry)
@@ -168,7 +181,21 @@ def restore_states(entries: list[ParamEntry]) -> dict[Tensor, dict[str, Any]]:
     for entry in entries:
         entry.states[entry.param] = entry.restored()
         versions.upgrade_values(entry)
+    for part, saved in weights:
+        part.copy_(saved)
     return {entry.param: entry.state for entry in entries}
+
+
+def _take_packed_weight(entry: ParamEntry) -> list[tuple[Tensor, Tensor]]:
+    """Each part of the weight, with its saved value. An unpacked weight has come with its model."""
+    saved = [entry.state.pop(name) for name in _PACKED if name in entry.state]
+    if not saved or not isinstance(entry.param, PackedWeight):
+        return []
+    if [(each.shape, each.dtype) for each in saved] != [(part.shape, part.dtype) for part in entry.param.parts]:
+        raise ValueError(f"The checkpoint does not fit {entry.label}: pack it in as many bits as the run that saved.")
+    if flaw := _bad_values(_PACKED[-1], saved[-1]):
+        raise ValueError(f"The checkpoint of {entry.label} is damaged: it holds {flaw}. Resume from an earlier one.")
+    return [*zip(entry.param.parts, saved, strict=True)]
 
 
 def _as_saved(entry: ParamEntry) -> ParamEntry:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor, nn
 
 from frugal_opt import layout
@@ -71,9 +70,6 @@ def _check_parameters(group: Group, first: int) -> None:
     for position, param in enumerate(group["params"]):
         if param.requires_grad and (reason := untrainable(param.dtype)):
             raise ValueError(f"{layout.label(group, position, first + position)} {reason}")
-    has_float16 = any(param.requires_grad and param.dtype == torch.float16 for param in group["params"])
-    if has_float16 and group["rounding"] == "stochastic" and not group.get("master_weights"):
-        raise ValueError("rounding='stochastic' is for bfloat16 weights. For float16 use 'auto' or 'kahan'.")
 
 
 def group_of(module: nn.Module, keep_findings_in: dict[int, Finding] | None = None) -> Group:

@@ -83,7 +83,8 @@ role: `"matrix"`, `"embedding"`, `"head"` or `"dense"`, in place of the inferred
 state_dtype: The dtype of moments and bases: `"float32"`, `"bfloat16"` (or those torch dtypes)
     or `"8bit"`. `None` follows the weights. See docs/precision.md#the-states-dtype.
 rounding: How 16-bit weights and state are rounded: `"stochastic"`, `"kahan"` or `"nearest"`. `"auto"` is
-    stochastic for bfloat16, and Kahan for float16. See docs/precision.md#16-bit-weights.
+    stochastic, and keeps a correction where the steps are too small for the weights.
+    See docs/precision.md#16-bit-weights.
 foreach: Accepted, and without effect.
 fused: Accepted, and without effect.
 capturable: Only `False` is allowed.

@@ -15,7 +15,7 @@ from frugal_opt.optimizer import checkpoint, intake, option_checks
 from frugal_opt.plan import make_plan
 from frugal_opt.sharding import Shard
 from frugal_opt.specs import Group
-from frugal_opt.stepping import allocation, block_schedule, freezing, job_cache, step
+from frugal_opt.stepping import allocation, block_schedule, corrections, freezing, job_cache, step
 from frugal_opt.stepping.block_schedule import BlockSchedule
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
@@ -40,6 +40,7 @@ class ParamTable:
         self.module_findings: dict[int, Finding] = {}  # by a parameter's id, for `describe`
         self._jobs, self._memory_is_checked = JobCache(), False
         self.schedule = BlockSchedule()
+        self.first_rates: dict[int, float] = {}  # by a group's id
         self.forget_entries()
 
     def forget_entries(self) -> None:
@@ -108,6 +109,7 @@ class ParamTable:
             options_for = functools.cache(functools.partial(self._optimizer._options_for, group))
             for position, (param, shape) in enumerate(zip(group["params"], group["param_shapes"], strict=True)):
                 options = options_for(role := self._optimizer._role(group, position))
+                options = corrections.with_format(options, param, states.get(param, {}))
                 plan = make_plan(options.state, shape, param.dtype)
                 shard = Shard.of(param, plan.view)
                 entries.append(ParamEntry(param, group, position, len(entries), role, options, plan, shard, states))
@@ -186,6 +188,7 @@ class ParamTable:
     def _prepare(self, entries: list[ParamEntry], may_be_dry_run: bool) -> job_cache.PackedJobs | None:
         """Before a first step, and after a tensor has moved. Returns None if there is no real step to take."""
         unready = [entry for entry in entries if not job_cache.is_prepared(entry)]
+        self.settle(unready)
         block_schedule.reshape_state(unready)
         allocation.check(unready)
         if unready and not self._memory_is_checked:
@@ -204,6 +207,18 @@ class ParamTable:
         if self._refresher.is_waiting:
             with torch.no_grad(), torch._C._DisableAutocast():
                 self._refresher.finish()
+
+    def settle(self, entries: list[ParamEntry]) -> None:
+        """Decides which weights keep a correction."""
+        corrections.settle(entries, self.first_rates, self._micro_batches)
+
+    def foreseen(self) -> list[ParamEntry]:
+        """The entries as the next step would settle them."""
+        return [corrections.foreseen(entry, self.first_rates, self._micro_batches) for entry in self.entries]
+
+    @property
+    def _micro_batches(self) -> int:
+        return getattr(self._optimizer.backward_handle, "micro_batches", 1)
 
     def confirm_refreshes(self) -> None:
         self._refresher.confirm(self._entries)

@@ -63,8 +63,6 @@ def upgrade_keys(entry: ParamEntry) -> None:
         state.clear()  # the key was ignored, and AdamW has no use for the other rule's state
         return
     added = {"boost", "column_sq", "column_scale"} if version == 1 else set()
-    if version < 3 and entry.options.state.rounding == "auto":  # float16 weights were rounded to nearest
-        added |= {"compensation"} - state.keys()
     if added := added & {*entry.plan.counters, *entry.plan.tensors}:
         state.update({name: value for name, value in entry.new_state().items() if name in added})
 

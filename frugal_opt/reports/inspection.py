@@ -14,6 +14,7 @@ from frugal_opt.interop.trainer import optimizer_of
 from frugal_opt.layout.blocks import EVERY_BLOCK, NO_BLOCK
 from frugal_opt.layout.roles import Evidence
 from frugal_opt.optimizer import PartitionedOptimizer, param_table_of
+from frugal_opt.packed_weight import PackedWeight
 from frugal_opt.reports import rates
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import counters
@@ -52,6 +53,8 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
         fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
         for item in value if isinstance(value, list | tuple) else fields.values():
             yield from tensors_in(item, seen)
+    elif isinstance(value, PackedWeight):
+        yield from tensors_in(value.parts, seen)
     elif hasattr(value, "__tensor_flatten__"):
         for name in value.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(value, name), Tensor):
@@ -105,7 +108,7 @@ def describe(optimizer: Any) -> Description:
     """
     optimizer = optimizer_of(optimizer) if wrappers.is_trainer(optimizer) else optimizer
     param_table = param_table_of(optimizer, "describe")
-    entries = param_table.entries
+    entries = param_table.foreseen()
     parameters = tuple(map(_describe, entries, layout.evidence_for(param_table.groups, param_table.module_findings)))
     total, count = sum(row.state_bytes for row in parameters), sum(entry.param.numel() for entry in entries)
 
@@ -181,5 +184,7 @@ def _phrases(entry: ParamEntry) -> Iterator[str]:
         yield "8-bit"
     if rule.packed_bits:
         yield f"{rule.packed_bits}-bit momentum"
-    if rule.weight_format.is_compensated:
+    if bits := rule.weight_format.bits:
+        yield f"packed in 8 + {bits} bits" if rule.weight_format.is_packed else f"{bits} correction bits"
+    elif rule.weight_format.is_compensated:
         yield "float32 copy" if structure.master_weights else "Kahan"

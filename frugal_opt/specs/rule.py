@@ -9,7 +9,8 @@ from frugal_opt.specs.weight_format import PLAIN, WeightFormat
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
-AFTER_PRODUCTS = ("compensation", "column_scale")  # the state that `UpdateRule.after_products` has a use for
+WEIGHT_PARTS = ("compensation", "weight_scale")  # the state that belongs to a weight's format
+AFTER_PRODUCTS = (*WEIGHT_PARTS, "column_scale")  # and all that `UpdateRule.after_products` has a use for
 
 Subspace = Literal["whole", "empty", "basis", "columns", "coordinates", "two_sided", "tucker"]
 Subsets = Literal["rows", "columns", "tensor", "runs", "elements"]
@@ -32,7 +33,8 @@ class UpdateRule(NamedTuple):
     With subsets there is `subset_sq`, which is float32 (batch, rows) for "rows". With compensation there is
     `compensation`, shaped like the stored weight. With the column guard there are float32 `column_scale` and
     `column_sq`, both (batch, columns). A backend reads the first, and has no use for the second. With
-    `packed_bits`, `exp_avg` and `exp_avg_scale` are laid out as `numerics/packing.py` says.
+    `packed_bits`, `exp_avg` and `exp_avg_scale` are laid out as `numerics/packing.py` says, and so are an int8
+    `compensation` and a packed weight's `weight_scale`.
     """
 
     subspace: Subspace

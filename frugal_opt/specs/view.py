@@ -71,11 +71,15 @@ class View(NamedTuple):
 Piece = tuple[slice, slice]
 
 
+def piece_size(device: str) -> int:
+    """A CPU wants a piece to stay in cache, and a GPU wants few launches."""
+    return 2**19 if device == "cpu" else 2**24
+
+
 def pieces(matrices: Tensor, multiple: int = 1) -> list[Piece]:
     """Cuts a batch of matrices into runs of whole rows, a `multiple` of them, so that temporaries stay small."""
     batch, rows, columns = matrices.shape
-    # A CPU wants a piece to stay in cache; a GPU wants few launches.
-    limit = 2**19 if matrices.is_cpu else 2**24
+    limit = piece_size(matrices.device.type)
     row_count = math.ceil(max(1, min(rows, limit // max(1, columns))) / multiple) * multiple
     batch_count = max(1, limit // max(1, rows * columns))
     return [

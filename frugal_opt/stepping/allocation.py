@@ -63,8 +63,12 @@ def untrainable(dtype: torch.dtype) -> str | None:
 def check_shards(entry: ParamEntry) -> None:
     """A shard is addressed by where it begins. Only a rule that treats all rows alike can do without that."""
     rule = entry.plan.rule
-    if rule.packed_bits and entry.shard.stored_groups[COLUMNS]:
-        _check_blocks(entry)
+    if rule.packed_bits and cuts_runs(entry, packing.BLOCK_SIZE):
+        _refuse_cut(
+            entry, f"momentum in {rule.packed_bits} bits", packing.BLOCK_SIZE, "give it a group with state_bits=32"
+        )
+    if rule.weight_format.bits and cuts_runs(entry, 2):
+        _refuse_cut(entry, "its checkpoint's correction", 2, "delete its state's 'compensation'")
     scattered = sharding.interleaved_axes(entry.param, entry.plan.view)
     if not scattered or not (rule.rank or rule.column_guard or rule.subsets not in (None, "elements")):
         return
@@ -75,17 +79,23 @@ def check_shards(entry: ParamEntry) -> None:
         )
 
 
-def _check_blocks(entry: ParamEntry) -> None:
-    """A block of packed momentum shares one scale, so no cut may run through it."""
+def cuts_runs(entry: ParamEntry, length: int) -> bool:
+    """Whether a shard may end within a run of this many values of a stored row, which share a scale or a byte."""
     view, shards = entry.plan.view, math.prod(group.size() for group in entry.shard.stored_groups[COLUMNS])
+    if shards == 1:
+        return False
     width = sharding.largest_box(entry.param)[COLUMNS]
     is_scattered = (ROWS if view.transposed else COLUMNS) in sharding.interleaved_axes(entry.param, view)
-    if is_scattered or width % packing.BLOCK_SIZE or width * shards != view.stored[COLUMNS]:
-        raise NotImplementedError(
-            f"The {view.stored[COLUMNS]} columns of {entry.label} are cut into {shards} shards, and momentum in "
-            f"{entry.plan.rule.packed_bits} bits needs each to be one slice with the same multiple of "
-            f"{packing.BLOCK_SIZE} columns. Shard its rows, as FSDP2 does, or give it a group with state_bits=32."
-        )
+    return is_scattered or width % length > 0 or width * shards != view.stored[COLUMNS]
+
+
+def _refuse_cut(entry: ParamEntry, what: str, length: int, remedy: str) -> None:
+    shards = math.prod(group.size() for group in entry.shard.stored_groups[COLUMNS])
+    raise NotImplementedError(
+        f"The {entry.plan.view.stored[COLUMNS]} columns of {entry.label} are cut into {shards} shards, and {what} "
+        f"needs each to be one slice with the same multiple of {length} columns. Shard its rows, as FSDP2 does, or "
+        f"{remedy}."
+    )
 
 
 def refuse_capture() -> None:

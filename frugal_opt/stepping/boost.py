@@ -63,7 +63,9 @@ def _have_one_rate(one: Group, other: Group) -> bool:
 
 def _is_noise(entry: ParamEntry) -> Task[bool]:
     view = entry.shard.view
-    columns = view.of(sharding.local(entry.param))[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
+    weight = entry.param.detach() if entry.options.state.is_packed else sharding.local(entry.param)
+    columns = view.of(weight)[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
+    columns = columns.clone() if entry.options.state.is_packed else columns
     sums = columns.new_zeros(_COLUMNS_READ + 1, _COLUMNS_READ, dtype=arithmetic_dtype(columns.dtype))
     span = slice(view.start[COLUMNS], view.start[COLUMNS] + columns.shape[COLUMNS])
     for piece in pieces(columns):

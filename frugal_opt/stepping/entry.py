@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from frugal_opt.projections import PROJECTIONS
 from frugal_opt.projections.traits import Projection
 from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
-from frugal_opt.specs.rule import AFTER_PRODUCTS, mode_bases
+from frugal_opt.specs.rule import AFTER_PRODUCTS, WEIGHT_PARTS, mode_bases
 from frugal_opt.specs.scalars import StepScalars
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
 from frugal_opt.stepping import counters
@@ -165,14 +165,14 @@ class ParamEntry:
         """One for each job of a step."""
         param, rule, dtypes = self.param, self.plan.rule, self.plan.working_dtypes
         device, grad_dtype = local(param).device, param.dtype if param.grad is None else param.grad.dtype
-        wraps = is_wrapper(local(param))
+        wraps, dtype = is_wrapper(local(param)), local(param).dtype
         if not rule.orthogonal:
-            return [Signature(rule, device, param.dtype, grad_dtype, dtypes, wraps)]
-        before = tuple(each for each in dtypes if each[0] != "compensation")
+            return [Signature(rule, device, dtype, grad_dtype, dtypes, wraps)]
+        before = tuple(each for each in dtypes if each[0] not in WEIGHT_PARTS)
         after = tuple(each for each in dtypes if each[0] in AFTER_PRODUCTS)
         return [
             Signature(rule.before_products(), device, self.operand_dtype, grad_dtype, before),
-            Signature(rule.after_products(), device, param.dtype, self.operand_dtype, after, wraps),
+            Signature(rule.after_products(), device, dtype, self.operand_dtype, after, wraps),
         ]
 
     def new_state(self) -> dict[str, Any]:
@@ -211,7 +211,7 @@ class ParamEntry:
         """The entries of the state that are missing, or lie in another form than the plan's."""
         state, weight = self.state, local(self.param)
         stale = [name for name in self.plan.counters if not counters.is_in_place(state.get(name))]
-        device, is_sharded = weight.device, weight is not self.param
+        device, is_sharded = weight.device, sharding.is_sharded(self.param)
         for name, spec in self.plan.tensors.items():
             tensor: Any = state.get(name)
             sharded = is_sharded and not spec.is_placeholder
@@ -225,6 +225,8 @@ class ParamEntry:
 
     def read(self, name: str) -> Tensor:
         """The local tensor itself, or a float32 copy of 8-bit state."""
+        if name in WEIGHT_PARTS and self.options.state.is_packed:
+            return cast(Any, self.param).parts[1 + WEIGHT_PARTS.index(name)]
         if name not in self.plan.quantized:
             return local(self.state[name])
         value = quantization.dequantize(name, self.state[name], self.state[name + SCALE_SUFFIX])

@@ -20,7 +20,7 @@ from frugal_opt.layout.fused import Parts
 from frugal_opt.numerics import lockstep, newton_schulz
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.sharding import local
-from frugal_opt.specs.rule import AFTER_PRODUCTS
+from frugal_opt.specs.rule import AFTER_PRODUCTS, WEIGHT_PARTS
 from frugal_opt.specs.view import COLUMNS, ROWS, pieces
 from frugal_opt.stepping import column_guard, counters, dispatch, owners
 from frugal_opt.stepping.context import StepContext
@@ -88,7 +88,7 @@ def _step_wave(context: StepContext, budget: int) -> None:
 def job_before(job: Job, operand: Tensor) -> Job:
     # The bound keeps the largest float32 values from rounding to a bfloat16 infinity.
     scalars = job.scalars._replace(lr=-1.0, decay=1.0, max_step=torch.finfo(operand.dtype).max)
-    state = {name: tensor for name, tensor in job.state.items() if name != "compensation"}
+    state = {name: tensor for name, tensor in job.state.items() if name not in WEIGHT_PARTS}
     return replace(job, weight=operand, state=state, rule=job.rule.before_products(), scalars=scalars)
 
 
@@ -102,7 +102,7 @@ def _job_after(step: _Step) -> Job:
         operand.clamp_(max=bounds).clamp_(min=bounds.neg_())
     longest = min(job.scalars.max_step, _LONGEST_STEP * entry.options.step.update_rms)
     scalars = job.scalars._replace(state_free_lr_scale=_gain(entry), max_step=longest)
-    state = {name: entry.read(name) for name in AFTER_PRODUCTS if name in entry.plan.tensors}
+    state = {name: entry.read(name) for name in AFTER_PRODUCTS if name in job.state}
     rule, start = job.rule.after_products(), job.view.start
     return replace(job, grad=operand, state=state, rule=rule, scalars=scalars, moment_start=start)
 

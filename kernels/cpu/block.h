@@ -220,6 +220,10 @@ struct Block {
         const AlongRow steps = local.subsets == Subsets::rows ? along_row(step_size, row, column) : AlongRow{};
         const Scales scales = scales_along(row, column);
         const bool compensated = storage == Storage::any && compensation.data;
+        const Index line = batch * stored_rows(job) + box.row + row;
+        const Correction correction{storage == Storage::any && job.correction
+                                        ? job.correction + line * divide_up(stored_columns(job), 2) + (box.column + column) / 2
+                                        : nullptr};
         // Where the gradient's next row is read whole before any of its weights, it is fetched a row further ahead.
         const Index weight_ahead = ahead(weight), grad_ahead = ahead(grad) + (reads_rows_first ? grad.row_stride : 0);
         for_each_vector(size, [&](Index at, Index count) INLINE_LAMBDA {
@@ -228,7 +232,7 @@ struct Block {
             Floats change = change_of(value, at, count);
             if (local.subsets == Subsets::rows) change *= steps.read(at);
             if (local.subsets == Subsets::elements) change /= local.own_denominator(value * value, seconds, at, count);
-            local.move_weight(change, weights, compensated ? &errors : nullptr, at, count);
+            local.move_weight(change, weights, compensated ? &errors : nullptr, correction, at, count);
         });
     }
 };

@@ -56,6 +56,7 @@ struct Job {
     Tensor exp_avg, exp_avg_sq, subset_sq, compensation, basis;
     int8_t* codes;  // with `packed_bits`, these and their scales stand in for `exp_avg`
     float* code_scales;
+    uint8_t* correction;  // 4 bits for each bfloat16 weight, in place of `compensation`
     const int32_t* slots;
     const float* column_scale;  // null without the column guard
     Rule rule;

@@ -72,10 +72,12 @@ struct Line {
         return is_bfloat16() ? (Floats)(bits & 0xFFFF0000) : value;
     }
 
+    INLINE Bits noise(Index at) const { return (load<Bits>(column_noise + at) + row_noise) >> 16; }
+
     INLINE Bits rounded(Index at, Floats value) const {
         const Bits bits = (Bits)value;
         const bool stochastic = storage == Storage::bfloat16 || column_noise;
-        const Bits nudge = stochastic ? (load<Bits>(column_noise + at) + row_noise) >> 16 : 0x7FFF + (bits >> 16 & 1);
+        const Bits nudge = stochastic ? noise(at) : 0x7FFF + (bits >> 16 & 1);
         return value == value ? bits + nudge : Bits{} + 0x7FC00000;  // a NaN's payload could carry into its sign
     }
 };

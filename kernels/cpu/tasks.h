@@ -9,7 +9,8 @@
 namespace {
 
 Storage storage_of(const Job& job) {
-    if (job.compensation.data || job.weight.column_stride != 1 || job.grad.column_stride != 1) return Storage::any;
+    if (job.compensation.data || job.correction) return Storage::any;
+    if (job.weight.column_stride != 1 || job.grad.column_stride != 1) return Storage::any;
     const bool is_bfloat16 = job.weight.tensor.is_bfloat16;
     if (is_bfloat16 && !job.rule.stochastic_weight) return Storage::any;
     const Tensor state[] = {job.exp_avg, job.exp_avg_sq,

@@ -1,5 +1,6 @@
 """Loads the pretrained model, chooses what of it is trained, and saves the result."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -63,8 +64,11 @@ def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[s
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "YES")
     options: dict[str, Any] = {"use_kernels": False, "attn_implementation": None, "trust_remote_code": False}
     options |= {"config": task.config, "dtype": getattr(torch, settings.weights_dtype), "output_loading_info": True}
+    load = auto_class.from_pretrained
+    if settings.pack_weights:
+        load = functools.partial(frugal_opt.load_packed, model_class=auto_class, device=settings.device)
     try:  # a head for another number of labels is replaced
-        model, found = auto_class.from_pretrained(source, ignore_mismatched_sizes=not settings.generates, **options)
+        model, found = load(source, ignore_mismatched_sizes=not settings.generates, **options)
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # the rest lists every kind of model
         raise InputError(f"Cannot load --model {source} for --task {settings.task}: {reason}") from error
@@ -139,4 +143,6 @@ def save_result(model: Any, task: Task, settings: Settings, run: Path) -> None:
     if settings.lora_rank:
         save_model(model, task, settings, run / "adapter")
         model = model.cpu().float().merge_and_unload()  # 16-bit weights would round most of the change away
+    for param in model.parameters() if settings.pack_weights else ():  # `model.to` would round its buffers too
+        param.data = param.data.bfloat16()
     save_model(model, task, settings, run / "model")

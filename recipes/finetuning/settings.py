@@ -50,11 +50,14 @@ class Settings(SharedSettings):
     eval_every: int | None = setting(None, "training", "steps between validations (default: a fifth)", NOT_NEGATIVE)
     checkpoint_every: int = setting(500, "training", "steps between checkpoints; 0: only on stopping", NOT_NEGATIVE)
     report_to: tuple[str, ...] = setting((), "training", "loggers that Trainer knows, such as tensorboard and wandb")
+    pack_weights: bool = setting(False, "memory", "keep the matrices in a byte and a half a weight")
     device: str | None = setting(None, "hardware", "(default: cuda if there is one)", choices=("cpu", "cuda"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_precision()
+        if self.pack_weights and (self.lora_rank or self.optimizer.partition(":")[0].strip().lower() == "adamw"):
+            raise InputError("AdamW and --lora-rank cannot train packed weights. Add --no-pack-weights.")
         if self.model == "":
             raise InputError("Name the pretrained model with --model: a hub name or a folder.")
         if self.data is None and self.task not in TASKS:

@@ -24,7 +24,9 @@ from .task import Task
 from .trainers import ChatTrainer, LengthGroupingTrainer, TextTrainer
 
 _TOKENS_IN_A_PASS = 4096
-TO_FIT = "Raise --grad-accumulation for smaller passes, save memory with --preset 7b-24gb, or cut with --seq-len."
+TO_FIT = (
+    "Raise --grad-accumulation for smaller passes, save memory with --preset 7b-24gb or 8b-16gb, or cut with --seq-len."
+)
 
 
 def optimizer_options(settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -149,7 +151,7 @@ def with_passes(settings: Settings, task: Task, is_resumed: bool) -> Settings:
 def _estimate(settings: Settings, task: Task, examples: int, passes: int) -> tuple[int, str]:
     name, options = optimizer_options(settings)
     is_mixed = settings.weights_dtype == "float32" and settings.mixed_precision != "no"
-    savings = ("step_in_backward", "activation_checkpointing", "chunked_loss", "lora_rank", "device")
+    savings = ("step_in_backward", "activation_checkpointing", "chunked_loss", "lora_rank", "pack_weights", "device")
     workload = {key: getattr(settings, key) for key in savings} | {"is_classifier": not settings.generates}
     workload |= {"batch_size": examples, "grad_accumulation": passes, "seq_len": task.longest}
     name, options = ("fused AdamW", {}) if name == "AdamW" else (name, options)

@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from frugal_opt.packed_weight import PackedWeight
+
 CPU, aten = torch.device("cpu"), torch.ops.aten
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
 _WAITING = {aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd}  # for their error codes
@@ -28,7 +30,7 @@ def tensors_in(*values):
     found = []
     for value in values:
         if isinstance(value, Tensor):
-            found.append(value)
+            found += [value, *value.parts] if isinstance(value, PackedWeight) else [value]
         elif isinstance(value, list | tuple | dict):
             found += tensors_in(*(value.values() if isinstance(value, dict) else value))
     return found
@@ -36,7 +38,15 @@ def tensors_in(*values):
 
 def storage_of(tensor):
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) and tensor.is_cpu else None
+        return Tensor.untyped_storage(tensor) if torch._C._has_storage(tensor) and tensor.is_cpu else None
+
+
+def has_memory(storage):
+    """A wrapper's has none."""
+    try:
+        return bool(storage.data_ptr())
+    except RuntimeError:
+        return False
 
 
 def card_of(tensor):
@@ -69,7 +79,7 @@ class Cards:
 
     def hold(self, storage, device):
         if storage is not None and not hasattr(storage, "card"):
-            storage.card, size = device, storage.nbytes()
+            storage.card, size = device, storage.nbytes() * has_memory(storage)
             self.allocated[device] += size
             self.peak[device] = max(self.peak[device], self.allocated[device])
             weakref.finalize(storage, self.allocated.subtract, {device: size})
@@ -88,6 +98,10 @@ class Cards:
             raise RuntimeError(f"called a synchronizing CUDA operation: {what}")
 
     def copy(self, tensor, device):
+        if isinstance(tensor, PackedWeight):
+            parts = tensor.parts._make(self.copy(part, device) for part in tensor.parts)
+            moved = PackedWeight(parts, tensor.bits, tensor)
+            return self.place(moved, device) if device != CPU else moved
         with torch._C._DisableTorchDispatch():
             return self.place(tensor.clone(), device) if device != CPU else tensor.clone()
 

@@ -151,3 +151,16 @@ def test_the_chunked_loss_on_two_cards_is_the_ordinary_one(cuda, spread):
     assert not output.logits.numel()
     actual = [output.loss.mean(), *(param.grad for param in model.parameters())]
     torch.testing.assert_close([tensor.cpu() for tensor in actual], [expected, *gradients])
+
+
+@pytest.mark.parametrize(("name", "is_packed"), [("LeanAdamW", False), ("LeanAdamW", True), ("LeanMuon", True)])
+def test_corrected_and_packed_weights_never_wait_and_move_between_devices(cuda, name, is_packed):
+    cuda()
+    model = Model(torch.bfloat16, ("cpu", "cpu"))
+    model = (frugal_opt.pack_weights(model) if is_packed else model).cuda()
+    optimizer = getattr(frugal_opt, name)(model, lr=1e-5, step_in_backward={"max_grad_norm": 1.0})
+    loss = train(model, optimizer, 1)().item()
+    optimizer.param_groups[0]["lr"] = 0.01
+    with never_waiting():
+        train(model, optimizer, 2)
+    assert model().item() < loss and torch.equal(weights_of(model), weights_of(model.cpu()))

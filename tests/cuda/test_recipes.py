@@ -38,11 +38,13 @@ def summary_of(main, out, preset, **settings):
     return json.loads((out / "summary.json").read_text())
 
 
-@pytest.mark.parametrize(("card", "count"), [("sm_90", 2), ("sm_75", 1)])
-def test_finetune_trains_a_chat_model_on_one_card(cuda, files, card, count, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "card", "count"), [("7b-24gb", "sm_90", 2), ("7b-24gb", "sm_75", 1), ("8b-16gb", "sm_75", 2)]
+)
+def test_finetune_trains_a_chat_model_on_one_card(cuda, files, preset, card, count, tmp_path):
     cuda(card, count)
     data = {"model": files / "model", "data": files / "chats.jsonl"}
-    summary = summary_of(finetune.main, tmp_path / "run", "7b-24gb", **data, steps=5, lr=0.02)
+    summary = summary_of(finetune.main, tmp_path / "run", preset, **data, steps=5, lr=0.02)
     assert summary["validation"]["loss"] < summary["initial_validation"]["loss"] / 2
     assert summary["peak_memory_bytes"] > summary["optimizer_state_bytes"] > 0
     assert [torch.cuda.max_memory_allocated(index) > 0 for index in range(count)] == [True, False][:count]

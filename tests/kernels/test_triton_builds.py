@@ -21,6 +21,7 @@ SHARED_MEMORY |= {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 PRODUCTS = (triton_kernels.project_kernel, triton_kernels.partial_project_kernel, triton_kernels.apply_kernel)
 READ_ONLY = (triton_kernels.row_sums_kernel, triton_kernels.partial_norm_kernel)
 SMALL = (triton_kernels.sign_floor_kernel, triton_kernels.factor_kernel)
+PACKED = {"correction_bits": 4, "is_packed": True}
 
 REPRESENTATIVE = [
     ("adamw", "7b-up", BF16, {}, "gfx942"),
@@ -28,7 +29,8 @@ REPRESENTATIVE = [
     ("adam-sn-guarded", "1b-up", BF16, {}, "sm_90"),
     ("adam-sn", "7b-down", F32, {}, "sm_70"),
     ("lean", "7b-up", F16, {"rank": 256, "rounding": "kahan"}, "sm_75"),
-    ("snsm", "1b-up", BF16, {"rank": 128}, "sm_90"),
+    ("lean", "7b-up", F16, {"rank": 256, **PACKED}, "sm_75"),
+    ("lean", "7b-down", BF16, {"rank": 256, "correction_bits": 4}, "sm_90"),
     ("lean", "7b-down", BF16, {"rank": 256}, "sm_90"),
     ("galore", "1b-down", BF16, {}, "sm_80"),
     ("frugal-svd", "7b-down", BF16, {"rank": 64}, "gfx942"),
@@ -47,6 +49,13 @@ EVERYTHING = [
         for method in ("adamw", "snsm", "galore", "lean")
         for shape in ("1b-up", "1b-down")
         for options in ({"rounding": "kahan"}, {"state_dtype": "float32"})
+    ),
+    *(
+        (method, shape, dtype, {"rank": 0.0625} | options)
+        for method in ("lean", "rmsprop-sn-guarded")
+        for shape in ("7b-up", "7b-down")
+        for dtype in (BF16, F16)
+        for options in ({"correction_bits": 4}, PACKED, PACKED | {"correction_bits": 8})
     ),
 ]
 
@@ -70,8 +79,10 @@ def check_job(job, shape, target, **how):
             assert not report.matrix_instructions, subject
         if shape != "1b-down" and build.kernel not in SMALL:
             assert report.wide_loads, subject
-            assert report.wide_stores or build.kernel in READ_ONLY, subject
-            assert form.selects or form.vector * form.packed_bits == 16 or not report.halfword_loads, subject
+            # Eight codes, which a thread has for its 16 bytes of the gradient, are a store of half that width.
+            assert report.wide_stores or build.kernel in READ_ONLY or form.weight.is_int(), subject
+            reads_halves = form.selects or form.vector * form.packed_bits == 16 or form.weight.is_int()  # its scales
+            assert reads_halves or not report.halfword_loads, subject
 
 
 @pytest.mark.parametrize(("method", "shape", "dtype", "options", "target"), REPRESENTATIVE, ids=str)

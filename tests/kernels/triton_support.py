@@ -14,8 +14,10 @@ from frugal_opt.backends import reference
 from frugal_opt.backends.job import Job
 from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.kernels import triton_backend
+from frugal_opt.numerics import correction
 from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
+from frugal_opt.specs.rule import WEIGHT_PARTS
 from frugal_opt.specs.scalars import StepScalars
 from tests.kernels.few_bits import assert_codes_agree, halves, packed_momentum
 
@@ -112,6 +114,11 @@ def make_job(method, shape, dtype=torch.float32, seed=0, device=DEVICE, **option
     if plan.rule.packed_bits and device != "meta":
         state |= {name: values.to(device) for name, values in packed_momentum(plan, generator).items()}
     weight, grad = tensor("weight", shape, dtype), tensor("grad", shape, dtype)
+    if (form := plan.rule.weight_format).bits:
+        values = tensor("weight", plan.view.stored, torch.float32).squeeze(0)
+        parts = correction.pack(values, form.bits) if form.is_packed else correction.split(values, dtype, form.bits)
+        weight = parts.visible.reshape(shape).contiguous()
+        state |= {name: part for name, part in zip(WEIGHT_PARTS, parts[1:], strict=True) if part is not None}
     scalars = GUARDED if plan.rule.column_guard else SCALARS
     if plan.rule.column_guard and plan.rule.clips_rows and device != "meta":  # some rows to clip, and weights to mask
         plan.view.of(grad)[:, ::3] *= 16

@@ -72,7 +72,7 @@ def test_each_tighter_limit_gets_a_further_saving(estimator):
     while (option := verdict.choose(estimator, given, limit)).peak <= limit:
         assert option.peak == estimator.estimate(option.optimizer, option.workload).peak_bytes
         assert option.workload.batch_size * option.workload.grad_accumulation == 4
-        assert not (option.workload.state_dtype and option.workload.takes_micro_steps)
+        assert not (option.workload.state_dtype and option.workload.micro_batches > 1)
         chosen.append(option)
         limit = option.peak - 1
     assert chosen[0] == (FUSED_ADAMW, given, chosen[0].peak)
@@ -93,7 +93,7 @@ def test_each_tighter_limit_gets_a_further_saving(estimator):
 def test_the_headroom_counts_against_the_budget(estimator):
     given = Workload(seq_len=8)
     peak = estimator.estimate(FUSED_ADAMW, given).peak_bytes
-    names = [verdict.find(estimator, given, Budget(peak + 5, kept), 1e-5).rows[0].report.name for kept in (5, 6)]
+    names = [verdict.find(estimator, given, Budget(peak + 5, kept)).rows[0].report.name for kept in (5, 6)]
     assert names == [FUSED_ADAMW, "LeanAdamW"]
 
 
@@ -103,7 +103,7 @@ def test_torchs_adamw_is_never_advised_for_16_bit_weights(estimator):
 
 def test_where_nothing_fits_it_names_the_shards_that_do():
     estimator, given = Estimator("llama-130m"), Workload(seq_len=8, device="cpu")
-    found = verdict.find(estimator, given, Budget(250_000_000, 0), 1e-5)
+    found = verdict.find(estimator, given, Budget(250_000_000, 0))
     assert found.remarks[0].startswith("Nothing fits 250.00 MB") and not found.programs
 
     def least_peak(shards):
@@ -142,7 +142,9 @@ def test_the_lines_train_within_the_stated_peak(name, workload, kind, estimator,
         pytest.skip("Trainer scales no loss on a CPU")
     monkeypatch.chdir(tmp_path)
     option = Option(name, workload, estimator.estimate(name, workload).peak_bytes)
-    program = list(programs(option, "AutoModelForCausalLM", 3e-3).values())[kind]
+    program = list(
+        programs(option._replace(workload=option.workload._replace(lr=3e-3)), "AutoModelForCausalLM").values()
+    )[kind]
     # It is cut before its last statement, which is profiled.
     start = [*re.finditer(r"^\S", program, re.MULTILINE)][-1].start()
     names = {"checkpoint": checkpoint} | data_for(workload)
@@ -167,7 +169,7 @@ def test_the_loop_for_shards_runs_under_torchrun(checkpoint, tmp_path):
     given = f"checkpoint = {checkpoint!r}\nimport torch\nrows = torch.arange(64).view(4, 16)\n"
     given += "batches = [{'input_ids': row[None], 'labels': row[None]} for row in rows]\n"
     check = "\nweight = model.model.layers[0].mlp.up_proj.weight\nassert len(weight.to_local()) == len(weight) // 2"
-    (program,) = programs(option, "AutoModelForCausalLM", 3e-3).values()
+    (program,) = programs(option._replace(workload=option.workload._replace(lr=3e-3)), "AutoModelForCausalLM").values()
     (tmp_path / "train.py").write_text(given + program + check)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "train.py"]
     done = subprocess.run(launch, cwd=tmp_path, capture_output=True, text=True)

@@ -13,13 +13,23 @@ from torch import nn
 from frugal_opt import backends, sharding
 from frugal_opt.backends.job import Signature
 from frugal_opt.backward import clipping
+from frugal_opt.interop.packed_models import packable_weights
 from frugal_opt.numerics import newton_schulz
 from frugal_opt.optimizer import param_table_of
 from frugal_opt.plan import Plan, make_plan
 from frugal_opt.presets.table import CLASSES
 from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.stepping import batched_refresh, block_schedule, column_guard, dispatch, micro_steps, refresh
+from frugal_opt.specs.view import piece_size
+from frugal_opt.stepping import (
+    batched_refresh,
+    block_schedule,
+    column_guard,
+    corrections,
+    dispatch,
+    micro_steps,
+    refresh,
+)
 from frugal_opt.stepping.entry import ParamEntry
 
 LORA_RANK = 16
@@ -28,7 +38,6 @@ LORA, QLORA = f"LoRA, rank {LORA_RANK}", f"QLoRA, rank {LORA_RANK}"
 PEERS = ("AdamW", FUSED_ADAMW, EIGHT_BIT_ADAMW, LORA, QLORA)
 
 _FLOAT = 4
-_PIECE = {"cpu": 2**19, "cuda": 2**24}  # as in `view.pieces`
 _COMPILED_TILES = 2**18
 TRITON_WAVE = 2**26  # small jobs share a launch until their buffers take this much
 
@@ -39,6 +48,7 @@ class Costs(NamedTuple):
     states: list[int]
     scratch: Callable[[tuple[int, ...], bool], int]  # of stepping the parameters at these places, or refreshing them
     allows_micro_steps: bool = False
+    keeps_corrections: bool = False  # for 16-bit matrices
 
 
 def local_size(shape: Sequence[int], shards: int, dim: int | None = 0) -> int:
@@ -51,13 +61,19 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         return _peers_costs(name, list(model.parameters()), workload)
     if name not in CLASSES:
         raise ValueError(f"There is no estimate for the optimizer {name}.")
-    options = workload.options() | options
+    options = {"lr": workload.lr} | workload.options() | options
     with warnings.catch_warnings():  # nothing is trained here
         warnings.simplefilter("ignore")
         # Given to the constructor, "8bit" would need bitsandbytes to be installed.
         optimizer = CLASSES[name](model, **{key: value for key, value in options.items() if key != "state_dtype"})
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]
-    lineup = param_table_of(optimizer, "costs_of").preview(groups, {})
+    packed = {*packable_weights(model)} if workload.pack_weights else set()
+    lineup = [
+        corrections.as_packed(entry)
+        if entry.param in packed
+        else corrections.foreseen(entry, {}, workload.micro_batches)
+        for entry in param_table_of(optimizer, "costs_of").preview(groups, {})
+    ]
 
     def state_of(place: int, active: bool) -> int:
         entry = lineup[place].in_turn(active)
@@ -82,7 +98,8 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         return sum(sizes) + max(_shared_scratch(entries, workload), *steps, *sizes)
 
     is_hindered = any(micro_steps.obstacle(entry.in_turn(True).plan) for entry in lineup)
-    return Costs(states, scratch, not is_hindered)
+    is_corrected = not packed and any(entry.plan.rule.weight_format.bits for entry in lineup)
+    return Costs(states, scratch, not is_hindered, is_corrected)
 
 
 def _peers_costs(name: str, params: list[nn.Parameter], workload: Workload) -> Costs:
@@ -110,7 +127,7 @@ def _local_state(plan: Plan, shape: Sequence[int], shards: int) -> int:
 
 
 def _piece(entry: ParamEntry, workload: Workload) -> int:
-    return _FLOAT * min(entry.param.numel(), _PIECE[workload.device])
+    return _FLOAT * min(entry.param.numel(), piece_size(workload.device))
 
 
 def _is_in_triton(plan: Plan, workload: Workload) -> bool:
@@ -131,13 +148,14 @@ def _step_scratch(entry: ParamEntry, workload: Workload) -> int:
     batch, rows, columns = plan.view.whole
     basis = 0 if plan.rule.ranks else _FLOAT * batch * columns * plan.rule.rank  # those of the modes are small
     dtype = entry.param.dtype
-    signature = Signature(plan.rule.before_products(), torch.device("cpu"), dtype, dtype, plan.working_dtypes)
+    rule = plan.rule._replace(orthogonal=False)
+    signature = Signature(rule, torch.device("cpu"), dtype, dtype, plan.working_dtypes)
     if workload.device == "cpu" and backends.choose(workload.backend, signature).name == "cpu":
         working = 2 * basis + _COMPILED_TILES
     elif _is_in_triton(plan, workload):
         working = triton_scratch(plan, dtype)
     else:
-        pieces = 7 if dtype.itemsize == 2 or plan.rule.packed_bits else 3
+        pieces = 7 if dtype.itemsize == 2 or plan.rule.packed_bits or plan.rule.weight_format.bits else 3
         working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(entry, workload)
     if plan.rule.orthogonal:
         working = _with_orthogonalisation(entry, workload, working)
@@ -146,7 +164,7 @@ def _step_scratch(entry: ParamEntry, workload: Workload) -> int:
     # 8-bit state is stepped as float32 copies. Quantising one takes two more, its codes, and pieces for the noise.
     quantized = [math.prod(plan.tensors[name].shape) for name in plan.quantized]
     largest = max(quantized, default=0)
-    return _FLOAT * sum(quantized) + max(working, 9 * largest + 5 * _FLOAT * min(largest, _PIECE[workload.device]))
+    return _FLOAT * sum(quantized) + max(working, 9 * largest + 5 * _FLOAT * min(largest, piece_size(workload.device)))
 
 
 def _with_orthogonalisation(entry: ParamEntry, workload: Workload, of_jobs: int) -> int:
@@ -177,7 +195,7 @@ def _refresh_scratch(entries: list[ParamEntry], workload: Workload) -> int:
     for entry in filter(lambda entry: entry.plan.rule.rank, entries):
         projection, values = LOW_RANK[entry.options.state.projection], refresh.scratch_values(entry)
         # The guard scales the next piece while the last is still held.
-        is_scaled = entry.plan.rule.column_guard and entry.param.numel() > _PIECE[workload.device]
+        is_scaled = entry.plan.rule.column_guard and entry.param.numel() > piece_size(workload.device)
         alone = max(alone, _FLOAT * values + (projection.gradient_copies + is_scaled) * _piece(entry, workload))
         side_by_side += values * projection.shares_scratch
         in_batches += (

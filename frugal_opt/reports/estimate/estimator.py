@@ -1,6 +1,7 @@
 """Adds an optimizer's costs to the trace of a model's passes, moment by moment."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,15 +9,19 @@ from torch import nn
 
 from frugal_opt.backward.buckets import Bucket
 from frugal_opt.interop.chunked_loss import obstacle_to_chunking
+from frugal_opt.interop.packed_models import packable_weights
 from frugal_opt.reports.estimate import models
 from frugal_opt.reports.estimate.costs import LORA, LORA_RANK, PEERS, QLORA, Costs, costs_of, local_size
 from frugal_opt.reports.estimate.tracing import Point, make_fake, trace
 from frugal_opt.reports.estimate.workload import Workload
 from frugal_opt.reports.report import PASSES, UPDATE, Report, Setup, TensorUsage, Usage, largest_tensors
+from frugal_opt.specs.view import piece_size
 
 _SHAPES_PASSES = ("dtype", "lora_rank", "batch_size", "seq_len", "activation_checkpointing", "chunked_loss", "device")
 _SHAPES_STEP = ("dtype", "lora_rank", "state_dtype", "step_in_backward", "shards", "device", "backend")
+_SHAPES_STEP += ("pack_weights", "lr")
 _TOWERS = {"vision_config": "pictures", "audio_config": "sound"}
+PACKED_BYTES = 1.5 + 2 / 64
 _NF4_BYTES = 1 / 2 + (1 + 4 / 256) / 64  # with a byte for the scale of 64 values, and a float for 256 of those
 
 
@@ -58,7 +63,8 @@ class Estimator:
         return [Point(0, 0, 0, place) for place, each in enumerate(model.parameters()) if each.requires_grad][::-1]
 
     def _costs(self, optimizer: str, workload: Workload) -> Costs:
-        if (key := (optimizer, workload.keeping(*_SHAPES_STEP))) not in self._known_costs:
+        shaping = workload.keeping(*_SHAPES_STEP)._replace(grad_accumulation=workload.micro_batches)
+        if (key := (optimizer, shaping)) not in self._known_costs:
             model = self._model(workload.dtype, workload.lora_rank, False)
             self._known_costs[key] = costs_of(optimizer, model, workload, **self._options)
         return self._known_costs[key]
@@ -68,13 +74,17 @@ class Estimator:
         if optimizer in PEERS:
             params = self._model(workload.dtype, LORA_RANK * (optimizer in (LORA, QLORA)), False).parameters()
             return any(each.requires_grad for each in params) and workload == workload.without_our_savings()
-        return not workload.takes_micro_steps or self._costs(optimizer, workload).allows_micro_steps
+        return workload.micro_batches == 1 or self._costs(optimizer, workload).allows_micro_steps
+
+    def keeps_corrections(self, optimizer: str, workload: Workload) -> bool:
+        return self._costs(optimizer, workload).keeps_corrections
 
     def floor(self, optimizer: str, workload: Workload) -> float:
         """No peak is lower, and it needs no trace."""
         has_gradients = not (workload.step_in_backward or optimizer == LORA or self.left_out)
-        weights = self.parameters * workload.weight_dtype.itemsize / workload.shards
-        return 0 if optimizer == QLORA else weights * (1 + has_gradients)
+        size = workload.weight_dtype.itemsize
+        least = (PACKED_BYTES if workload.pack_weights else size) + size * has_gradients
+        return 0 if optimizer == QLORA else least * self.parameters / workload.shards
 
     def option(self, optimizer: str, workload: Workload) -> Option:
         return Option(optimizer, workload, self.estimate(optimizer, workload).peak_bytes)
@@ -106,13 +116,19 @@ class _Step:
     def __init__(self, model: nn.Module, points: list[Point], costs: Costs, workload: Workload, is_quantised: bool):
         self.points, self.costs, self.workload, self.params = points, costs, workload, list(model.parameters())
         self.trained = tuple(sorted({point.arrived for point in points if point.arrived is not None}))
-        packed: set[Any] = {part.weight for part in model.modules() if is_quantised and hasattr(part, "lora_A")}
-        self.unpacked = max((weight.nbytes for weight in packed), default=0)  # one at a time, for its product
+        packed: dict[Any, float] = {
+            part.weight: _NF4_BYTES for part in model.modules() if is_quantised and hasattr(part, "lora_A")
+        }
+        packed |= dict.fromkeys(packable_weights(model) if workload.pack_weights else (), PACKED_BYTES)
+        # One at a time is expanded for its product, and of ours only a piece.
+        most = piece_size(workload.device) if workload.pack_weights else math.inf
+        self.unpacked = max((int(min(weight.numel(), most)) * weight.itemsize for weight in packed), default=0)
         self.in_layers = {param for layer in models.layers_of(model) for param in layer.parameters()}
         self.tensors, trained = [], set(self.trained)
         for place, (name, param) in enumerate(model.named_parameters()):
-            size = round(local_size(param.shape, workload.shards) * (_NF4_BYTES if param in packed else param.itemsize))
-            usage = Usage(size, size, costs.states[place]) if place in trained else Usage(size)
+            count = local_size(param.shape, workload.shards)
+            size = round(count * packed.get(param, param.itemsize))
+            usage = Usage(size, count * param.itemsize, costs.states[place]) if place in trained else Usage(size)
             self.tensors.append(TensorUsage(name, tuple(param.shape), usage))
 
     def usages(self, is_refresh: bool) -> Iterator[tuple[str, Usage]]:

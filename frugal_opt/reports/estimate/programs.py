@@ -5,24 +5,26 @@ from frugal_opt.reports.estimate.estimator import Option
 from frugal_opt.reports.estimate.workload import Workload
 
 
-def programs(option: Option, model_class: str, lr: float) -> dict[str, str]:
+def programs(option: Option, model_class: str) -> dict[str, str]:
     """Each under its heading. A first comment names what the user has to supply."""
     workload = option.workload
     given = "# `checkpoint` is your model's name or folder. {} has `input_ids` and `labels` of {} tokens."
     batch, row = f"{workload.batch_size} x {workload.seq_len}", workload.seq_len
     needs_ours = option.optimizer != FUSED_ADAMW or workload.chunked_loss
+    plain = f"transformers.{model_class}.from_pretrained(checkpoint"
+    packed = f'frugal_opt.load_packed(checkpoint, transformers.{model_class}, device="{workload.device}"'
     start = {
         f"# Start it with torchrun --nproc-per-node {workload.shards}.": workload.shards > 1,
         f"import {'frugal_opt, ' * needs_ours}torch, transformers": True,
         # A cast after loading would round the rotary frequencies too.
-        f"model = transformers.{model_class}.from_pretrained(checkpoint, dtype={workload.weight_dtype})": True,
+        f"model = {packed if workload.pack_weights else plain}, dtype={workload.weight_dtype})": True,
         "model.config.use_cache = False": True,
         "frugal_opt.chunk_loss(model)": workload.chunked_loss,
     }
-    found = {"In a plain loop": _joined({given.format("Each of `batches`", batch): True} | start | _loop(option, lr))}
+    found = {"In a plain loop": _joined({given.format("Each of `batches`", batch): True} | start | _loop(option))}
     if workload.shards == 1 or workload.device != "cpu":  # on CPUs, Trainer takes DDP in place of FSDP2
         start = {given.format("Each row of `dataset`", row): True} | start
-        found["With Trainer"] = _joined(start | _trainer(option, lr))
+        found["With Trainer"] = _joined(start | _trainer(option))
     return found
 
 
@@ -34,11 +36,11 @@ def _keywords(workload: Workload) -> str:
     return "".join(f', {name}="{value}"' for name, value in workload.options().items())
 
 
-def _loop(option: Option, lr: float) -> dict[str, bool]:
+def _loop(option: Option) -> dict[str, bool]:
     workload, passes = option.workload, option.workload.grad_accumulation
-    optimizer = f"frugal_opt.{option.optimizer}(model, lr={lr:g}{_keywords(workload)})"
+    optimizer = f"frugal_opt.{option.optimizer}(model, lr={workload.lr:g}{_keywords(workload)})"
     if option.optimizer == FUSED_ADAMW:
-        optimizer = f"torch.optim.AdamW(model.parameters(), lr={lr:g}, fused=True)"
+        optimizer = f"torch.optim.AdamW(model.parameters(), lr={workload.lr:g}, fused=True)"
     micro_batches = f", micro_batches={passes}" * (passes > 1)
     is_mixed, is_sharded, inner = workload.dtype == "mixed", workload.shards > 1, "    " * (1 + (passes > 1))
     is_scaled = workload.dtype == "float16" and workload.step_in_backward  # GradScaler refuses other float16 gradients
@@ -65,10 +67,10 @@ def _loop(option: Option, lr: float) -> dict[str, bool]:
     }
 
 
-def _trainer(option: Option, lr: float) -> dict[str, bool]:
+def _trainer(option: Option) -> dict[str, bool]:
     workload = option.workload
     arguments = {
-        f"learning_rate={lr:g}": True,
+        f"learning_rate={workload.lr:g}": True,
         f"per_device_train_batch_size={workload.batch_size}": True,
         f"gradient_accumulation_steps={workload.grad_accumulation}": workload.grad_accumulation > 1,
         "gradient_checkpointing=True": workload.activation_checkpointing,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from frugal_opt.interop.model_shapes import PUBLISHED
 from frugal_opt.presets.table import CLASSES
 from frugal_opt.reports.estimate.costs import EIGHT_BIT_ADAMW, FUSED_ADAMW, LORA, QLORA
-from frugal_opt.reports.estimate.estimator import Estimator, Option
+from frugal_opt.reports.estimate.estimator import PACKED_BYTES, Estimator, Option
 from frugal_opt.reports.estimate.programs import programs
 from frugal_opt.reports.estimate.workload import Workload
 from frugal_opt.reports.render.advice import advice
@@ -27,16 +27,19 @@ def _mixes(given: Workload) -> Iterator[Workload]:
     """Adds the savings that change the numbers to those that were asked for, and splits the batch into more passes.
 
     A costlier one comes only after every mix of the cheaper ones. Stepping in backward rules out exact global clipping
-    and exact accumulation. bfloat16 weights and 8-bit state round.
+    and exact accumulation. bfloat16 weights, packed weights and 8-bit state round.
     """
     halvings = [2**power for power in range(given.batch_size.bit_length()) if not given.batch_size % 2**power]
-    for state_dtype, dtype, in_backward, split in itertools.product(
+    for state_dtype, is_packed, dtype, in_backward, split in itertools.product(
         dict.fromkeys((given.state_dtype, "8bit" if given.shards == 1 else given.state_dtype)),
+        dict.fromkeys((given.pack_weights, given.shards == 1)),
         dict.fromkeys((given.dtype, "bfloat16" if given.weight_dtype.itemsize > 2 else given.dtype)),
         dict.fromkeys((given.step_in_backward, True)),
         dict.fromkeys((*halvings, given.batch_size)),
     ):
-        mix = given._replace(state_dtype=state_dtype, dtype=dtype, step_in_backward=in_backward)
+        if is_packed and not given.pack_weights and dtype in ("float32", "mixed"):
+            continue  # packed weights are no finer for being expanded to float32
+        mix = given._replace(state_dtype=state_dtype, pack_weights=is_packed, dtype=dtype, step_in_backward=in_backward)
         yield mix._replace(batch_size=given.batch_size // split, grad_accumulation=given.grad_accumulation * split)
 
 
@@ -79,7 +82,7 @@ def largest_that_fit(given: Workload, limit: int) -> dict[str, Row]:
     found = {}
     for _, names in itertools.groupby(PUBLISHED, lambda name: PUBLISHED[name]["model_type"]):
         for name in reversed([*names]):
-            if (estimator := Estimator(name)).parameters * 2 > limit * given.shards:
+            if (estimator := Estimator(name)).parameters * PACKED_BYTES > limit * given.shards:
                 continue
             if (option := mildest(estimator, [RECOMMENDED], given, limit)).peak <= limit:
                 found[name] = _row(estimator, option, given)
@@ -93,7 +96,7 @@ def every_class(estimator: Estimator, given: Workload) -> list[Report]:
     return [estimator.estimate("AdamW", given), *sorted(ours, key=lambda report: (-report.largest.state, report.name))]
 
 
-def find(estimator: Estimator, given: Workload, limit: Budget | None, lr: float) -> Findings:
+def find(estimator: Estimator, given: Workload, limit: Budget | None) -> Findings:
     classes, flags = every_class(estimator, given), ", ".join(given.savings())
     names = [name for name in _COMPARED if estimator.allows(name, Workload(given.dtype))]
     job = f"A step of {given.batch()}" + f" on each of {given.shards} shards" * (given.shards > 1)
@@ -109,7 +112,7 @@ def find(estimator: Estimator, given: Workload, limit: Budget | None, lr: float)
     rows.append(Row(classes[0], f"{_settings(given.without_our_savings(), given)}, nothing added"))
     savings = [_row(estimator, option, given) for option in _one_by_one(estimator, chosen, given)]
     limit = limit._replace(is_unsure=bool(estimator.left_out))
-    pasted = programs(chosen, estimator.model_class, lr) if chosen.peak <= limit.usable else {}
+    pasted = programs(chosen, estimator.model_class) if chosen.peak <= limit.usable else {}
     return Findings(f"{job}.", flags, rows, classes, _verdict(estimator, chosen, given, limit), limit, pasted, savings)
 
 
@@ -137,6 +140,7 @@ def _one_by_one(estimator: Estimator, chosen: Option, given: Workload) -> list[O
         ["step_in_backward"],
         ["chunked_loss"],
         batch,
+        ["pack_weights"],
         ["state_dtype"],
     ):
         steps.append(steps[-1]._replace(**{name: getattr(chosen.workload, name) for name in names}))
@@ -149,7 +153,9 @@ def _verdict(estimator: Estimator, chosen: Option, given: Workload, limit: Budge
     purpose = " for the CUDA context and fragmentation" * (given.device == "cuda")
     headroom = f"{format_bytes(limit.headroom)} of the budget is kept as headroom{purpose}."
     if chosen.peak > limit.usable:
-        workload = workload._replace(state_dtype=None if given.state_dtype == "8bit" else given.state_dtype)
+        workload = workload._replace(
+            state_dtype=None if given.state_dtype == "8bit" else given.state_dtype, pack_weights=False
+        )
         sharded = (estimator.option(chosen.optimizer, workload._replace(shards=count)) for count in _SHARDS)
         shards = next((each.workload.shards for each in sharded if each.peak <= limit.usable), None)
         remedy = f"It needs {shards} such devices: add --shards {shards}." if shards else "Try a smaller --seq-len."
@@ -157,15 +163,17 @@ def _verdict(estimator: Estimator, chosen: Option, given: Workload, limit: Budge
         return [f"Nothing fits {size} if every weight is trained.", remedy, least, headroom, *_caveats(estimator)]
 
     spare = format_bytes(limit.usable - chosen.peak)
-    gradients = format_bytes(estimator.estimate(chosen.optimizer, workload).largest.weights)
+    gradients = format_bytes(estimator.parameters * workload.weight_dtype.itemsize)
+    is_corrected = estimator.keeps_corrections(chosen.optimizer, workload)
     remarks = {
         f"The estimated peak is {format_bytes(chosen.peak)}, with {spare} to spare. {headroom}": True,
         "Each pass takes a part of the step at once. That is another algorithm than accumulating the gradients.": (
-            workload.takes_micro_steps
+            workload.micro_batches > 1
         ),
         f"That is for one device alone. DDP would add a copy of the gradients, {gradients}, which is not counted.": (
             workload.shards == 1 and not workload.step_in_backward
         ),
+        f"At --lr {workload.lr:g}, the state includes 4 correction bits for each 16-bit weight.": is_corrected,
         "8-bit state needs bitsandbytes.": workload.state_dtype == "8bit",
         f"{RECOMMENDED} does not fit. {chosen.optimizer} keeps less state, and may learn less well.": (
             chosen.optimizer not in (RECOMMENDED, FUSED_ADAMW)

@@ -25,17 +25,19 @@ class Workload(NamedTuple):
     chunked_loss: bool = False
     backend: str = "auto"
     lora_rank: int = 0
+    pack_weights: bool = False
+    lr: float = 1e-5  # with the passes, it decides whether 16-bit weights keep a correction
 
     @property
     def weight_dtype(self) -> torch.dtype:
         return torch.float32 if self.dtype == "mixed" else getattr(torch, self.dtype)
 
     @property
-    def takes_micro_steps(self) -> bool:
-        return self.step_in_backward and self.grad_accumulation > 1
+    def micro_batches(self) -> int:
+        return self.grad_accumulation if self.step_in_backward else 1
 
     def without_our_savings(self) -> "Workload":
-        return self._replace(step_in_backward=False, state_dtype=None)
+        return self._replace(step_in_backward=False, state_dtype=None, pack_weights=False)
 
     def options(self) -> dict[str, str]:
         """For our classes."""
@@ -48,6 +50,7 @@ class Workload(NamedTuple):
     def savings(self) -> list[str]:
         chosen = {
             "mixed precision" if self.dtype == "mixed" else f"{self.dtype} weights": True,
+            "packed weights": self.pack_weights,
             f"{self.state_dtype} state": self.state_dtype is not None,
             "step in backward": self.step_in_backward,
             "activation checkpointing": self.activation_checkpointing,

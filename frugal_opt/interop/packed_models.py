@@ -1,0 +1,204 @@
+"""Packs a model's matrices, loads a model straight into that form, and unpacks it."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from frugal_opt import sharding
+from frugal_opt.backward.handle import live_handles
+from frugal_opt.compat.wrappers import is_kind_of
+from frugal_opt.numerics import correction
+from frugal_opt.optimizer import param_table_of
+from frugal_opt.packed_weight import PackedWeight
+from frugal_opt.specs.view import MIN_MATRIX_SIDE, pieces
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_SHARD = "500MB"  # of codes. transformers expands all the weights of one file at once
+
+
+def pack_weights(model: Model, bits: int = 12) -> Model:
+    """Stores the matrices of linear layers and embeddings in a byte and a half a weight, and keeps them trainable.
+
+    The model reads a weight's leading 8 bits, and the optimizer all of them. Frozen weights, matrices with a side under
+    32 and all other parameters stay as they are. See docs/precision.md#packed-weights.
+
+    Args:
+        model: The model, which is changed in place. Pack it before wrapping it in DDP.
+        bits: Of each weight, 12 or 16. Each run of 64 also has a 16-bit scale.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError, if the model is sharded, has no values yet, or has nothing to pack.
+    """
+    kept, weights = _correction_bits(bits), packable_weights(model)
+    if any(map(sharding.is_sharded, model.parameters())):
+        raise ValueError("The weights of a sharded model cannot be packed. Use DDP, or do without pack_weights.")
+    if any(weight.is_meta for weight in weights):
+        raise ValueError("This model's weights have no values yet. Load them first, or use frugal_opt.load_packed.")
+    found = {param.bits for param in model.parameters() if isinstance(param, PackedWeight)}
+    if found - {kept}:
+        raise ValueError(f"This model is packed in {8 + found.pop()} bits. Call frugal_opt.unpack_weights on it first.")
+    if not weights and not found:
+        raise ValueError(
+            f"{type(model).__name__} has nothing to pack: no trainable linear layer or embedding whose sides are "
+            f"{MIN_MATRIX_SIDE} or more. Do without pack_weights."
+        )
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
+        raise ValueError("Call pack_weights before wrapping the model in DistributedDataParallel.")
+    with _hooked_anew():
+        for weight in weights:  # the same objects, so that an optimizer that has them goes on training them
+            packed, weight.grad = _packed(weight, kept), None
+            try:
+                torch.utils.swap_tensors(weight, packed)
+            except RuntimeError as error:
+                raise ValueError(
+                    "A weight is in use, as by DDP or by an earlier forward pass whose result is still held. Call "
+                    "pack_weights right after building the model."
+                ) from error
+    if is_kind_of(model, "PreTrainedModel"):
+        vars(model)["save_pretrained"] = functools.partial(_save_in_shards, model)
+    return model
+
+
+def load_packed(
+    name: str | os.PathLike[str], model_class: Any = None, bits: int = 12, device: Any = None, **options: Any
+) -> Any:
+    """Loads a model of transformers, and packs each matrix as it is read, so the whole never exists in 16 bits.
+
+    Args:
+        name: A hub name or a folder.
+        model_class: What loads it. `None` is `transformers.AutoModelForCausalLM`.
+        bits: As in `pack_weights`.
+        device: Where each weight goes as soon as it is packed. `None` is the CPU.
+        **options: For `from_pretrained`, such as `dtype`, which is the one that the model computes in.
+
+    Returns:
+        What `from_pretrained` does.
+    """
+    import transformers
+
+    kept = _correction_bits(bits)
+    if refused := [key for key in ("device_map", "quantization_config", "tp_plan") if options.get(key) is not None]:
+        raise ValueError(f"load_packed takes no {refused[0]}. It loads the original weights onto one `device`.")
+
+    def pack_on_arrival(layer: nn.Module, key: str, param: Any) -> Tensor | None:
+        return (
+            _packed(param, kept, device) if key == "weight" and _can_pack(layer, param) and not param.is_meta else None
+        )
+
+    one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read them all ahead
+    with one_at_a_time, nn.modules.module.register_module_parameter_registration_hook(pack_on_arrival):
+        loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
+    model = pack_weights(loaded[0] if isinstance(loaded, tuple) else loaded, bits)
+    for param in model.parameters():  # one that lies in the mapped file would keep all of that mapped
+        param.data = param.data if isinstance(param, PackedWeight) else param.data.clone()
+    model.to(device)
+    return loaded
+
+
+@torch.no_grad()
+def unpack_weights(model: Model, optimizer: Any = None) -> Model:
+    """Gives a packed model ordinary weights again, in its dtype and with all that was learnt.
+
+    `save_pretrained` and `generate` need no unpacking. If the whole model does not fit the card, move it to the CPU
+    first.
+
+    Args:
+        model: The model, which is changed in place. To go on under DDP, wrap it again.
+        optimizer: Pass it to go on training. It gets the new parameters, and the bits that 16-bit weights cannot hold.
+
+    Returns:
+        The model.
+    """
+    table = None if optimizer is None else param_table_of(optimizer, "unpack_weights")
+    entries = {id(entry.param): entry for entry in table.entries} if table else {}
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for layer in model.modules():
+        if getattr(vars(layer).get("save_pretrained"), "func", None) is _save_in_shards:
+            del layer.save_pretrained
+        for key, param in layer.named_parameters(recurse=False):
+            if isinstance(param, PackedWeight):
+                owners.setdefault(id(param), []).append((layer, key))
+    with _hooked_anew():
+        if table:
+            table.forget_entries()
+        for places in owners.values():
+            packed = getattr(*places[0])
+            weight = nn.Parameter(packed.values(), packed.requires_grad)
+            for layer, key in places:
+                setattr(layer, key, weight)
+            if entry := entries.pop(id(packed), None):
+                entry.group["params"][entry.index_in_group] = weight
+                if state := entry.states.pop(packed, None):
+                    is_corrected = weight.dtype.itemsize == 2 and entry.group["rounding"] == "auto"
+                    if is_corrected and not entry.options.state.master_weights:
+                        rows = (packed[some].float() for _, some in pieces(weight[None]))
+                        state["compensation"] = torch.cat([correction.rest_of(each, weight.dtype, 4) for each in rows])
+                    entry.states[weight] = state
+            else:
+                packed.is_replaced = True
+    return model
+
+
+def is_packed(model: nn.Module) -> bool:
+    return any(isinstance(param, PackedWeight) for param in model.parameters())
+
+
+def packable_weights(model: nn.Module) -> list[nn.Parameter]:
+    layers = ((layer, layer._parameters.get("weight")) for layer in model.modules())
+    return [*dict.fromkeys(weight for layer, weight in layers if _can_pack(layer, weight))]  # type: ignore[misc]
+
+
+def _can_pack(layer: nn.Module, weight: Any) -> bool:
+    is_layer = isinstance(layer, nn.Linear | nn.Embedding) or is_kind_of(layer, "Conv1D")
+    if not (is_layer and type(weight) is nn.Parameter and weight.requires_grad and weight.ndim == 2):
+        return False
+    return min(weight.shape) >= MIN_MATRIX_SIDE and weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _correction_bits(bits: int) -> int:
+    if bits not in (12, 16):
+        raise ValueError(f"bits={bits!r} is not allowed. It must be 12 or 16: 8 bits alone cannot keep what is learnt.")
+    return int(bits) - 8
+
+
+def _packed(weight: Tensor, bits: int, device: Any = None) -> nn.Parameter:
+    packed = nn.Parameter(PackedWeight.of(weight, bits, device))
+    vars(packed).update(vars(weight))
+    return packed
+
+
+@contextlib.contextmanager
+def _hooked_anew() -> Iterator[None]:
+    """The hooks of `step_in_backward` belong to the tensors that are being replaced."""
+    handles = list(live_handles.values())
+    for handle in handles:
+        handle._pass.watch_only([])
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle._open_step()
+
+
+def _save_in_shards(model: Any, save_directory: Any, *arguments: Any, **options: Any) -> None:
+    """Pickles name this function."""
+    type(model).save_pretrained(model, save_directory, *arguments, **{"max_shard_size": _SHARD} | options)
+    if (index := Path(save_directory, "model.safetensors.index.json")).exists():  # which has counted the codes' bytes
+        content = json.loads(index.read_bytes())
+        tensors = model.state_dict()
+        content["metadata"]["total_size"] = sum(
+            {each.untyped_storage(): each.nbytes for each in tensors.values()}.values()
+        )
+        index.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
