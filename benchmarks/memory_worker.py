@@ -16,6 +16,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import frugal_opt
+from benchmarks.common.models import random_model
 from frugal_opt.interop.model_shapes import LLAMA_SIZES
 from frugal_opt.reports.estimate.workload import Workload
 
@@ -66,13 +67,7 @@ class ProductsByRows(TorchDispatchMode):
 
 
 def build_model(config: Any, workload: Workload) -> Any:
-    torch.manual_seed(0)
-    sees = hasattr(config, "vision_config")
-    with torch.device(workload.device):
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        model = kind.from_config(config, dtype=workload.weight_dtype).train()
-    if workload.pack_weights:
-        frugal_opt.pack_weights(model)
+    model = random_model(config, workload.weight_dtype, workload.device, workload.pack_weights)
     if workload.activation_checkpointing:
         model.gradient_checkpointing_enable()
     if workload.chunked_loss:

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import frugal_opt
+from benchmarks.common.models import random_model
 from common.flags import presets
 from common.language_models import checkpoint_activations
 from frugal_opt.check import half_dtype, seconds_of
@@ -40,19 +41,7 @@ def sizes_of(name: str, run: Run) -> dict[str, Any]:
 
 
 def llama(name: str, dtype: torch.dtype, run: Run, is_packed: bool = False) -> Any:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**sizes_of(name, run), use_cache=False)
-    with torch.device("meta" if is_packed else run.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
-    if is_packed:  # a layer at a time, since the whole may not fit in 16 bits
-        for layer in [layer for layer in model.modules() if hasattr(layer, "weight")]:
-            weight = layer.to_empty(device=run.device).weight.detach()
-            weight.fill_(1) if weight.ndim == 1 else weight.normal_(std=config.initializer_range)
-            del weight
-            if layer.weight.ndim == 2:
-                frugal_opt.pack_weights(layer)
-        model.model.rotary_emb = type(model.model.rotary_emb)(config).to(run.device)
-    return model
+    return random_model(transformers.LlamaConfig(**sizes_of(name, run), use_cache=False), dtype, run.device, is_packed)
 
 
 def optimizers_for(name: str, model: Any, lr: float) -> list[Any]:

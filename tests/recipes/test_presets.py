@@ -10,6 +10,7 @@ from corpus.sources import open_source
 from corpus.tokenization import train_bpe
 from finetuning.settings import Settings as FinetuningSettings
 from frugal_opt.reports.estimate import estimate_peak
+from frugal_opt.reports.estimate.workload import headroom_for
 from pretrain_llama import main
 from pretraining.loop import lr_factor
 from pretraining.settings import Settings
@@ -53,9 +54,13 @@ def test_a_preset_trains_at_a_shrunken_size(micro, tokenizer, tmp_path, name):
     assert last["validation_loss"] < first["validation_loss"]
 
 
-def test_the_7b_preset_is_estimated_to_fit_an_8b_model_on_24_gb():
-    settings = FinetuningSettings(**with_preset({"preset": "7b-24gb", "data": "text", "model": "any"}, "finetune"))
-    names = ("step_in_backward", "activation_checkpointing", "chunked_loss", "batch_size")
+@pytest.mark.parametrize(
+    ("preset", "model", "gibibytes"),
+    [("7b-24gb", "llama-3-8b", 24), ("8b-16gb", "llama-3-8b", 16), ("8b-16gb", "mistral-nemo-12b", 24)],
+)
+def test_a_preset_is_estimated_to_fit_its_card_with_headroom(preset, model, gibibytes):
+    settings = FinetuningSettings(**with_preset({"preset": preset, "data": "text", "model": "any"}, "finetune"))
+    names = ("step_in_backward", "activation_checkpointing", "chunked_loss", "batch_size", "pack_weights", "lr")
     workload = {name: getattr(settings, name) for name in names} | {"dtype": settings.weights_dtype, "seq_len": 1024}
-    peak, left_out = estimate_peak("llama-3-8b", settings.optimizer, {}, **workload)
-    assert peak < 21e9 and not left_out, "the CUDA context and fragmentation need room too"
+    peak, left_out = estimate_peak(model, settings.optimizer, {}, **workload)
+    assert peak + headroom_for(gibibytes * 2**30, "cuda") < gibibytes * 2**30 and not left_out
