@@ -27,6 +27,7 @@ MODELS = {
 _UPDATE_GAP = 2  # so three steps are the first subspace, an ordinary step and a refresh
 _PLAIN = Workload("bfloat16", seq_len=16, lr=1e-3)
 _IN_BACKWARD = _PLAIN._replace(step_in_backward=True)
+_PACKED = _IN_BACKWARD._replace(lr=1e-5, pack_weights=True)
 
 
 class Setting(NamedTuple):
@@ -45,7 +46,8 @@ SETTINGS = {
     **{name: Setting(name) for name in ("AdamSN", "GaLore", "Frugal", "AdamSNSM", "BAdam", "LeanMuon", "LeanAdamW")},
     "LeanAdamW-backward": Setting("LeanAdamW", _IN_BACKWARD),
     "LeanAdamW-backward-low-rate": Setting("LeanAdamW", _IN_BACKWARD._replace(lr=1e-5)),
-    "LeanAdamW-backward-packed": Setting("LeanAdamW", _IN_BACKWARD._replace(lr=1e-5, pack_weights=True)),
+    "LeanAdamW-backward-packed": Setting("LeanAdamW", _PACKED),
+    "LeanAdamW-8b-16gb": Setting("LeanAdamW", _PACKED._replace(activation_checkpointing=True, chunked_loss=True)),
     "LeanAdamW-backward-untuned": Setting("LeanAdamW", _IN_BACKWARD, is_tuned=False),
     "LeanAdamW-DDP": Setting("LeanAdamW", ddp={}),
     "LeanAdamW-DDP-bucket-view": Setting("LeanAdamW", ddp={"gradient_as_bucket_view": True}),

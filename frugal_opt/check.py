@@ -95,8 +95,7 @@ def _classes(setting: Setting) -> Iterator[Row]:
     for name in [name for name in names if name.startswith("Lean")]:
         if setting.dtype != torch.float32:
             yield _compared(name, _parameters(setting, layers=1, is_whole=False), f"{name}, corrected", first_lr=1e-5)
-        if setting.device.type == "cuda":  # a CPU has no kernel for them
-            yield _compared(name, [*map(_packed, _parameters(setting, layers=1, is_whole=False))], f"{name}, packed")
+        yield _compared(name, [*map(_packed, _parameters(setting, layers=1, is_whole=False))], f"{name}, packed")
 
 
 def _packed(named: tuple[str, nn.Parameter]) -> tuple[str, nn.Parameter]:

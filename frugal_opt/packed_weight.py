@@ -92,15 +92,13 @@ class PackedWeight(Tensor):
         return parts, (sizes, [stride // width * (end - first) + stride % width for stride in strides], column - first)
 
     def _store(self, view: Tensor) -> None:
-        """Takes what `values` gave, after a write. A run that is unchanged keeps the bits that this dtype lacks."""
+        """Takes what `values` gave, after a write."""
         parts, _ = self._box()
         box = view.as_strided(parts.visible.shape, (parts.visible.shape[1], 1), 0)
         for some in _row_pieces(box):
-            old, new = correction.join(own := _rows(parts, some), self.bits), box[some]
-            is_changed = packing.blocks_of(old.to(new.dtype) != new).any(-1)
-            fresh = correction.pack(new.float(), self.bits)
-            for stored, part, size in zip(own, fresh, (packing.BLOCK_SIZE, 8 * self.bits, 1), strict=True):
-                stored.copy_(torch.where(is_changed.repeat_interleave(size, 1)[:, : part.shape[1]], part, stored))
+            own = _rows(parts, some)
+            for stored, new in zip(own, correction.repack(box[some], own, self.bits), strict=True):
+                stored.copy_(new)
 
     @property
     def _is_whole(self) -> bool:

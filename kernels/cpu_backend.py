@@ -24,8 +24,6 @@ def unsupported(signature: Signature) -> str | None:
     rule = signature.rule
     if signature.device.type != "cpu":
         return f"it is on {signature.device}, not on the CPU"
-    if rule.weight_format.is_packed:
-        return "it is packed"
     if rule.subspace not in cpu_jobs.SUBSPACES:
         return f"its subspace is {rule.subspace.replace('_', '-')}"
     if rule.subsets not in cpu_jobs.SUBSETS:

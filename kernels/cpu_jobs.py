@@ -35,7 +35,7 @@ _Strided = _struct("StridedTensor", tensor=_Tensor, **_all(c_int64, "batch_strid
 _Rule = _struct(
     "Rule",
     **_all(c_int64, "subspace", "rank", "stateful", "state_free", "subsets"),
-    **_all(c_int64, "stochastic_weight", "stochastic_state", "packed_bits", "relative_momentum"),
+    **_all(c_int64, "stochastic_weight", "stochastic_state", "packed_bits", "relative_momentum", "correction_bits"),
     **_all(c_double, "subset_weight", "sign_tolerance"),
 )
 _View = _struct("View", **_all(c_int64, "batch", "rows", "columns", "transposed"), start=c_int64 * 3)
@@ -45,7 +45,7 @@ PackedJob = _struct(
     "Job",
     **_all(_Strided, "weight", "grad"),
     **_all(_Tensor, *_STATE),
-    **_all(c_uint64, "codes", "code_scales", "correction", "slots", "column_scale"),
+    **_all(c_uint64, "codes", "code_scales", "correction", "weight_scales", "slots", "column_scale"),
     rule=_Rule,
     view=_View,
     **_all(c_uint64, "scalars", "skip", "noise_key"),
@@ -88,7 +88,7 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
     kinds = _STATEFUL.index(rule.stateful), _STATE_FREE.index(rule.state_free), SUBSETS.index(rule.subsets)
     numbers = rule.subset_weight if rule.subsets else 0.0, rule.sign_tolerance
     struct = PackedJob(
-        weight=_strided("weight", weight, view),
+        weight=_codes(weight, view) if rule.weight_format.is_packed else _strided("weight", weight, view),
         grad=_strided("gradient", grad, view),
         rule=(
             SUBSPACES.index(rule.subspace),
@@ -98,6 +98,7 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             rule.stochastic_state,
             rule.packed_bits,
             rule.relative_momentum,
+            rule.weight_format.bits,
             *numbers,
         ),
         view=(*view.shape, view.transposed, view.start),
@@ -110,9 +111,11 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
             dtypes = DTYPES[:1] if name == "subset_sq" and rule.subsets == "rows" else DTYPES
             setattr(struct, name, (_contiguous(name, tensor, size, dtypes), tensor.dtype is torch.bfloat16))
     batch, rows, columns = view.stored
-    if rule.weight_format.bits:
-        size = batch * rows * packing.widths(columns, 4)[0]
+    if bits := rule.weight_format.bits:
+        size, runs = (batch * rows * width for width in packing.widths(columns, bits))
         struct.correction = _contiguous("compensation", job.state["compensation"], size, (torch.int8,))
+        if rule.weight_format.is_packed:
+            struct.weight_scales = _contiguous("weight_scale", job.state["weight_scale"], runs, DTYPES[1:])
     if rule.packed_bits:
         codes, scales = (batch * rows * width for width in packing.widths(columns, rule.packed_bits))
         struct.codes = _contiguous("exp_avg", job.state["exp_avg"], codes, (torch.int8,))
@@ -139,6 +142,10 @@ def _state_sizes(job: Job) -> dict[str, int]:
         "compensation": whole if rule.weight_format.is_compensated and not rule.weight_format.bits else 0,
         "basis": batch * columns * rule.rank if rule.subspace == "basis" else 0,
     }
+
+
+def _codes(weight: Tensor, view: View) -> tuple[object, ...]:
+    return ((_contiguous("weight", weight, math.prod(view.shape), (torch.int8,)), False),)
 
 
 def _strided(name: str, tensor: Tensor, view: View) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ bfloat16 scale of its run of 64 values. A new value is rounded once, to a multip
 visible part is the level nearest to that. Corrections and runs lie along the stored rows, as in `packing`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -65,6 +65,21 @@ def pack(values: Tensor, bits: int, noise: Tensor | int = 2**15, scales: Tensor 
         )
     levels, correction = _rounded((blocks / fresh[..., None].float()).flatten(-2)[..., : values.shape[-1]], bits, noise)
     return Parts(levels.nan_to_num_(0).to(torch.int8), correction, fresh)  # a run that is not finite shows in its scale
+
+
+def repack(values: Tensor, old: Parts, bits: int) -> Parts:
+    """A run that is unchanged keeps the bits that the dtype of `values` lacks.
+
+    One that comes from another packed weight, as in DDP's broadcast, finds that one's scale beside the fresh one.
+    """
+    best = fresh = pack(values.float(), bits)
+    scales = [(cast(Tensor, fresh.scales).view(torch.int16) + by).view(torch.bfloat16) for by in (-1, 1)]
+    for parts in (*(pack(values.float(), bits, scales=each) for each in scales), fresh, old):
+        differs = packing.blocks_of(join(parts, bits).to(values.dtype) != values).any(-1)
+        masks = (differs.repeat_interleave(size, -1) for size in (packing.BLOCK_SIZE, 8 * bits, 1))
+        choices: Any = zip(masks, best, parts, strict=True)
+        best = Parts(*(torch.where(mask[:, : one.shape[1]], one, other) for mask, one, other in choices))
+    return best
 
 
 def _level(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,7 @@
 // is cut into blocks, and so none depends on the number of threads.
 #pragma once
 
+#include "correction.h"
 #include "rules.h"
 
 namespace {
@@ -31,6 +32,7 @@ struct Block {
     const Index first_view_row, view_rows, rank, low_stride;
     const bool reads_rows_first;
     const Index ahead_rows;
+    const WeightParts parts;
 
     Matrix<storage> weight, grad, exp_avg, exp_avg_sq, subset_sq, compensation;
 
@@ -51,7 +53,8 @@ struct Block {
           rank(job.rule.rank),
           low_stride(padded(rank)),
           reads_rows_first(reduces(job) && !transposed),
-          ahead_rows(divide_up(768, box.columns)) {
+          ahead_rows(divide_up(768, box.columns)),
+          parts(job, box.columns, arena) {
         low = arena.take<float>(rank ? round_up(held_rows, TILE_ROWS) * low_stride : 0);
         delta = arena.take<float>(rank ? round_up(held_rows, TILE_ROWS) * low_stride : 0);
         squares = arena.take<float>(held_rows);
@@ -69,7 +72,7 @@ struct Block {
         auto writable = [&](const StridedTensor& whole, Stream stream, const Box& part, bool is_low_rank) {
             Matrix<storage> matrix(whole, batch, part);
             const bool stochastic = stream == Stream::weight ? job.rule.stochastic_weight : job.rule.stochastic_state;
-            if (stochastic && matrix.data && matrix.is_bfloat16) {
+            if (stochastic && matrix.data && (matrix.is_bfloat16 || stream == Stream::weight)) {
                 matrix.noise = Noise(noise_tables[int(stream)], uint32_t(job.noise_key), stream,
                                      is_low_rank ? job.moment_start : job.view.start,
                                      job.view.transposed && !is_low_rank, batch, part);
@@ -215,15 +218,20 @@ struct Block {
     // Writes `size` weights of a stored row. `change_of(grad, at, count)` is U before any shared step size.
     template <bool prefetches, class ChangeOf>
     INLINE void write_row(const Rules& local, Index row, Index column, Index size, ChangeOf change_of) const {
-        const Line<storage> weights = weight.line(row, column), grads = grad.line(row, column);
+        Line<storage> weights = weight.line(row, column);
+        const Line<storage> grads = grad.line(row, column);
+        WeightParts::Place place{{}, batch * stored_rows(job) + box.row + row, box.column + column, size};
+        if constexpr (storage == Storage::any) {
+            if (parts.bits) {
+                place.visible = weights;
+                parts.join(place);
+                weights = {reinterpret_cast<char*>(parts.values), sizeof(float)};
+            }
+        }
         const Line<storage> seconds = subset_sq.line(row, column), errors = compensation.line(row, column);
         const AlongRow steps = local.subsets == Subsets::rows ? along_row(step_size, row, column) : AlongRow{};
         const Scales scales = scales_along(row, column);
         const bool compensated = storage == Storage::any && compensation.data;
-        const Index line = batch * stored_rows(job) + box.row + row;
-        const Correction correction{storage == Storage::any && job.correction
-                                        ? job.correction + line * divide_up(stored_columns(job), 2) + (box.column + column) / 2
-                                        : nullptr};
         // Where the gradient's next row is read whole before any of its weights, it is fetched a row further ahead.
         const Index weight_ahead = ahead(weight), grad_ahead = ahead(grad) + (reads_rows_first ? grad.row_stride : 0);
         for_each_vector(size, [&](Index at, Index count) INLINE_LAMBDA {
@@ -232,8 +240,9 @@ struct Block {
             Floats change = change_of(value, at, count);
             if (local.subsets == Subsets::rows) change *= steps.read(at);
             if (local.subsets == Subsets::elements) change /= local.own_denominator(value * value, seconds, at, count);
-            local.move_weight(change, weights, compensated ? &errors : nullptr, correction, at, count);
+            local.move_weight(change, weights, compensated ? &errors : nullptr, at, count);
         });
+        if (storage == Storage::any && parts.bits) parts.split(place);
     }
 };
 

@@ -5,8 +5,6 @@
 
 namespace {
 
-constexpr Index CODE_BLOCK = 64;  // values that share a scale
-
 // A stretch of one row's momentum in float32. It stays in the first-level cache from `decode` to `encode`.
 struct Stretch {
     static constexpr Index LENGTH = 16 * CODE_BLOCK;
@@ -42,36 +40,10 @@ struct Stretch {
         __builtin_memcpy(stored, bits == 4 ? nibbles : codes, bytes(size));
     }
 
-    // These two see neighbouring codes as the two bytes of a little-endian bfloat16.
-    static INLINE void split_nibbles(const int8_t* from, int8_t* to, Index pairs) {
-        for (Index at = 0; at < pairs; at += LANES) {
-            const Lanes pair = load_bytes(from + at), even = ((pair & 15) ^ 8) - 8, odd = pair >> 4;
-            store(to + 2 * at, upper_halves((Bits)odd << 24 | (Bits)(even & 255) << 16));
-        }
-    }
-
-    static INLINE void join_nibbles(const int8_t* from, int8_t* to, Index pairs) {
-        for (Index at = 0; at < pairs; at += LANES) {
-            const Lanes pair = (Lanes)from_bfloat16(load<Halves>(from + 2 * at));
-            store_bytes(to + at, (pair >> 20 & ~15) | (pair >> 16 & 15));
-        }
-    }
-
     static INLINE void decode_block(const int8_t* from, float scale, float* to) {
         UNROLLED for (Index at = 0; at < CODE_BLOCK; at += LANES) {
             store(to + at, __builtin_convertvector(load_bytes(from + at), Floats) * scale);
         }
-    }
-
-    // Magnitudes are compared as integers, among which NaN is the largest.
-    static INLINE float peak(const float* block) {
-        Lanes largest{};
-        UNROLLED for (Index at = 0; at < CODE_BLOCK; at += LANES) {
-            const Lanes own = (Lanes)magnitude(load(block + at));
-            largest = own > largest ? own : largest;
-        }
-        const int32_t word = largest_lane(largest);
-        return load<float>(&word);
     }
 
     static INLINE void encode_block(const float* from, float scale, float top, const uint32_t* column_noise,
@@ -83,8 +55,7 @@ struct Stretch {
             level = level > top ? splat(top) : level;
             level = level < -top ? splat(-top) : level;
             level = level == level ? level : Floats{};
-            const Lanes truncated = __builtin_convertvector(level, Lanes);
-            store_bytes(to + at, truncated + (__builtin_convertvector(truncated, Floats) > level));  // true is -1
+            store_bytes(to + at, __builtin_convertvector(rounded_down(level), Lanes));
         }
     }
 };
@@ -143,7 +114,8 @@ struct FewBits {
             const Floats old = block.exp_avg_sq.line(row).read(at, count);
             return {old, multiply_add(rules.gain2 * grad, grad, old * rules.beta2)};
         }
-        if (rules.subsets == Subsets::rows) return {load(block.old_subset_sq + at), block.row_subsets().read(at, count)};
+        if (rules.subsets == Subsets::rows)
+            return {load(block.old_subset_sq + at), block.row_subsets().read(at, count)};
         const Floats old = block.subset_sq.line(row).read(at, count);
         return {old, multiply_add(rules.weighted_subset_gain, grad * grad, old * rules.subset_keep)};
     }

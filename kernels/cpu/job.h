@@ -30,7 +30,7 @@ struct Rule {
     Stateful stateful;
     StateFree state_free;
     Subsets subsets;
-    int64_t stochastic_weight, stochastic_state, packed_bits, relative_momentum;
+    int64_t stochastic_weight, stochastic_state, packed_bits, relative_momentum, correction_bits;
     double subset_weight, sign_tolerance;
 };
 
@@ -56,7 +56,8 @@ struct Job {
     Tensor exp_avg, exp_avg_sq, subset_sq, compensation, basis;
     int8_t* codes;  // with `packed_bits`, these and their scales stand in for `exp_avg`
     float* code_scales;
-    uint8_t* correction;  // 4 bits for each bfloat16 weight, in place of `compensation`
+    int8_t* correction;       // with `correction_bits`, in place of `compensation`
+    uint16_t* weight_scales;  // of a packed weight, which is then contiguous int8
     const int32_t* slots;
     const float* column_scale;  // null without the column guard
     Rule rule;

@@ -1,7 +1,7 @@
 // The update rules, on one vector.
 #pragma once
 
-#include "correction.h"
+#include "storage.h"
 
 namespace {
 
@@ -108,15 +108,13 @@ struct Rules : Form, Scalars {
     }
 
     template <Storage storage>
-    INLINE void move_weight(Floats change, const Line<storage>& weight, const Line<storage>* compensation,
-                            Correction correction, Index at, Index count) const {
+    INLINE void move_weight(Floats change, const Line<storage>& weight, const Line<storage>* compensation, Index at,
+                            Index count) const {
         change = splat(max_step) < change ? splat(max_step) : change;  // NaN stays NaN
         change = splat(-max_step) > change ? splat(-max_step) : change;
         Floats exact = weight.read(at, count);
         if (compensation) exact += compensation->read(at, count);
-        if (correction.data) exact = correction.join(exact, at, count);
         exact = multiply_add(-lr, change, exact * decay);
-        if (correction.data) exact = correction.split(exact, weight.noise(at), at, count);
         const Floats stored = weight.write(at, count, exact);
         if (compensation) compensation->write(at, count, exact - stored);
     }

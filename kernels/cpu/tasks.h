@@ -33,7 +33,8 @@ Box first_block(const Job& job, Index threads) {
         return smaller(most, round_up(divide_up(job.view.rows, threads), unit));
     };
 
-    if (job.rule.subspace == Subspace::basis) return runs_down(job) ? down(share(192, 96)) : across(share(192, 48));
+    if (job.rule.subspace == Subspace::basis)
+        return runs_down(job) ? down(share(192, job.weight_scales ? 192 : 96)) : across(share(192, 48));
     const Index even_width = round_up(divide_up(columns, divide_up(columns, 1024)), CODE_BLOCK);
     if (runs_down(job)) return down(share(job.rule.rank ? 256 : even_width, 64));
     const Index width = reduces(job) ? columns : smaller(columns, 1 << 14);

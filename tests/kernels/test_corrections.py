@@ -21,7 +21,10 @@ FORMATS = {
     "packed": (BF16, {"correction_bits": 4, "is_packed": True}),
     "packed in 16 bits": (torch.float32, {"correction_bits": 8, "is_packed": True}),
 }
-KERNELS = [*((triton_backend, name) for name in FORMATS), (cpu_backend, "bfloat16")]
+KERNELS = [
+    *((triton_backend, name) for name in FORMATS),
+    *((cpu_backend, name) for name in FORMATS if "float16" not in name.split()),
+]
 kernels = pytest.mark.parametrize(("backend", "name"), KERNELS, ids=lambda each: getattr(each, "__name__", each))
 
 
@@ -48,7 +51,9 @@ def test_exact_arithmetic_gives_the_same_bits(backend, name, shape):
     with triton_tiles.using("default"):
         backend.step([job])
     reference.step([expected])
-    if job.rule.weight_format.is_packed:  # it divides by its scale, so a draw on the edge may fall the other way
+    if (
+        job.rule.weight_format.is_packed and backend is triton_backend
+    ):  # its division is not exact, so a draw on the edge may fall the other way
         assert torch.equal(job.state["weight_scale"].cpu(), expected.state["weight_scale"])
         errors = (values_of(job) - values_of(expected)).abs()
         assert errors.max() <= problems.spacing_of(expected) and errors.count_nonzero() < 0.01 * errors.numel()
