@@ -27,7 +27,7 @@ from benchmarks.on_gpu.run import FAILURE, Run  # noqa: E402
 from frugal_opt.check import device_named, machine_of  # noqa: E402
 from frugal_opt.reports.render.text import table  # noqa: E402
 
-PAGE, RESULTS = ROOT / "docs" / "gpu-kernels.md", ROOT / "benchmarks" / "results" / "gpu.json"
+PAGE, RESULTS = ROOT / "docs" / "speed.md", ROOT / "benchmarks" / "results" / "gpu.json"
 FORMAT_VERSION = 3
 PARTS: dict[str, Callable[[Run], Iterable[dict[str, Any]]]] = {
     "preset": costs.preset,
@@ -58,7 +58,7 @@ def render(parts: dict[str, Any]) -> str:
 
 
 def filled_page() -> str:
-    return pages.filled_page(PAGE, lambda name: render(read(RESULTS.with_name(name))["parts"]))
+    return pages.filled_page(PAGE, lambda name: render(read(RESULTS.with_name(name))["parts"]), r"gpu\.json")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--json", type=Path, help="the results, whose other parts are kept (default: benchmarks/results/gpu.json)")
     add("--device", type=device_named, help="default: cuda")
     add("--toy", action="store_true", help="run each part on a tiny model, to see that it works")
-    add("--update-docs", action="store_true", help="only fill docs/gpu-kernels.md from the stored results")
+    add("--update-docs", action="store_true", help="only fill docs/speed.md from the stored results")
     args = parser.parse_args(argv)
     if args.update_docs:
         PAGE.write_text(filled_page(), "utf-8")

@@ -43,7 +43,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def page_text() -> str:
-    return pages.filled_page(PAGE, lambda name: report.render(report.read(ROOT / "benchmarks" / "results" / name)))
+    results, names = ROOT / "benchmarks" / "results", r"step_time\.json|host_cost\.json"
+    return pages.filled_page(PAGE, lambda name: report.render(report.read(results / name)), names)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -29,7 +29,7 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
     """Stores the matrices of linear layers and embeddings in a byte and a half a weight, and keeps them trainable.
 
     The model reads a weight's leading 8 bits, and the optimizer all of them. Frozen weights, matrices with a side under
-    32 and all other parameters stay as they are. See docs/precision.md#packed-weights.
+    32 and all other parameters stay as they are. See docs/memory.md#packed-weights.
 
     Args:
         model: The model, which is changed in place. Pack it before wrapping it in DDP.

@@ -39,7 +39,7 @@ always_train: Name prefixes or roles that are trained in every turn, with moment
 update_ratio: Trains this share of every matrix in each turn, in place of one block.
     See docs/methods.md#a-share-of-every-matrix.
 freeze_inactive: Turns `requires_grad` off outside the active block, which saves the other blocks' gradients
-    and part of the backward pass. `unfreeze` ends it. See docs/precision.md#badam.
+    and part of the backward pass. `unfreeze` ends it. See docs/memory.md#badam.
 master_weights: Trains the active block of a 16-bit model in float32.
 stateful: The rule inside the subspace: `"adam"`, `"sgdm"` (momentum, as a moving average) or `"lion"`.
 scale: Multiplies the step inside the subspace.
@@ -67,7 +67,7 @@ head_momentum: Gives the head full momentum in place of a subspace, or the embed
 orthogonalize: Orthogonalises each compressed parameter's update, as Muon does. See docs/methods.md#leanmuon.
 update_rms: The root mean square that an orthogonalised update gets, roughly, in units of `lr`.
 state_bits: The bits of the compressed parameters' full-size momentum: 4, 8 or 32. `None` leaves it to
-    `state_dtype`. See docs/precision.md#momentum-in-4-or-8-bits.
+    `state_dtype`. See docs/memory.md#momentum-in-4-or-8-bits.
 correct_bias: galore-torch's name for `bias_correction`.
 update_proj_gap: galore-torch's name for `update_gap`: the steps between changes of subspace.
 proj_type: galore-torch's name for the side that is projected: `"std"` (the short one), `"reverse_std"` (the long
@@ -81,10 +81,10 @@ backend: What computes the step: `"torch"`, `"triton"` or `"cpu"`.
 role: `"matrix"`, `"embedding"`, `"head"` or `"dense"`, in place of the inferred role.
     See docs/methods.md#roles.
 state_dtype: The dtype of moments and bases: `"float32"`, `"bfloat16"` (or those torch dtypes)
-    or `"8bit"`. `None` follows the weights. See docs/precision.md#the-states-dtype.
+    or `"8bit"`. `None` follows the weights. See docs/memory.md#the-states-dtype.
 rounding: How 16-bit weights and state are rounded: `"stochastic"`, `"kahan"` or `"nearest"`. `"auto"` is
     stochastic, and keeps a correction where the steps are too small for the weights.
-    See docs/precision.md#16-bit-weights.
+    See docs/memory.md#16-bit-weights.
 foreach: Accepted, and without effect.
 fused: Accepted, and without effect.
 capturable: Only `False` is allowed.
