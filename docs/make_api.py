@@ -13,6 +13,10 @@ from frugal_opt.optimizer.option_help import COMMON, MEANINGS, entries
 PAGE = Path(__file__).with_name("api.md")
 FIRST = ("LeanAdamW", "LeanMuon", "step_in_backward", "configure_trainer", "chunk_loss", "describe")
 SECTION = re.compile(r"^(Args|Returns|Raises|Example):\n", re.MULTILINE)
+# What many entries share, and the page says once.
+ADAMW = "lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False"
+DECOUPLED = " Weight decay is decoupled."
+ANY_OPTIMIZER = "One of frugal_opt's optimizers."
 
 
 def sections_of(subject: Any) -> dict[str, str]:
@@ -49,13 +53,15 @@ def signature_of(subject: Any) -> str:
     return re.sub(r"<class '.*?(\w+)'>", r"\1", text).replace("'", '"')
 
 
-def entry(name: str, arguments: dict[str, str], header: str) -> list[str]:
+def entry(name: str, arguments: dict[str, str]) -> list[str]:
     subject = getattr(frugal_opt, name)
-    call = textwrap.fill(name + signature_of(subject), 110, subsequent_indent="    ")
+    call = textwrap.fill(name + signature_of(subject).replace(ADAMW, "<AdamW's>"), 110, subsequent_indent="    ")
     sections = sections_of(subject)
     outcomes = (f"**{key}:** {' '.join(sections[key].split())}" for key in ("Returns", "Raises") if key in sections)
-    listed = table(header, {f"`{argument}`": text for argument, text in arguments.items()})
-    return [f"### {name}", f"```text\n{call}\n```", sections[""].strip(), listed, *outcomes]
+    listed = "\n".join(
+        f"- `{key}`: {' '.join(text.split())}" for key, text in arguments.items() if text != ANY_OPTIMIZER
+    )
+    return [f"### {name}", f"```text\n{call}\n```", sections[""].replace(DECOUPLED, "").strip(), listed, *outcomes]
 
 
 def class_entry(name: str) -> list[str]:
@@ -63,7 +69,7 @@ def class_entry(name: str) -> list[str]:
     own = {
         key: text.removeprefix(MEANINGS.get(key, "")) for key, text in arguments_of(getattr(frugal_opt, name)).items()
     }
-    return entry(name, {key: text for key, text in own.items() if text}, "In this class")
+    return entry(name, {key: text for key, text in own.items() if text})
 
 
 def members_of(cls: type) -> str:
@@ -88,6 +94,7 @@ def page() -> str:
         "- **Their options:** [of the methods](#options-of-the-methods), [of every class](#options-of-every-class)\n"
         "- **Functions:** " + ", ".join(f"[`{name}`](#{anchor_of(name)})" for name in functions),
         "## Optimizers",
+        f"`<AdamW's>` stands for `{ADAMW}`. Below a class stands only what it adds to the options' shared meanings.",
         *(part for name in classes for part in class_entry(name)),
         "## Options of the methods",
         "A class takes those that its signature names, with the defaults shown there.",
@@ -99,7 +106,8 @@ def page() -> str:
         "The rest are those of `torch.optim.Optimizer`.",
         members_of(frugal_opt.PartitionedOptimizer),
         "## Functions",
-        *(part for name in functions for part in entry(name, arguments_of(getattr(frugal_opt, name)), "Argument")),
+        "An `optimizer` is one of frugal_opt's, unless its entry says otherwise.",
+        *(part for name in functions for part in entry(name, arguments_of(getattr(frugal_opt, name)))),
         "## The handle",
         sections_of(BackwardHandle)[""],
         members_of(BackwardHandle),

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "getting-started.md").read_text()
 FILES = dict(re.findall(r"<!-- file (\S+) -->\n```\w+\n(.*?)```", PAGE, re.DOTALL))
 BLOCKS = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
-INSTALL, LOOP, TRAINER, CHATS, CHAT_COMMAND, CHAT_PROGRAM, LARGE_BATCH, RANKS, TORCHRUN, RESUME, MEMORY, _ = BLOCKS
+INSTALL, LOOP, TRAINER, CHATS, CHAT_COMMAND, CHAT_PROGRAM, LARGE_BATCH, RANKS, TORCHRUN, RESUME, MEMORY = BLOCKS
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
