@@ -216,6 +216,7 @@ class BackwardPass:
                 )
                 for param, entry, bucket in zip(params, entries, buckets, strict=True)
             }
+            self._large_on_cpu = {id(param) for param in params if param.is_cpu and gradient_bytes(param) >= 2**20}
             self._slots_for, self._buckets = marks, [*dict.fromkeys(buckets)]
         self.clipper.open(entries)
         self.state = RUNNING
@@ -253,12 +254,12 @@ class BackwardPass:
         if self.state is IDLE and self.watches(params):
             self._begin()
         # A later hook may have dropped a gradient.
-        keys = [key for param in params if param.grad is not None and (key := id(param)) in self._slots]
-        if slots := [*map(self._slots.__getitem__, keys)]:
+        slots = self._slots
+        if keys := [key for param in params if param.grad is not None and (key := id(param)) in slots]:
             sharding.await_offload(params[-1])
-            self._step([slot.entry for slot in slots])
+            self._step([slots[key].entry for key in keys])
             self.stepped.update(keys)
-            if params[0].is_cpu and max([slot.size for slot in slots]) >= 2**20 and (trim := _malloc_trim()):
+            if not self._large_on_cpu.isdisjoint(keys) and (trim := _malloc_trim()):
                 trim(0)
 
     def _step(self, entries: list[ParamEntry]) -> None:

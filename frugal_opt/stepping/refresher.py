@@ -85,14 +85,14 @@ class Refresher:
 
 def _measure_first(context: StepContext, places: list[int]) -> list[int]:
     """Returns the places of those that have scales already, and are due for new ones."""
-    first, due = [], []
+    first: list[int] = []
+    due: list[int] = []
     for at in places:
         known = context.entries[at].prepared
+        step, age = known.step.value, known.moment_step if known.subspace_age is None else known.subspace_age
         # Until there is a subspace the gradient has been zero, and the first that is not must be measured.
-        if not (known.moment_step if known.subspace_age is None else known.subspace_age).value or known.step.value < 1:
-            first += [] if context.micro_steps[at].earlier else [at]
-        elif known.step.value % column_guard.GAP < 1 and not context.micro_steps[at].earlier:
-            due.append(at)
+        if (step % column_guard.GAP < 1 or not age.value) and not context.micro_steps[at].earlier:
+            (due if age.value and step >= 1 else first).append(at)
     if first:
         context.clip_now(first)
         batches = _alike(context, first, _guard_key).items()
