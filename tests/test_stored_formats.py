@@ -76,7 +76,7 @@ def go_on(params, optimizer, steps):
 )
 def test_stored_state_opens_and_goes_on(version, case, float32_products, monkeypatch):
     if version <= 3:  # whose tracking moved the basis before the step
-        monkeypatch.setattr("frugal_opt.stepping.refresher.Batched", ())
+        monkeypatch.setattr("frugal_opt.stepping.batched_refresh.follows_step", lambda entry: False)
     stored = torch.load(DATA / f"optimizer-state-v{version}.pt", weights_only=True)[case]
     params, optimizer = start(case, stored["weights"], backend="torch")
     optimizer.load_state_dict(stored["optimizer"])

@@ -57,7 +57,7 @@ class LowRank(Projection):
 
 
 class Batched(LowRank):
-    """A basis that moves after the step, so that its refreshes can run in batches, with no wait for the device."""
+    """A basis that may move after the step, so that its refreshes can run in batches, with no wait for the device."""
 
     def aim(self, pulled: Tensor, previous: Tensor) -> Tensor:
         """Vectors that span the new subspace, from `pulled`, a multiple of G^T G P, which it may overwrite.

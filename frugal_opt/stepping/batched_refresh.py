@@ -26,13 +26,17 @@ LEAST_BUDGET = 2**24
 _PIECE = {"cpu": 2**18, "other": 2**23}
 
 
-def can_take(entry: ParamEntry) -> bool:
-    """Whether this parameter's refreshes run in batches, once it has a basis."""
-    plan, on_refresh = entry.plan, entry.options.step.on_refresh
-    is_plain = plan.rule.subspace == "basis" and not plan.quantized and entry.param.dtype != torch.float64
+def follows_step(entry: ParamEntry) -> bool:
+    """Whether its refreshes after the first come after the step. No dtype has a say in that."""
+    rule, on_refresh = entry.plan.rule, entry.options.step.on_refresh
     # A reset would need the host to know at once. A second moment is carried by a rule of its own.
-    keeps_counts = on_refresh == "keep" or (on_refresh == "carry" and plan.rule.stateful != "adam")
-    return isinstance(entry.projection, Batched) and is_plain and keeps_counts
+    keeps_counts = on_refresh == "keep" or (on_refresh == "carry" and rule.stateful != "adam")
+    return isinstance(entry.projection, Batched) and rule.subspace == "basis" and keeps_counts
+
+
+def can_take(entry: ParamEntry) -> bool:
+    """Whether those run in batches."""
+    return follows_step(entry) and not entry.plan.quantized and entry.param.dtype != torch.float64
 
 
 def scratch_values(entry: ParamEntry, device_type: str) -> int:

@@ -1,8 +1,8 @@
 """Decides when subspaces and the column guard's scales are renewed, and gathers that work into batches.
 
 A first subspace and first scales have to precede the step, and so do the papers' refreshes. Later measurements and
-tracking's refreshes follow it: they keep a thin sample of the gradient, and take effect from the next step. So they can
-wait for others of their shape, also where gradients come one at a time.
+LeanAdamW's refreshes follow it: they keep a thin sample of the gradient, and take effect from the next step. So they
+can wait for others of their shape, also where gradients come one at a time.
 """
 
 from collections import defaultdict
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from frugal_opt.numerics import lockstep
-from frugal_opt.projections.traits import Batched
 from frugal_opt.stepping import batched_refresh, column_guard, counters, dispatch, refresh
 from frugal_opt.stepping.context import Sample, StepContext
 from frugal_opt.stepping.entry import ParamEntry
@@ -114,7 +113,7 @@ def _age_and_refresh(context: StepContext, places: list[int]) -> list[int]:
             continue
         if not steps and not entry.prepared.moment_step.value and "subset_sq" in entry.plan.tensors:
             entry.prepared.step.value = 0  # with no subspace yet, v is as new as the moments
-        (later if steps and isinstance(entry.projection, Batched) else now).append(at)
+        (later if steps and batched_refresh.follows_step(entry) else now).append(at)
     if now:
         context.clip_now(now)
         _refresh_alone(context, now)

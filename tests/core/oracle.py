@@ -175,6 +175,12 @@ class Oracle:
         has_basis = spec.projection in BASES and spec.side != "both" and not self.modes and spec.state_free != "sign"
         return has_basis and spec.subset_guard and spec.step_size and self.subset == ("row", "column")[self.transposed]
 
+    @property
+    def tracks_late(self):
+        spec = self.spec
+        keeps = spec.on_refresh == "keep" or (spec.on_refresh == "carry" and spec.stateful != "adam")
+        return spec.projection == "tracking" and keeps and spec.side != "both" and not self.modes
+
     def guard_columns(self, grad):
         """Lines are scaled down to the median's root mean square, and under some rules up to a quarter of it."""
         spec, is_low_rank = self.spec, self.spec.projection not in ("whole", "empty")
@@ -344,7 +350,7 @@ class Oracle:
         if spec.projection == "coordinates":  # either orientation is a fair draw
             self.transposed = len(drawn["shifts"]) != len(grad)
         is_low_rank, given = spec.projection not in ("whole", "empty", "blocks"), grad
-        # Routine measurements, and tracking's refreshes after the first, follow the step.
+        # Routine measurements, and most of tracking's refreshes after the first, follow the step.
         is_guarded = spec.column_guard and (shares_steps or spec.orthogonalize)
         measures_first = spec.orthogonalize or not self.steps or (is_low_rank and self.basis is None)
         to_track = None
@@ -377,7 +383,7 @@ class Oracle:
                 self.round_first(drawn)
         elif is_low_rank:
             if (self.basis is None or self.age >= spec.update_gap) and grad.any():
-                if spec.projection == "tracking" and self.basis is not None:
+                if self.tracks_late and self.basis is not None:
                     to_track = grad
                 else:
                     self.refresh(self.turn(grad / root * self.after.sqrt() if spec.orthogonalize else grad), drawn)
