@@ -179,7 +179,8 @@ def test_the_guard_starts_as_a_run_on_the_same_gradients_has_it(name, small):
         own.step()
     frugal_opt.convert(adamw, converted)
     assert converted.state[weights[0]]["column_scale"][0] < 0.02
-    own.state[weights[1]]["subset_sq"] *= (1 + 0.9) / (1 - 0.9) if name == "LeanAdamW" else 1  # for its small subspace
+    for key in ("column_sq", "subset_sq") if name == "LeanAdamW" else ():
+        own.state[weights[1]][key] *= (1 + 0.9) / (1 - 0.9)  # for its small subspace
     for key in ("column_sq", "column_scale", "subset_sq"):
         torch.testing.assert_close(converted.state[weights[0]][key], own.state[weights[1]][key], rtol=1e-6, atol=0)
 

@@ -112,7 +112,7 @@ def _fill_state(entry: ParamEntry, saved: Saved) -> None:
     scalars, rule = scalars_for(entry.options, 0.0, step, step), entry.plan.rule
     theirs1, theirs2 = (1 - float(beta) ** step for beta in saved.group["betas"])
     if rule.column_guard:  # first, since every moment is of the gradient times its scales
-        column_guard.fill(entry, _local_copy(entry, saved, "exp_avg_sq").div_(theirs2), step)
+        column_guard.fill(entry, _local_copy(entry, saved, "exp_avg_sq").div_(theirs2), step, _damping(entry, saved))
     sign = -1 if saved.group.get("maximize") else 1  # torch keeps the negated gradient's
 
     def first_moment() -> Tensor:

@@ -139,13 +139,17 @@ def _copy_into(entries: list[ParamEntry], name: str, values: Tensor) -> None:
     copy_into([entry.read(name) for entry in entries], values)
 
 
-def fill(entry: ParamEntry, mean_squares: Tensor, step: int) -> None:
-    """Writes the state as if each measurement so far had found these mean squares of this shard's gradient."""
+def fill(entry: ParamEntry, mean_squares: Tensor, step: int, damping: float) -> None:
+    """Writes the state as if each measurement so far had found these mean squares of this shard's gradient.
+
+    v is made `damping` times too large on purpose. The columns have to explain that, or deflating would undo it.
+    """
     shard, own, keep = entry.shard, entry.shard.span(COLUMNS), _keep(entry)
     whole = mean_squares.new_zeros(shard.view.shape[0], shard.view.whole[COLUMNS])
     whole[:, own] = shard.view.of(mean_squares).sum(ROWS)
     whole = lockstep.run([shard.sum(whole, ROWS, COLUMNS)])[0].nan_to_num_()
     weight = _weight_of(math.ceil(step / GAP), keep) if keep < 1 else 1.0  # a v that sums starts from one step too
+    weight *= damping if _can_deflate(entry) else 1
     entry.write("column_sq", (whole[:, own] * weight).nan_to_num_())
     entry.write("column_scale", scales_for(entry, whole.sqrt_()))
 
