@@ -24,6 +24,7 @@ from benchmarks.common.pages import filled_page  # noqa: E402
 from benchmarks.sweeps import plot, training  # noqa: E402
 from benchmarks.sweeps.runs import Missing, Results  # noqa: E402
 from benchmarks.sweeps.studies import COMPARISON, STUDIES, Study  # noqa: E402
+from benchmarks.sweeps.tables import Formats  # noqa: E402
 
 PAGE = ROOT / "docs" / "results.md"
 RESULTS = ROOT / "benchmarks" / "results" / "runs.jsonl"
@@ -77,7 +78,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 plot.draw(results.newest(COMPARISON.found), PAGE.parent / "images" / "perplexity-state.png")
                 return 0
             for name in args.studies or STUDIES:
-                study = replace(STUDIES[name], optimizers=tuple(args.optimizer or STUDIES[name].optimizers))
+                study = STUDIES[name]
+                if args.optimizer and not isinstance(study, Formats):
+                    study = replace(study, optimizers=tuple(args.optimizer))
                 print(f"\n{name}\n\n{completed(study, results, args)}\n", flush=True)
     except filelock.Timeout:
         print(f"error: Another sweep writes to {args.results.parent}. Stop it, or change --results.", file=sys.stderr)

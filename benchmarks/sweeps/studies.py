@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.sweeps import tuning
 from benchmarks.sweeps.runs import Job, Results, Run
 from benchmarks.sweeps.small_jobs import SMALL_JOBS
-from benchmarks.sweeps.tables import Comparison, Setting, Untuned
+from benchmarks.sweeps.tables import Comparison, Formats, Setting, Untuned
 
 
 def llama(width: int, mlp: int, heads: int, layers: int) -> Job:
@@ -91,7 +91,20 @@ _CHANGED = _lean_adamw_with(
 )
 _ABLATED = {"Novels": Setting(_LONG | {"steps": 800}, _lean_adamw_itself, 2)}
 
-Study = Comparison | Untuned
+_AS_SAVED = _TEXT | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "as_saved": True, "eval_tokens": 64}
+_AS_SAVED |= {"steps": 64, "batch_size": 8, "grad_accumulation": 8, "seq_len": 32}
+_IN_PARTS, _NARROW = {"micro_batches": 8, "chunked_loss": True}, {"weights_dtype": "bfloat16"}
+_FORMATS: dict[str, Any] = {
+    "AdamW, float32": ("AdamW", {}, 1),
+    "`LeanAdamW`, float32": ("LeanAdamW", _IN_PARTS, 2),
+    "`LeanAdamW`, bfloat16": ("LeanAdamW", _IN_PARTS | _NARROW, None),
+    "`LeanAdamW`, packed": ("LeanAdamW", _IN_PARTS | _NARROW | {"pack_weights": True}, None),
+    "`LeanAdamW`, bfloat16 with no correction": ("LeanAdamW", _IN_PARTS | _NARROW | {"rounding": "stochastic"}, None),
+    "LoRA, bfloat16": ("AdamW", _NARROW | {"lora_rank": 16}, 4),
+    "QLoRA": ("AdamW", _NARROW | {"lora_rank": 16, "nf4": True}, 4),
+}
+
+Study = Comparison | Untuned | Formats
 COMPARISON = Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS))
 STUDIES: dict[str, Study] = {
     "comparison": COMPARISON,
@@ -104,6 +117,7 @@ STUDIES: dict[str, Study] = {
     "distilgpt2": Untuned(_DISTILGPT2, _LEAN),
     "finetuning": Untuned(_FINETUNING, ("LeanAdamW",)),
     "finetuning-micro-batches": Untuned({"DistilGPT2": _DISTILGPT2["DistilGPT2"]}, ("LeanAdamW:micro_batches=4",)),
+    "formats": Formats(_AS_SAVED, _FORMATS),
     "small-jobs": Untuned(_SMALL, _LEAN, aim=1.1),
     "safeguards": Untuned(_GUARDED, ("LeanAdamW", *_UNGUARDED), aim=1.1),
     "ablations": Untuned(_ABLATED, (*_CHANGED, *_UNGUARDED), aim=math.inf),

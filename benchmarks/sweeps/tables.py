@@ -1,11 +1,11 @@
-"""The two kinds of study. Each finds its runs in the results, or raises Missing, and makes a Markdown table of them."""
+"""The kinds of study. Each finds its runs in the results, or raises Missing, and makes a Markdown table of them."""
 
 import statistics
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from benchmarks.sweeps.runs import Job, Results, Run, each
-from benchmarks.sweeps.tuning import Search, descend, rate, step_of
+from benchmarks.sweeps.tuning import Search, best_of, descend, rate, step_of
 from common.optimizer_spec import parse_spec
 from frugal_opt.reports.render.text import table
 
@@ -117,3 +117,26 @@ class Untuned:
         if len(self.optimizers) > len(self.settings):
             lines = [list(column) for column in zip(*lines, strict=True)]
         return _signed(results, lines[0], lines[1:])
+
+
+@dataclass(frozen=True)
+class Formats:
+    """Ways to hold the weights in one fine-tuning job. One with no first step takes the rate of the row before."""
+
+    job: Job
+    rows: dict[str, tuple[str, dict[str, Any], int | None]]
+
+    def table(self, results: Results) -> str:
+        def best(label: str) -> Run:
+            name, options, start = self.rows[label]
+            if start is None:
+                before = [*self.rows][[*self.rows].index(label) - 1]
+                return best_of(results, [Run(self.job, name, best(before).lr, options)])
+            return descend(results, lambda step: Run(self.job, name, 5e-5 * 2**step, options), start)
+
+        rows = []
+        for label, run in zip(self.rows, each(best, self.rows), strict=True):
+            found = results[run]
+            scores = (f"{found[name]:.2f}" for name in ("score", "on_other_text"))
+            rows.append([label, f"{run.lr:g}", *scores, f"{found['peak_bytes'] / 1e6:,.0f}"])
+        return _signed(results, ["", "Rate", "Held-out perplexity", "On other text", "Peak, MB"], rows)

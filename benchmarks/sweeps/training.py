@@ -1,10 +1,7 @@
 """Makes one run of any kind. Its score is None if it diverged."""
 
-import contextlib
-import io
 import math
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -13,11 +10,10 @@ import torch
 import transformers
 
 from benchmarks.common import machine
-from benchmarks.sweeps import llama
+from benchmarks.sweeps import finetuning, llama
 from benchmarks.sweeps.runs import Record, Run
 from benchmarks.sweeps.small_jobs import SMALL_JOBS
 from common.optimizer_spec import optimizer_classes
-from finetune import finetune
 
 _EVALUATED = 1024
 _EVALUATIONS = 8  # over the last tenth of a small job, since at a constant rate the loss jumps about
@@ -30,27 +26,9 @@ def train(run: Run, data: Path | None, compiled: bool = True) -> tuple[Run, Reco
     if run.job["kind"] == "pretraining":
         outcome = llama.pretrain(run, data, compiled)
     else:
-        outcome = _finetune(run, data) if run.job["kind"] == "finetuning" else train_small(run)
+        outcome = finetuning.train(run, data) if run.job["kind"] == "finetuning" else train_small(run)
     versions = machine.describe(torch.device("cpu"))["versions"] | {"transformers": transformers.__version__}
     return run, outcome | {"seconds": round(time.perf_counter() - started), "versions": versions}
-
-
-def _finetune(run: Run, data: Path | None) -> Record:
-    """The recipe itself. The score is the Matthews correlation on CoLA, and else the perplexity."""
-    flags = {name: value for name, value in run.job.items() if name not in ("kind", "corpus")}
-    options = dict(run.options)
-    if count := options.pop("micro_batches", None):
-        flags |= {"micro_steps": True, "grad_accumulation": count}
-    spec = f"{run.optimizer}:{','.join(f'{name}={value}' for name, value in options.items())}".rstrip(":")
-    flags |= {"optimizer": spec, "lr": run.lr, "seed": run.seed}
-    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        summary = finetune(out, data=str(data), device="cpu", checkpoint_every=0, eval_every=0, **flags)
-    score = summary["validation"].get("matthews_correlation" if run.job["corpus"] == "cola" else "perplexity")
-    return {
-        "score": score,
-        "state_bytes": summary["optimizer_state_bytes"],
-        "parameters": summary["trained_parameters"],
-    }
 
 
 def train_small(run: Run) -> Record:

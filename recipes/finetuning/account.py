@@ -11,6 +11,7 @@ LONGEST_TEXT = 1_000_000  # characters. A tokenizer needs over 100 bytes for eac
 _ABOUT_THE_ROW = re.compile(
     r"(.*[_.-])?(id|uu?id|idx|index|hash|source|origin|url|file|dataset|subset|split|licen[cs]e|author|annotator|model"
     r"|generator|name|score|rating|quality|difficulty|level|category|categorie|topic|domain|tag|type|lang|language"
+    r"|book|journal|publisher|collection|corpus|genre|repo|path"
     r"|version|status|date|time|timestamp|created|(created|updated)_at|(finish|stop)_reason|meta|metadata|tool_choice)s?"
 )
 _LONGEST_REMARK = 200  # a longer `source` is a passage, and not the name of one

@@ -121,7 +121,7 @@ def test_a_language_model_learns(modelling, tmp_path, own):
 
 def test_sentences_beside_a_plain_text_are_not_dropped_unasked(modelling, tmp_path):
     rows = [{"text": f"On the cat: {text}", "title": "On the cat", "url": "a.example"} for text in sentences(30)]
-    rows[7]["summary"] = "It sat there."
+    rows[3]["book"], rows[7]["summary"] = "The Way We Live Now", "It sat there."
     settings = modelling | {"data": str(write_rows(tmp_path / "texts.jsonl", rows))}
     with pytest.raises(InputError, match=r"line 8 has text in 'summary'.*--ignore-fields summary"):
         open_text_task(Settings(**settings))
