@@ -137,7 +137,7 @@ def test_decay_is_the_whole_steps_even_where_a_part_of_it_would_round_away():
 
 def test_each_pass_rounds_with_noise_of_its_own():
     param = nn.Parameter(torch.ones(20_000, dtype=torch.bfloat16))
-    optimizer = frugal_opt.SGDSM([param], lr=2**-8, momentum=0.0)  # the step is one unit in the last place
+    optimizer = frugal_opt.SGDSM([param], lr=2**-8, momentum=0.0, rounding="stochastic")  # one unit in the last place
     frugal_opt.step_in_backward(optimizer, micro_batches=4)
     for _ in range(4):
         give([param], [torch.full_like(param, 1 / 4)])

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -299,3 +300,34 @@ def test_what_it_cannot_serve_is_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             frugal_opt.pack_weights(other, bits)
+
+
+def test_trainer_resumes_bit_for_bit_from_a_checkpoint_that_any_tool_loads(tmp_path):
+    def trained(resumed):
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=4, save_steps=2, per_device_train_batch_size=1, use_cpu=True, disable_tqdm=True
+        )
+        rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+        trainer = transformers.Trainer(frugal_opt.pack_weights(llama(BF16, tied=True)), arguments, train_dataset=rows)
+        frugal_opt.configure_trainer(trainer, step_in_backward=True)
+        trainer.train(resumed)
+        return values(trainer.model)
+
+    assert all(map(torch.equal, trained(None), trained(str(tmp_path / "checkpoint-2"))))
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4").dtype == BF16
+
+
+def go_on(model, optimizer):
+    for param in model.parameters():
+        param.grad = torch.arange(param.numel()).view(param.shape).remainder(7).sub(3).to(BF16)
+    optimizer.step()
+    return [param.detach().float() for param in model.parameters()]
+
+
+def test_a_stored_run_of_version_3_goes_on():
+    """Its first matrix is packed, and its second has a correction."""
+    stored = torch.load(Path(__file__).parent / "data" / "weight-formats-v3.pt")
+    model = nn.Sequential(nn.Linear(67, 32, dtype=BF16), nn.Linear(32, 5, dtype=BF16))
+    frugal_opt.pack_weights(model).load_state_dict(stored["model"])
+    (optimizer := frugal_opt.AdamSN(model, backend="torch")).load_state_dict(stored["optimizer"])
+    torch.testing.assert_close(go_on(model, optimizer), stored["after a step"], rtol=0, atol=0)

@@ -35,7 +35,7 @@ def with_format(options: RoleOptions, param: Tensor, state: Mapping[str, Any]) -
         return _with(options, correction_bits=param.bits, is_packed=True)
     if not _is_automatic(options, param) or not isinstance(kept := state.get("compensation"), Tensor):
         return options
-    return _with(options, correction_bits=kept.numel() and (KAHAN_BITS if kept.is_floating_point() else _BITS))
+    return _with(options, correction_bits=kept.numel() and (KAHAN_BITS if kept.shape == param.shape else _BITS))
 
 
 def settle(entries: Iterable[ParamEntry], rates: Mapping[int, float], micro_batches: int) -> None:
@@ -62,7 +62,7 @@ def drop_unused(entry: ParamEntry) -> None:
     """After a cast to float32, a change of `rounding`, or packing. At most half a level is lost, once."""
     kept = entry.state.get("compensation")
     if isinstance(kept, Tensor) and "compensation" not in entry.plan.tensors:
-        is_automatic = kept.dtype == torch.int8 or kept.ndim < 2
+        is_automatic = kept.shape != entry.param.shape or _is_thin(entry)
         if is_automatic or entry.options.state.is_packed:
             del entry.state["compensation"]
 
@@ -87,6 +87,10 @@ def _is_open(entry: ParamEntry) -> bool:
     return _is_automatic(entry.options, entry.param) and "compensation" not in entry.state
 
 
+def _is_thin(entry: ParamEntry) -> bool:
+    return entry.param.ndim < 2 or entry.plan.view.stored[COLUMNS] < 2
+
+
 def _with(options: RoleOptions, **fields: Any) -> RoleOptions:
     return options._replace(state=options.state._replace(**fields))
 
@@ -107,7 +111,7 @@ def _bits_for(entry: ParamEntry, rates: Mapping[int, float], micro_batches: int)
     if step >= _SPACING * _USUAL_SIZE and not step < _SPACING * (yield from _size_of(entry)):
         return 0
     # Vectors are few, and a gain near 1 is the coarsest weight of all.
-    return KAHAN_BITS if entry.param.ndim < 2 or allocation.cuts_runs(entry, 8 // _BITS) else _BITS
+    return KAHAN_BITS if _is_thin(entry) or allocation.cuts_runs(entry, 8 // _BITS) else _BITS
 
 
 def _size_of(entry: ParamEntry) -> Task[float]:

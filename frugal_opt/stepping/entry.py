@@ -192,7 +192,8 @@ class ParamEntry:
                 return f"its state has no tensor {name!r}"
             if tensor.shape != spec.shape:
                 return f"its {name!r} has shape {tuple(tensor.shape)}, but {spec.shape} is needed"
-            if tensor.dtype != spec.dtype and not (tensor.is_floating_point() and spec.dtype.is_floating_point):
+            is_cast = tensor.is_floating_point() and (spec.dtype.is_floating_point or name == "compensation")
+            if tensor.dtype != spec.dtype and not is_cast:
                 return f"its {name!r} is {tensor.dtype}, but {spec.dtype} is needed"
         return None
 

@@ -85,7 +85,7 @@ def test_every_trained_token_counts_alike_in_a_step_and_in_the_validation(chatti
     torch.testing.assert_close(gradients, [param.grad for param in model.parameters()])
 
 
-@pytest.mark.parametrize("own", [{"preset": "7b-24gb"}, {"lora_rank": 2, "grad_accumulation": 2}], ids=str)
+@pytest.mark.parametrize("own", [{"preset": "8b-16gb"}, {"lora_rank": 2, "grad_accumulation": 2}], ids=str)
 def test_a_run_resumes_bit_for_bit_though_its_template_writes_the_time(chatting, files, tmp_path, monkeypatch, own):
     settings = chatting | own | {"model": files / "dated", "steps": 10, "lr": 0.01, "out": tmp_path / "run"}
     with monkeypatch.context() as patch:
@@ -99,6 +99,8 @@ def test_a_run_resumes_bit_for_bit_though_its_template_writes_the_time(chatting,
     finetune(tmp_path / "whole", resume=True)
     ours, theirs = ((tmp_path / name / "model" / "model.safetensors").read_bytes() for name in ("run", "whole"))
     assert ours == theirs
+    if "preset" in own:
+        assert {each.dtype for each in safetensors.torch.load(ours).values()} == {torch.bfloat16}
 
 
 @pytest.mark.slow

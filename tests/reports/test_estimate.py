@@ -33,7 +33,7 @@ def profile(name, model, workload):
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
-    optimizer = build(name, model, state_dtype=workload.state_dtype)
+    optimizer = build(name, model, state_dtype=workload.state_dtype, lr=workload.lr)
     if workload.step_in_backward:
         frugal_opt.step_in_backward(optimizer, micro_batches=workload.grad_accumulation)
     tokens = torch.randint(64, (workload.batch_size, workload.seq_len))
@@ -76,7 +76,7 @@ def test_estimated_state_is_the_allocated_state(name, dtype, state_dtype, fields
         pytest.importorskip("bitsandbytes")
     report = estimator_of(**fields).estimate(name, Workload(dtype, state_dtype))
     model = make_llama(getattr(torch, dtype), **fields)
-    assert report.largest.state == allocated_state(name, model, state_dtype=state_dtype)
+    assert report.largest.state == allocated_state(name, model, state_dtype=state_dtype, lr=Workload().lr)
     assert report.largest.weights == report.largest.gradients == sum(param.nbytes for param in model.parameters())
 
 
@@ -104,7 +104,7 @@ def test_sharded_state_is_what_the_first_rank_allocates(three_shards, estimator_
         ("AdamSNSM", {}, {}),
         ("AdamSN", {"state_dtype": "8bit"}, {}),
         ("LeanAdamW", {}, {}),
-        ("LeanAdamW", {"dtype": "bfloat16", "step_in_backward": True}, {}),
+        ("LeanAdamW", {"dtype": "bfloat16", "step_in_backward": True, "lr": 1e-3}, {}),
         ("LeanAdamW", {"step_in_backward": True}, {"tie_word_embeddings": True}),
         ("LeanAdamW", {"batch_size": 2, "seq_len": 64, "grad_accumulation": 2}, {}),
         ("LeanAdamW", {"step_in_backward": True, "grad_accumulation": 3}, {}),
@@ -205,8 +205,8 @@ def test_badams_state_is_that_of_its_fullest_turn(options):
     assert sum(costs_of("BAdam", model, Workload(device="cpu"), **options).states) == max(held)
 
 
-def test_a_7b_model_fits_in_17_gb():
-    report = Estimator("llama-7b").estimate("LeanAdamW", Workload("bfloat16", step_in_backward=True))
+def test_a_7b_model_pretrains_in_17_gb():
+    report = Estimator("llama-7b").estimate("LeanAdamW", Workload("bfloat16", step_in_backward=True, lr=3e-4))
     assert report.parameters == 6_738_415_616
     assert report.largest._replace(activations=0).total < 17e9
 

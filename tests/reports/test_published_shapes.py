@@ -91,7 +91,7 @@ def test_a_known_family_is_as_transformers_builds_it(model_type, tiny_fields, co
     assert ours.peak_bytes == pytest.approx(theirs.peak_bytes, rel=0.02)
 
 
-def test_every_weight_of_llama_3_8b_trains_in_19_gb_at_any_effective_batch():
+def test_every_weight_of_llama_3_8b_trains_in_23_gb_at_any_effective_batch():
     from common.flags import presets
 
     preset, estimator = presets("finetune")["7b-24gb"], Estimator("llama-3-8b")
@@ -100,4 +100,4 @@ def test_every_weight_of_llama_3_8b_trains_in_19_gb_at_any_effective_batch():
         sizes = {"batch_size": batch_size, "seq_len": 2048 // batch_size, "grad_accumulation": passes}
         report = estimator.estimate(preset["optimizer"], Workload(preset["weights_dtype"], **switches, **sizes))
         assert report.largest.weights == 2 * 8_030_261_248
-        assert report.peak_bytes <= 19e9
+        assert report.peak_bytes <= 19e9 + 8_030_261_248 / 2  # with its correction

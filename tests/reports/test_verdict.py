@@ -131,20 +131,19 @@ def data_for(workload):
     ("name", "workload"),
     [
         ("LeanAdamW", LEANEST),
+        ("LeanAdamW", LEANEST._replace(pack_weights=True, batch_size=2)),
         (FUSED_ADAMW, Workload("mixed", batch_size=2, seq_len=64, device="cpu", grad_accumulation=2)),
         pytest.param("LeanAdamW", LEANEST._replace(dtype="float16", batch_size=2), marks=pytest.mark.slow),
         pytest.param("LeanAdamW", Workload(state_dtype="8bit", seq_len=64, device="cpu"), marks=pytest.mark.slow),
     ],
-    ids=["every saving", "AdamW", "float16", "8-bit"],
+    ids=["every saving", "packed", "AdamW", "float16", "8-bit"],
 )
 def test_the_lines_train_within_the_stated_peak(name, workload, kind, estimator, checkpoint, tmp_path, monkeypatch):
     if kind and workload.dtype == "float16":
         pytest.skip("Trainer scales no loss on a CPU")
     monkeypatch.chdir(tmp_path)
-    option = Option(name, workload, estimator.estimate(name, workload).peak_bytes)
-    program = list(
-        programs(option._replace(workload=option.workload._replace(lr=3e-3)), "AutoModelForCausalLM").values()
-    )[kind]
+    option = estimator.option(name, workload._replace(lr=3e-3))
+    program = list(programs(option, "AutoModelForCausalLM").values())[kind]
     # It is cut before its last statement, which is profiled.
     start = [*re.finditer(r"^\S", program, re.MULTILINE)][-1].start()
     names = {"checkpoint": checkpoint} | data_for(workload)
@@ -169,7 +168,7 @@ def test_the_loop_for_shards_runs_under_torchrun(checkpoint, tmp_path):
     given = f"checkpoint = {checkpoint!r}\nimport torch\nrows = torch.arange(64).view(4, 16)\n"
     given += "batches = [{'input_ids': row[None], 'labels': row[None]} for row in rows]\n"
     check = "\nweight = model.model.layers[0].mlp.up_proj.weight\nassert len(weight.to_local()) == len(weight) // 2"
-    (program,) = programs(option._replace(workload=option.workload._replace(lr=3e-3)), "AutoModelForCausalLM").values()
+    (program,) = programs(option, "AutoModelForCausalLM").values()
     (tmp_path / "train.py").write_text(given + program + check)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "train.py"]
     done = subprocess.run(launch, cwd=tmp_path, capture_output=True, text=True)
