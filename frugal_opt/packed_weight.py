@@ -160,7 +160,7 @@ class PackedWeight(Tensor):
             return self
         return None
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
@@ -187,7 +187,7 @@ class PackedWeight(Tensor):
     def tolist(self) -> list[Any]:
         return self.clone().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({8 + self.bits} bits, {self.detach().clone()!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -268,7 +268,7 @@ def _on_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs the operation on ordinary tensors, and packs again those that it writes."""
     schema = func._schema.arguments
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
-    written = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
+    written: list[Any] = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
     is_collective = func.namespace == "c10d"  # whose schemas do not say what they write
     written = [each for each in tree_leaves(args if is_collective else written) if isinstance(each, PackedWeight)]
     if written and (torch.Tag.inplace_view in func.tags or any(word in func.__name__ for word in _UPDATES)):
@@ -292,7 +292,7 @@ def _on_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _check_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
-        if packed := [param for param in group["params"] if type(param) is PackedWeight]:
+        if packed := [param for param in group["params"] if type(param) is PackedWeight and param.requires_grad]:
             if "format_version" not in group:
                 raise TypeError(_OTHER_OPTIMIZER.format(name=type(optimizer).__name__))
             if any(weight.is_replaced for weight in packed):

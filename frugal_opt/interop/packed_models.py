@@ -1,9 +1,12 @@
 """Packs a model's matrices, loads a model straight into that form, and unpacks it."""
 
 import contextlib
+import ctypes
 import functools
 import json
+import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +25,7 @@ from frugal_opt.specs.view import MIN_MATRIX_SIDE, pieces
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_MADV_PAGEOUT = 21
 _SHARD = "500MB"  # of codes. transformers expands all the weights of one file at once
 
 
@@ -66,8 +70,8 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
                     "A weight is in use, as by DDP or by an earlier forward pass whose result is still held. Call "
                     "pack_weights right after building the model."
                 ) from error
-    if is_kind_of(model, "PreTrainedModel"):
-        vars(model)["save_pretrained"] = functools.partial(_save_in_shards, model)
+    for part in (part for part in model.modules() if is_kind_of(part, "PreTrainedModel")):
+        vars(part)["save_pretrained"] = functools.partial(_save_in_shards, part)
     return model
 
 
@@ -92,10 +96,12 @@ def load_packed(
     if refused := [key for key in ("device_map", "quantization_config", "tp_plan") if options.get(key) is not None]:
         raise ValueError(f"load_packed takes no {refused[0]}. It loads the original weights onto one `device`.")
 
-    def pack_on_arrival(layer: nn.Module, key: str, param: Any) -> Tensor | None:
-        return (
-            _packed(param, kept, device) if key == "weight" and _can_pack(layer, param) and not param.is_meta else None
-        )
+    def pack_on_arrival(layer: nn.Module, key: str, param: Any) -> Any:
+        if key != "weight" or not _can_pack(layer, param) or param.is_meta:
+            return None
+        packed = _packed(param, kept, device)
+        _page_out(param)
+        return packed
 
     one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read them all ahead
     with one_at_a_time, nn.modules.module.register_module_parameter_registration_hook(pack_on_arrival):
@@ -151,13 +157,13 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
     return model
 
 
-def is_packed(model: nn.Module) -> bool:
+def is_packed(model: Any) -> bool:
     return any(isinstance(param, PackedWeight) for param in model.parameters())
 
 
 def packable_weights(model: nn.Module) -> list[nn.Parameter]:
-    layers = ((layer, layer._parameters.get("weight")) for layer in model.modules())
-    return [*dict.fromkeys(weight for layer, weight in layers if _can_pack(layer, weight))]  # type: ignore[misc]
+    layers: Any = ((layer, layer._parameters.get("weight")) for layer in model.modules())
+    return [*dict.fromkeys(weight for layer, weight in layers if _can_pack(layer, weight))]
 
 
 def _can_pack(layer: nn.Module, weight: Any) -> bool:
@@ -177,6 +183,13 @@ def _packed(weight: Tensor, bits: int, device: Any = None) -> nn.Parameter:
     packed = nn.Parameter(PackedWeight.of(weight, bits, device))
     vars(packed).update(vars(weight))
     return packed
+
+
+def _page_out(tensor: Tensor) -> None:
+    """Its pages of the mapped file would stay resident until the whole model has been read. No value changes."""
+    if sys.platform == "linux" and tensor.is_cpu:
+        start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes), _MADV_PAGEOUT)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ bfloat16 scale of its run of 64 values. A new value is rounded once, to a multip
 visible part is the level nearest to that. Corrections and runs lie along the stored rows, as in `packing`.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,8 +24,8 @@ EXPONENT_BITS = 0x7F800000
 
 class Parts(NamedTuple):
     visible: Tensor
-    correction: Tensor | None  # None with no bits
-    scales: Tensor | None = None  # of a packed weight
+    correction: Any  # None with no bits
+    scales: Any = None  # of a packed weight
 
 
 def join(parts: Parts, bits: int) -> Tensor:
@@ -73,11 +73,11 @@ def repack(values: Tensor, old: Parts, bits: int) -> Parts:
     One that comes from another packed weight, as in DDP's broadcast, finds that one's scale beside the fresh one.
     """
     best = fresh = pack(values.float(), bits)
-    scales = [(cast(Tensor, fresh.scales).view(torch.int16) + by).view(torch.bfloat16) for by in (-1, 1)]
+    scales = [(fresh.scales.view(torch.int16) + by).view(torch.bfloat16) for by in (-1, 1)]
     for parts in (*(pack(values.float(), bits, scales=each) for each in scales), fresh, old):
         differs = packing.blocks_of(join(parts, bits).to(values.dtype) != values).any(-1)
         masks = (differs.repeat_interleave(size, -1) for size in (packing.BLOCK_SIZE, 8 * bits, 1))
-        choices: Any = zip(masks, best, parts, strict=True)
+        choices = zip(masks, best, parts, strict=True)
         best = Parts(*(torch.where(mask[:, : one.shape[1]], one, other) for mask, one, other in choices))
     return best
 

@@ -104,7 +104,7 @@ def _choose(entry: ParamEntry, bits: int | None) -> None:
 def _bits_for(entry: ParamEntry, rates: Mapping[int, float], micro_batches: int) -> Task[int]:
     # A scheduler notes its peak. Without one, a warm-up by hand may have lowered the rate that the group came with.
     group = entry.group
-    peak = group.get("max_lr", group.get("initial_lr", rates.get(id(group), 0.0)))
+    peak: Any = group.get("max_lr", group.get("initial_lr", rates.get(id(group), 0.0)))
     step = max(float(peak), float(group["lr"])) / math.sqrt(micro_batches)
     if not entry.param.numel() or not entry.in_turn(True).plan.moves:
         return 0

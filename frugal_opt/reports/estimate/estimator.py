@@ -18,8 +18,17 @@ from frugal_opt.reports.report import PASSES, UPDATE, Report, Setup, TensorUsage
 from frugal_opt.specs.view import piece_size
 
 _SHAPES_PASSES = ("dtype", "lora_rank", "batch_size", "seq_len", "activation_checkpointing", "chunked_loss", "device")
-_SHAPES_STEP = ("dtype", "lora_rank", "state_dtype", "step_in_backward", "shards", "device", "backend")
-_SHAPES_STEP += ("pack_weights", "lr")
+_SHAPES_STEP = (
+    "dtype",
+    "lora_rank",
+    "state_dtype",
+    "step_in_backward",
+    "shards",
+    "device",
+    "backend",
+    "pack_weights",
+    "lr",
+)
 _TOWERS = {"vision_config": "pictures", "audio_config": "sound"}
 PACKED_BYTES = 1.5 + 2 / 64
 _NF4_BYTES = 1 / 2 + (1 + 4 / 256) / 64  # with a byte for the scale of 64 values, and a float for 256 of those
