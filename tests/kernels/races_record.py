@@ -1,5 +1,6 @@
 """For tests/races.sh: compiles the kernels of LLaMA's shapes, and saves their launches on a small problem."""
 
+import contextlib
 import pickle
 import sys
 from pathlib import Path
@@ -23,6 +24,9 @@ def jobs_at(shape, dtype):
     lean = make_job("lean", shape, dtype, device="meta", rank=256)
     others = [make_job(method, shape, dtype, device="meta") for method in METHODS]
     yield from (("step", job) for job in (lean, *others, *orthogonal_jobs(shape, dtype, device="meta")))
+    for form in ({"correction_bits": 4}, {"correction_bits": 4, "is_packed": True}):
+        for method, options in (("lean", {"rank": 256}), ("rmsprop-sn-guarded", {})):
+            yield "clipped step", make_job(method, shape, dtype, device="meta", **form, **options)
     for view in (lean.view, lean.view.swapped()):
         factors = lean.grad.new_empty(1, view.shape[2], 256)
         yield "project", product_jobs([lean.grad], view, factors)[0]
@@ -53,7 +57,8 @@ class Recorder(Interpreter, TorchDispatchMode):
 
 def record(kernel, target):
     job, recorder = kernel.problem(SIZE), Recorder(target)
-    with mock.patch.object(triton_backend, "runtime_for", lambda device: recorder), recorder:
+    unrun = contextlib.suppress(ArithmeticError)  # a kernel that clips is asked for the norm that it has found
+    with mock.patch.object(triton_backend, "runtime_for", lambda device: recorder), recorder, unrun:
         kernel.run(job)
     tensors = [job.weight, job.grad, *job.state.values(), *filter(torch.is_tensor, recorder.tensors)]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors if tensor.numel()}
@@ -66,7 +71,7 @@ def main(folder, *cards):
         kernels, dtype = {}, torch.bfloat16 if tiling_for(card) == "default" else torch.float16
         for shape in [(11008, 4096), (4096, 11008), (2048, 5461)]:
             for phase, job in jobs_at(shape, dtype):
-                request = request_of(job, phase, tiling_for(card))
+                request = request_of(job, phase.split()[-1], tiling_for(card), clips="clipped" in phase)
                 pipeline = choose_kernels(*request).pipeline
                 kernels[pipeline] = triton_backend._kernel(request, pipeline, torch.device("cpu"))
         for number, kernel in enumerate(kernels.values()):

@@ -5,13 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from frugal_opt.backends import OLDEST_TRITON, problems, reference
+from frugal_opt.backends import OLDEST_TRITON, problems, proof, reference
 
 pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
+from frugal_opt.kernels.triton_routes import choose_kernels
+
 from frugal_opt.kernels import cpu_backend, triton_backend, triton_tiles
 from frugal_opt.numerics import correction
-from tests.kernels.triton_support import EXACT, assert_same_bits, clone, make_job
+from tests.kernels.triton_builds import request_of
+from tests.kernels.triton_support import DEVICE, EXACT, assert_same_bits, clone, make_job
 
 BF16, F16 = torch.bfloat16, torch.float16
 FORMATS = {
@@ -102,3 +105,16 @@ def test_every_16_bit_weight_keeps_each_correction(dtype):
     parts = correction.split(values, dtype, 4, torch.full(values.shape, 65535))
     assert torch.equal(correction.join(parts, 4), values)
     assert ((parts.visible - values).abs() <= (values.to(dtype) - values).abs()).all()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "packed"])
+@pytest.mark.parametrize("method", ["lean", "rmsprop-sn-guarded"])
+def test_the_proof_passes_the_kernel_and_fails_one_that_loses_the_correction(name, method):
+    def forgetful(job):
+        job.state["compensation"].zero_()
+        kernel.run(job)
+
+    request = request_of(job_for(triton_backend, name, method, (512, 256)), "step", "default")
+    kernel = triton_backend._kernel(request, choose_kernels(*request).pipeline, DEVICE)
+    problem = kernel.problem((40, 136, 24))
+    assert proof.error_of(kernel, problem) <= 1 < proof.error_of(kernel._replace(run=forgetful), problem)
