@@ -61,7 +61,7 @@ def test_a_rank_reads_only_its_shard_of_a_blocks_moments(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
-@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon", *BLOCK_METHODS])
+@pytest.mark.parametrize("name", toy.some(["LeanAdamW", "LeanMuon", *BLOCK_METHODS], "LeanAdamW", *BLOCK_METHODS))
 def test_full_state_dict(ranks, name, broadcast):
     ranks(3).run(scenarios.full_state_dict_round_trip, name, broadcast)
 

@@ -12,9 +12,18 @@ EACH_KERNEL = ("LeanAdamW", "AdamSN", "RMSPropSN", "Frugal", "GaLore", "Partitio
 FUSED = [{"LeanMuon": "LeanMuon-32-bit"}.get(name, name) for name in toy.CLASSES]
 
 
+# Each of these exchanges the same sums as one that is not listed.
+REPEATS = {"AdaGradSN", "AdaGradSNSM", "SGDSM", "GaLoreAdamW", "BAdam-random", "Frugal-power", "Frugal-random"}
+REPEATS |= {"AdamSNSM-row", "LeanMuon-no-momentum"}
+
+
 def on_sizes(names):
     """Three ranks give uneven and empty shards."""
-    return [case for name in names for case in ((3, name), pytest.param(2, name, marks=slow))]
+    return [
+        pytest.param(size, name, marks=slow) if size == 2 or name in REPEATS else (size, name)
+        for name in names
+        for size in (3, 2)
+    ]
 
 
 @pytest.mark.parametrize(("size", "name"), on_sizes(toy.SETTINGS))
@@ -94,8 +103,10 @@ def test_triton_kernels_run_on_local_shards(ranks, name):
     ranks(3).run(scenarios.fused_backend_matches, name, "triton", steps=range(3))
 
 
-@pytest.mark.parametrize("backend", ["torch", "auto"])
-@pytest.mark.parametrize(("size", "layout"), [(3, "fsdp"), (4, "tp")])
+@pytest.mark.parametrize(
+    ("size", "layout", "backend"),
+    [(3, "fsdp", "torch"), (3, "fsdp", "auto"), (4, "tp", "auto"), pytest.param(4, "tp", "torch", marks=slow)],
+)
 @pytest.mark.parametrize("name", ["AdamSN", "Frugal-columns"])
 def test_rounding_noise_does_not_depend_on_the_ranks(ranks, name, size, layout, backend):
     ranks(size).run(scenarios.rounding_noise_is_the_same, name, layout, backend=backend)
@@ -114,7 +125,7 @@ def test_mixed_precision_and_offload_on_gpus(ranks, name, offload):
     ranks(min(2, torch.cuda.device_count()), "nccl").run(scenarios.policies_match, name, offload, "cuda")
 
 
-@pytest.mark.parametrize("name", toy.CLASSES)
+@pytest.mark.parametrize("name", some(toy.CLASSES, *toy.CLASSES.keys() - REPEATS))
 def test_only_bases_and_vectors_are_replicated(ranks, name):
     ranks(3).run(scenarios.state_is_sharded, name)
 

@@ -10,9 +10,10 @@ from torch.distributed.checkpoint import CheckpointException
 import frugal_opt
 
 
-@pytest.mark.parametrize("prepare", [False, True])
 @pytest.mark.parametrize("form", ["nested", "flattened"])
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    ("size", "prepare"), [(1, False), (1, True), (3, False), pytest.param(3, True, marks=pytest.mark.slow)]
+)
 def test_a_folder_of_version_1_goes_on(ranks, tmp_path, size, form, prepare):
     dcp.save({"optimizer": old_runs.sample(form)}, checkpoint_id=tmp_path / "old")
     if size == 1:

@@ -23,7 +23,7 @@ def test_a_loop_that_averages_gradients_itself(ranks):
     ranks(3).run(scenarios.replicas_are_warned_unless_they_average_in_hooks)
 
 
-@pytest.mark.parametrize(("size", "layout"), [(3, "fsdp"), (4, "tp")])
+@pytest.mark.parametrize(("size", "layout"), [(3, "fsdp"), pytest.param(4, "tp", marks=pytest.mark.slow)])
 def test_buckets_end_alike_on_uneven_shards(ranks, size, layout):
     ranks(size).run(scenarios.buckets_end_alike_on_uneven_shards, layout)
 

@@ -34,6 +34,10 @@ def test_every_method_has_every_size():
     assert [round(each.steps * each.tokens_per_step / 1e9, 1) for each in tokens] == [1.3, 2.6, 7.9, 13.1]
 
 
+def test_every_preset_makes_settings():
+    assert all(Settings(**fields).lr == fields["lr"] for fields in PRETRAINING.values())
+
+
 def test_each_cycle_has_the_schedule_of_a_whole_run():
     once = [lr_factor(step, Settings(steps=20)) for step in range(1, 21)]
     assert [lr_factor(step, Settings(steps=50, lr_cycle=20)) for step in range(1, 51)] == (3 * once)[:50]
@@ -41,7 +45,9 @@ def test_each_cycle_has_the_schedule_of_a_whole_run():
 
 
 @pytest.mark.usefixtures("no_plots")
-@pytest.mark.parametrize("name", PRETRAINING)
+@pytest.mark.parametrize(
+    "name", [name if "-60m-" in name else pytest.param(name, marks=pytest.mark.slow) for name in PRETRAINING]
+)
 def test_a_preset_trains_at_a_shrunken_size(micro, tokenizer, tmp_path, name):
     shrunken = {
         key: micro[key] for key in ("model", "data", "cache_dir", "seq_len", "eval_tokens", "device", "threads")

@@ -50,7 +50,13 @@ def test_the_exported_model_has_the_reported_perplexity(unbroken):
     assert model.generate(**tokenizer("The cat", return_tensors="pt"), max_new_tokens=2, min_new_tokens=2).shape[1] > 2
 
 
-@pytest.mark.parametrize("name", optimizer_classes())
+# The recipe treats these as it does AdamSN, AdamSNSM or GaLore.
+REPEATS = ("AdaGradSN", "RMSPropSN", "AdaGradSNSM", "SGDSM")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in REPEATS)) for name in optimizer_classes()]
+)
 def test_every_optimizer_trains(micro, tmp_path, memory_page, name):
     (summary,) = pretrain(tmp_path, **micro | {"optimizer": (name,), "steps": 4})
     assert summary["status"] == "finished"
