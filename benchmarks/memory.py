@@ -58,7 +58,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
 }
-_PLAIN = Workload(batch_size=2, seq_len=512)
+_PLAIN = Workload(batch_size=2, seq_len=512, lr=1e-3)
 _LEAN = _PLAIN._replace(step_in_backward=True, activation_checkpointing=True, chunked_loss=True)
 WORKLOADS = {
     f"{dtype}{savings}": workload._replace(dtype=dtype)
@@ -86,7 +86,7 @@ def measure_process(model: str, name: str, device: str) -> dict[str, int]:
 
 def profile_family(family: str, workload: Workload) -> dict[str, int]:
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
-    optimizer = frugal_opt.LeanAdamW(model := build_model(config, workload))
+    optimizer = frugal_opt.LeanAdamW(model := build_model(config, workload), workload.lr)
     if workload.step_in_backward:
         frugal_opt.step_in_backward(optimizer)
     with frugal_opt.profile(model, optimizer, force_refresh=True, quiet=True) as measured:
