@@ -33,6 +33,8 @@ TARGETS = {
     "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
     # Then too, and while `BAdam(freeze_inactive=True)` has frozen blocks.
     "ddp_forward": Target(_DDP, "DistributedDataParallel._pre_forward", "its averaging would miss gradients"),
+    # Only while it has.
+    "backward": Target("torch.autograd", "backward", "its error for a loss with no graph names no remedy"),
     # From when an optimizer's state dict may be a template, until its next step. Other optimizers' state passes.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),

@@ -68,7 +68,20 @@ def _refuse_ddp(prepare: Callable[..., Any], wrapper: Any, /, *args: Any, **kwar
     return prepare(wrapper, *args, **kwargs)
 
 
-_while_frozen = patches.Shared(ddp_forward=_refuse_ddp)
+def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        backward(*args, **kwargs)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}. BAdam(freeze_inactive=True) has frozen all but one block, and the loss has no gradient for that "
+            "one. Reentrant activation checkpointing does this: checkpoint with use_reentrant=False. If the loss does "
+            "not use the block, freeze it before you build the optimizer. freeze_inactive=False serves in either case."
+        ) from None
+
+
+_while_frozen = patches.Shared(ddp_forward=_refuse_ddp, backward=_name_the_remedy)
 
 
 def note_unpickled(groups: Iterable[Group]) -> None:

@@ -29,11 +29,15 @@ def data_files(settings: Settings) -> Files:
         depth = min((len(path.parts) for path in paths), default=0)
         return [path for path in paths if len(path.parts) == depth or settings.task == CHAT]
 
+    def identity(path: Path) -> tuple[int, int]:
+        return path.stat().st_dev, path.stat().st_ino
+
     found = find_files(data, KINDS)
     spare = glue.TASKS[settings.task].spare_files if settings.task in glue.TASKS else ()
     validation = validation or used([path for path in found.validation if path.name not in spare])
     with explained(f"Cannot read a file in {data}", REPLACE_OR_OMIT, OSError):
-        train = [path for path in used(found.train) if not any(map(path.samefile, validation))]
+        held = {*map(identity, validation)}
+        train = [path for path in used(found.train) if identity(path) not in held]
     if not train:
         raise InputError(f"{data} has no training file beside those of --validation.")
     return Files(train, validation, sorted({*found.train, *found.validation, *found.left_out} - {*train, *validation}))

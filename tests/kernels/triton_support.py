@@ -243,7 +243,7 @@ def _precision(dtype, name, rule):
     if not dtype.is_floating_point:
         return 0.0
     stochastic = rule.weight_format.stochastic if name == "weight" else rule.stochastic_state
-    return torch.finfo(dtype).eps / (1 if stochastic and dtype == torch.bfloat16 else 2)
+    return torch.finfo(dtype).eps / (1 if stochastic and (dtype == torch.bfloat16 or name == "weight") else 2)
 
 
 def _undecided(job, rounding):

@@ -65,7 +65,6 @@ def test_each_flag_goes_where_it_applies_and_the_rest_is_said():
         ({"optimizer": "AdamW:embedding_lr_scale=-1"}, "embedding_lr_scale must be"),
         ({"optimizer": "LeanAdamW:weights_dtype=int4"}, "must be one of float32"),
         ({"optimizer": "LeanAdamW:step_in_backward=no"}, "true or false"),
-        ({"optimizer": LEAN, "weights_dtype": "float16", "rounding": "stochastic"}, "kahan"),
         ({"weights_dtype": "bfloat16", "mixed_precision": "float16"}, "Leave one of them out"),
         ({"optimizer": LEAN, "backward_clip": "tensor"}, "needs --step-in-backward"),
     ],

@@ -29,6 +29,7 @@ from frugal_opt.stepping import (
     dispatch,
     micro_steps,
     refresh,
+    refresher,
 )
 from frugal_opt.stepping.entry import ParamEntry
 
@@ -87,11 +88,14 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         for place in resting.keys() - fullest:
             states[place] = resting[place]
 
+    sketches = sum(batched_refresh.sketch_values(entry) for entry in lineup if batched_refresh.can_take(entry))
+    waiting = _FLOAT * min(sketches, refresher.most_held(lineup)) * workload.step_in_backward
+
     @functools.cache
     def scratch(places: tuple[int, ...], is_refresh: bool) -> int:
         entries = [lineup[place] for place in places]
         if is_refresh:
-            return max(scratch(places, False), _refresh_scratch(entries, workload))
+            return waiting + max(scratch(places, False), _refresh_scratch(entries, workload))
         # Under a loss scale, float32 copies take the place of the float16 gradients that are stepped in backward.
         sizes = [each.param.nbytes for each in entries if workload.step_in_backward and workload.dtype == "float16"]
         steps = (_step_scratch(entry, workload) for entry in entries)
@@ -153,7 +157,8 @@ def _step_scratch(entry: ParamEntry, workload: Workload) -> int:
     if workload.device == "cpu" and backends.choose(workload.backend, signature).name == "cpu":
         working = 2 * basis + _COMPILED_TILES
     elif _is_in_triton(plan, workload):
-        working = triton_scratch(plan, dtype)
+        # In backward the kernels clip, and keep G P in float32 until they know the norm.
+        working = triton_scratch(plan, dtype) + _FLOAT * batch * rows * plan.rule.rank * workload.step_in_backward
     else:
         pieces = 7 if dtype.itemsize == 2 or plan.rule.packed_bits or plan.rule.weight_format.bits else 3
         working = basis + 3 * _FLOAT * batch * rows * plan.rule.rank + pieces * _piece(entry, workload)
