@@ -8,6 +8,8 @@ be trained. So neither serves.
 """
 
 import math
+import traceback
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,7 +25,10 @@ aten = torch.ops.aten
 
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.embedding}
 _UPDATES = ("add", "sub", "lerp", "fused")  # in the names of the operations by which optimizers move a weight
-_UNPACK = "Call frugal_opt.unpack_weights(model) first."
+_NO_UPDATE = (
+    "Only frugal_opt's optimizers can move a packed weight, and {operation} cannot. Call "
+    "frugal_opt.unpack_weights(model) first."
+)
 _OTHER_OPTIMIZER = (
     "{name} cannot train packed weights: it would round their small updates away. Use one of frugal_opt's optimizers, "
     "such as LeanAdamW, or do without pack_weights."
@@ -108,9 +113,8 @@ class PackedWeight(Tensor):
     @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if func in (nn.functional.linear, torch.addmm) and torch.is_autocast_enabled(kind := args[1].device.type):
-                # Autocast would keep a cast copy of every matrix.
-                args = tree_map_only(cls, lambda weight: seen_as(weight, torch.get_autocast_dtype(kind)), args)
+            if func in (nn.functional.linear, torch.addmm):
+                args, kwargs = tree_map_only(cls, _under_autocast, (args, kwargs))
             return func(*args, **kwargs or {})
 
     @classmethod
@@ -131,7 +135,7 @@ class PackedWeight(Tensor):
         return _on_values(func, args, kwargs)
 
     def _viewed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func is aten.split.Tensor and torch.distributed.is_available() and torch.distributed.is_initialized():
+        if func is aten.split.Tensor and _is_being_sharded():
             raise NotImplementedError(_SHARDED)
         with torch.inference_mode(self.is_inference()):
             views = func(self._layout(self.dtype), *args, **kwargs)
@@ -167,13 +171,26 @@ class PackedWeight(Tensor):
     @data.setter
     def data(self, new: Any) -> None:
         """As `Module.to` does."""
+        is_alike = (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device)
+        if is_alike and self.grad is not None and not isinstance(new, PackedWeight):
+            raise RuntimeError(_NO_UPDATE.format(operation="assigning to .data"))
         new = new if isinstance(new, PackedWeight) and new._is_whole else PackedWeight.of(new, self.bits)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.parts, self.bits = new.parts, new.bits
 
-    # transformers finds tied weights by their storage, and it and safetensors save what `contiguous` gives.
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self.parts.visible.untyped_storage()
+    # transformers and safetensors find tied tensors in a state dict by their addresses, and save what `contiguous`
+    # gives. So such a tensor claims the place that it would take, at an address that nothing can read.
+    def untyped_storage(self) -> Any:
+        codes = self.parts.visible
+        if isinstance(self, nn.Parameter):
+            return codes.untyped_storage()
+        address, size = 2**62 + 4 * codes.data_ptr(), codes.numel() * self.itemsize
+        return SimpleNamespace(data_ptr=lambda: address, nbytes=lambda: size)
+
+    def data_ptr(self) -> int:
+        if isinstance(self, nn.Parameter):
+            return 0
+        return self.untyped_storage().data_ptr() + self.storage_offset() * self.itemsize
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         return isinstance(self, nn.Parameter)
@@ -215,6 +232,12 @@ def seen_as(weight: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
+def _under_autocast(weight: Tensor) -> Tensor:
+    """Its own cast would keep an expanded copy of every matrix."""
+    device = weight.device.type
+    return seen_as(weight, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else weight
+
+
 class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
@@ -238,6 +261,12 @@ def _unpickled(
 
 
 torch.serialization.add_safe_globals([_unpickled])
+
+
+def _is_being_sharded() -> bool:
+    """The shards would be ordinary tensors, and nothing else would show that the packing was lost."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("torch.distributed.fsdp", "torch.distributed.tensor")) for name in callers)
 
 
 def _rows(parts: Parts, rows: slice) -> Parts:
@@ -272,9 +301,7 @@ def _on_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_collective = func.namespace == "c10d"  # whose schemas do not say what they write
     written = [each for each in tree_leaves(args if is_collective else written) if isinstance(each, PackedWeight)]
     if written and (torch.Tag.inplace_view in func.tags or any(word in func.__name__ for word in _UPDATES)):
-        raise RuntimeError(
-            f"Only frugal_opt's optimizers can move a packed weight, and {func.__name__} cannot. {_UNPACK}"
-        )
+        raise RuntimeError(_NO_UPDATE.format(operation=func.__name__))
     dtype = kwargs.get("dtype") if func is aten._to_copy.default else None
     dtype = dtype if dtype and dtype.is_floating_point else None
     is_visible = func.overloadpacket in _PRODUCTS and not written

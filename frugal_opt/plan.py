@@ -184,7 +184,7 @@ def _rule(
     )
     stochastic = options.rounding != "nearest"
     orthogonal = options.orthogonalize and all(view.shape)
-    is_packed = options.state_bits in (4, 8) and subspace == "whole" and all(view.shape)
+    has_few_bits = options.state_bits in (4, 8) and subspace == "whole" and all(view.shape)
     rule = UpdateRule(
         subspace=subspace,
         rank=rank,
@@ -196,13 +196,13 @@ def _rule(
         weight_format=weight_format,
         stochastic_state=stochastic and (state_dtype == torch.bfloat16 or weight_format.is_compensated),
         column_guard=options.column_guard and (orthogonal or subsets not in (None, "elements")),
-        packed_bits=options.state_bits if options.state_bits and is_packed else 0,
+        packed_bits=options.state_bits if options.state_bits and has_few_bits else 0,
         orthogonal=orthogonal,
         ranks=ranks,
         row_modes=row_modes,
     )
     is_even = rule.second_moment == "subset_sq" and (subsets == "tensor" or (subsets == "rows" and not view.transposed))
-    return rule._replace(relative_momentum=bool(is_packed and rule.second_moment and not is_even))
+    return rule._replace(relative_momentum=bool(has_few_bits and rule.second_moment and not is_even))
 
 
 def _tensors(

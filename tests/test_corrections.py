@@ -73,7 +73,7 @@ def error_after(name, dtype, shape, spread=0.017, **options):
         weight.data = weight.data.bfloat16().to(own)
         step(getattr(frugal_opt, name)([weight], 1e-5, weight_decay=0, **options), 300)
         ends.append(weight.detach().float())
-    return (ends[1] - ends[0].to(dtype).float()).std()
+    return (ends[1] - ends[0]).std()
 
 
 @pytest.mark.parametrize("backend", ["torch", "auto"])
@@ -114,3 +114,22 @@ def test_a_cast_in_mid_run_drops_the_correction_or_adds_it():
         step(optimizer)
         assert ("compensation" in optimizer.state[weight]) == (dtype == BF16)
     assert optimizer.state[weight]["step"] == 4
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_the_weights_show_all_of_a_change_that_is_far_below_their_spacing(dtype):
+    start, optimizer = (
+        (weight := matrix(0.2, dtype, (256, 256))).float(),
+        frugal_opt.AdamSN([weight], 1e-5, weight_decay=0),
+    )
+    for _ in range(5):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert (start - weight.float()).mean().item() == pytest.approx(5e-5, rel=0.06)
+
+
+def test_the_rate_is_that_of_a_converted_run_or_of_a_schedule_over_a_rate_of_one():
+    step(adamw := torch.optim.AdamW([weight := matrix()], 1e-5))
+    frugal_opt.convert(adamw.state_dict(), converted := frugal_opt.LeanAdamW([weight]))
+    torch.optim.lr_scheduler.LambdaLR(scheduled := frugal_opt.LeanAdamW([matrix()], 1.0), lambda step: 1e-5)
+    assert keeps_bits(converted) and keeps_bits(scheduled)

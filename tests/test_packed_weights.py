@@ -1,6 +1,7 @@
 """Weights in a byte and a half."""
 
 import copy
+import gc
 import io
 import json
 import pickle
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -182,10 +183,10 @@ def test_a_checkpoint_in_other_bits_changes_nothing_and_a_plain_model_takes_it()
     assert train(plain, resumed, 2) == pytest.approx(train(model, optimizer, 2), rel=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_unpacking_keeps_what_was_learnt_and_training_goes_on(dtype):
+@pytest.mark.parametrize(("dtype", "rounding"), [(BF16, "auto"), (BF16, "kahan"), (torch.float32, "auto")])
+def test_unpacking_keeps_what_was_learnt_and_training_goes_on(dtype, rounding):
     model = llama(dtype, tied=True)
-    optimizer = frugal_opt.LeanAdamW(model, 1e-3, step_in_backward=True)  # built before the packing
+    optimizer = frugal_opt.LeanAdamW(model, 1e-3, rounding=rounding, step_in_backward=True)  # built before the packing
     first = train(frugal_opt.pack_weights(model), optimizer, 1)
     second, learnt = train(model, optimizer, 3), values(model)
     assert (
@@ -285,6 +286,8 @@ def test_what_it_cannot_serve_is_refused(tmp_path):
         torch.optim.AdamW(model.parameters()).step()
     with pytest.raises(RuntimeError, match="unpack_weights"):
         model.weight.data.sub_(model.weight.grad)
+    with pytest.raises(RuntimeError, match="unpack_weights"):
+        model.weight.data = model.weight.data - 1e-5
     with pytest.raises(ValueError, match="contiguous"):
         save_file(model.state_dict(), tmp_path / "model.safetensors")
     assert all(map(torch.equal, values(model), before))
@@ -331,3 +334,51 @@ def test_a_stored_run_of_version_3_goes_on():
     frugal_opt.pack_weights(model).load_state_dict(stored["model"])
     (optimizer := frugal_opt.AdamSN(model, backend="torch")).load_state_dict(stored["optimizer"])
     torch.testing.assert_close(go_on(model, optimizer), stored["after a step"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("part", ["correction", "scales"])
+def test_a_step_follows_each_part_that_has_moved(part):
+    weights = [layer().weight for _ in range(2)]
+    optimizers = [frugal_opt.AdamSN([weight], 0.01) for weight in weights]
+    for _ in range(3):
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = torch.ones_like(weight)
+            optimizer.step()
+        old = weights[0].parts
+        weights[0].parts = old._replace(**{part: getattr(old, part).clone()})
+    assert torch.equal(*(weight.double() for weight in weights))
+
+
+def test_safetensors_saves_and_loads_a_tied_model_as_accelerate_has_it_do(tmp_path):
+    train(model := frugal_opt.pack_weights(llama(tied=True)), frugal_opt.LeanAdamW(model), 1)
+    save_model(model, tmp_path / "model.safetensors")
+    load_model(twin := frugal_opt.pack_weights(llama(tied=True)), tmp_path / "model.safetensors")
+    torch.testing.assert_close(values(twin), values(model), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_what_is_frozen_before_loading_keeps_its_values(tied, tmp_path):
+    (plain := llama(BF16, tied)).save_pretrained(tmp_path)
+    model = frugal_opt.load_packed(tmp_path, freeze=lambda model: model.model.embed_tokens.requires_grad_(False))
+    table = model.model.embed_tokens.weight
+    assert (
+        type(table) is nn.Parameter and not table.requires_grad and torch.equal(table, plain.model.embed_tokens.weight)
+    )
+    assert (type(model.lm_head.weight) is nn.Parameter) == tied
+
+
+def test_a_copy_saves_itself_and_a_deleted_model_is_freed_at_once(tmp_path):
+    model = frugal_opt.pack_weights(llama())
+    twins, weight = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], weakref.ref(model.lm_head.weight)
+    gc.disable()
+    del model
+    is_freed = weight() is None
+    gc.enable()
+    for twin in twins:
+        twin.save_pretrained(tmp_path)
+    assert is_freed and (tmp_path / "model.safetensors").exists()
+
+
+def test_a_model_that_is_mostly_left_as_it_is_gets_a_warning():
+    with pytest.warns(UserWarning, match="Only 10% of the trained weights"):
+        frugal_opt.pack_weights(nn.Sequential(nn.Conv2d(64, 64, 3), nn.Linear(64, 64)))

@@ -1,5 +1,6 @@
 """16-bit weights and small state: stochastic rounding, Kahan compensation and 8-bit moments."""
 
+import copy
 import functools
 import io
 import sys
@@ -30,10 +31,14 @@ def mean_move(name, dtype, gradient=1.0, **options):
     """How far 100 steps, each far below the spacing of 16-bit numbers near 1, move the mean weight."""
     weight = ones(dtype)
     optimizer = getattr(frugal_opt, name)([weight], **({"lr": 1e-4, "weight_decay": 0.0} | options))
+    start = copy.deepcopy(optimizer)  # a correction starts at random
+    (twin,) = start.param_groups[0]["params"]
+    twin.grad, start.param_groups[0]["weight_decay"] = torch.zeros_like(twin), 0.0
+    start.step()
     for _ in range(100):
         weight.grad = torch.full_like(weight, gradient)
         optimizer.step()
-    return 1 - whole(weight, optimizer).mean().item()
+    return (whole(twin, start) - whole(weight, optimizer)).mean().item()
 
 
 @backends

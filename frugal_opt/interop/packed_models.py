@@ -2,13 +2,12 @@
 
 import contextlib
 import ctypes
-import functools
-import json
 import mmap
 import os
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -22,11 +21,12 @@ from frugal_opt.numerics import correction
 from frugal_opt.optimizer import param_table_of
 from frugal_opt.packed_weight import PackedWeight
 from frugal_opt.specs.view import MIN_MATRIX_SIDE, pieces
+from frugal_opt.stepping import corrections
+from frugal_opt.stepping.entry import ParamEntry
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MADV_PAGEOUT = 21
-_SHARD = "500MB"  # of codes. transformers expands all the weights of one file at once
 
 
 def pack_weights(model: Model, bits: int = 12) -> Model:
@@ -67,16 +67,26 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
                 torch.utils.swap_tensors(weight, packed)
             except RuntimeError as error:
                 raise ValueError(
-                    "A weight is in use, as by DDP or by an earlier forward pass whose result is still held. Call "
-                    "pack_weights right after building the model."
+                    "A weight is in use, as by DDP, by BAdam's freezing or by a forward pass whose result is "
+                    "still held. Call pack_weights right after building the model."
                 ) from error
     for part in (part for part in model.modules() if is_kind_of(part, "PreTrainedModel")):
-        vars(part)["save_pretrained"] = functools.partial(_save_in_shards, part)
+        vars(part)["save_pretrained"] = _SaveInShards(part)
+    sizes = [(param.numel(), isinstance(param, PackedWeight)) for param in model.parameters() if param.requires_grad]
+    if (share := sum(size * is_packed for size, is_packed in sizes) / max(1, sum(size for size, _ in sizes))) < 0.5:
+        warnings.warn(
+            f"Only {share:.0%} of the trained weights are packed: experts and convolutions cannot be.", stacklevel=2
+        )
     return model
 
 
 def load_packed(
-    name: str | os.PathLike[str], model_class: Any = None, bits: int = 12, device: Any = None, **options: Any
+    name: str | os.PathLike[str],
+    model_class: Any = None,
+    bits: int = 12,
+    device: Any = None,
+    freeze: Callable[[Any], object] | None = None,
+    **options: Any,
 ) -> Any:
     """Loads a model of transformers, and packs each matrix as it is read, so the whole never exists in 16 bits.
 
@@ -85,6 +95,7 @@ def load_packed(
         model_class: What loads it. `None` is `transformers.AutoModelForCausalLM`.
         bits: As in `pack_weights`.
         device: Where each weight goes as soon as it is packed. `None` is the CPU.
+        freeze: It is given the model before any weight is read. What it freezes is loaded as it is.
         **options: For `from_pretrained`, such as `dtype`, which is the one that the model computes in.
 
     Returns:
@@ -96,15 +107,12 @@ def load_packed(
     if refused := [key for key in ("device_map", "quantization_config", "tp_plan") if options.get(key) is not None]:
         raise ValueError(f"load_packed takes no {refused[0]}. It loads the original weights onto one `device`.")
 
-    def pack_on_arrival(layer: nn.Module, key: str, param: Any) -> Any:
-        if key != "weight" or not _can_pack(layer, param) or param.is_meta:
-            return None
-        packed = _packed(param, kept, device)
-        _page_out(param)
-        return packed
-
-    one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # its threads would read them all ahead
-    with one_at_a_time, nn.modules.module.register_module_parameter_registration_hook(pack_on_arrival):
+    packer, hooks = _PackOnArrival(kept, device, freeze), nn.modules.module
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # its threads would read all the weights ahead
+        hooks.register_module_module_registration_hook(packer.on_module),
+        hooks.register_module_parameter_registration_hook(packer.on_parameter),
+    ):
         loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
     model = pack_weights(loaded[0] if isinstance(loaded, tuple) else loaded, bits)
     for param in model.parameters():  # one that lies in the mapped file would keep all of that mapped
@@ -131,7 +139,7 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
     entries = {id(entry.param): entry for entry in table.entries} if table else {}
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for layer in model.modules():
-        if getattr(vars(layer).get("save_pretrained"), "func", None) is _save_in_shards:
+        if isinstance(vars(layer).get("save_pretrained"), _SaveInShards):
             del layer.save_pretrained
         for key, param in layer.named_parameters(recurse=False):
             if isinstance(param, PackedWeight):
@@ -147,14 +155,22 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
             if entry := entries.pop(id(packed), None):
                 entry.group["params"][entry.index_in_group] = weight
                 if state := entry.states.pop(packed, None):
-                    is_corrected = weight.dtype.itemsize == 2 and entry.group["rounding"] == "auto"
-                    if is_corrected and not entry.options.state.master_weights:
-                        rows = (packed[some].float() for _, some in pieces(weight[None]))
-                        state["compensation"] = torch.cat([correction.rest_of(each, weight.dtype, 4) for each in rows])
-                    entry.states[weight] = state
+                    entry.states[weight] = state | _compensation(entry, packed)
             else:
                 packed.is_replaced = True
     return model
+
+
+def _compensation(entry: ParamEntry, packed: PackedWeight) -> dict[str, Tensor]:
+    """The state in which the unpacked weight keeps what its dtype cannot."""
+    options, dtype = entry.options.state, packed.dtype
+    if dtype.itemsize != 2 or not (options.master_weights or options.rounding in ("auto", "kahan")):
+        return {}
+    rows = (packed[some].float() for _, some in pieces(packed[None]))
+    if options.rounding == "auto" and not options.master_weights:
+        return {"compensation": torch.cat([correction.rest_of(each, dtype, corrections.BITS) for each in rows])}
+    rest = torch.cat([each - each.to(dtype) for each in rows])  # the next step casts it
+    return {"compensation": rest if entry.plan.moves or not options.master_weights else rest.new_empty(0)}
 
 
 def is_packed(model: Any) -> bool:
@@ -185,6 +201,34 @@ def _packed(weight: Tensor, bits: int, device: Any = None) -> nn.Parameter:
     return packed
 
 
+class _PackOnArrival:
+    """transformers builds a model on the meta device, and then assigns each parameter as it has read it."""
+
+    def __init__(self, bits: int, device: Any, freeze: Callable[[Any], object] | None) -> None:
+        self._bits, self._device, self._freeze = bits, device, freeze
+        self._parents: dict[nn.Module, nn.Module] = {}
+        self._unpacked: set[Tensor] = set()  # one that is tied comes again
+
+    def on_module(self, parent: nn.Module, name: str, child: nn.Module) -> None:
+        self._parents[child] = parent
+
+    def on_parameter(self, layer: nn.Module, name: str, param: Any) -> Any:
+        blank = layer._parameters.get(name)
+        if blank is None or param.is_meta or param in self._unpacked or isinstance(param, PackedWeight):
+            return None
+        if self._freeze:
+            root, freeze, self._freeze = layer, self._freeze, None
+            while root in self._parents:
+                root = self._parents[root]
+            freeze(root)
+        if name != "weight" or not _can_pack(layer, param.requires_grad_(blank.requires_grad)):
+            self._unpacked.add(param)
+            return None
+        packed = _packed(param, self._bits, self._device)
+        _page_out(param)
+        return packed
+
+
 def _page_out(tensor: Tensor) -> None:
     """Its pages of the mapped file would stay resident until the whole model has been read. No value changes."""
     if sys.platform == "linux" and tensor.is_cpu:
@@ -205,13 +249,14 @@ def _hooked_anew() -> Iterator[None]:
             handle._open_step()
 
 
-def _save_in_shards(model: Any, save_directory: Any, *arguments: Any, **options: Any) -> None:
-    """Pickles name this function."""
-    type(model).save_pretrained(model, save_directory, *arguments, **{"max_shard_size": _SHARD} | options)
-    if (index := Path(save_directory, "model.safetensors.index.json")).exists():  # which has counted the codes' bytes
-        content = json.loads(index.read_bytes())
-        tensors = model.state_dict()
-        content["metadata"]["total_size"] = sum(
-            {each.untyped_storage(): each.nbytes for each in tensors.values()}.values()
-        )
-        index.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+class _SaveInShards:
+    """Stands for a model's `save_pretrained`, which expands all the weights of one file at once. Pickles name it."""
+
+    def __init__(self, model: Any) -> None:
+        self._model: Any = weakref.ref(model)  # or `del model` would not free the card
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        type(model := self._model()).save_pretrained(model, *arguments, **{"max_shard_size": "1GB"} | options)
+
+    def __reduce__(self) -> Any:
+        return _SaveInShards, (self._model(),)

@@ -237,5 +237,6 @@ class ParamTable:
         self.forget_entries()
         self._optimizer.state.clear()
         self._optimizer.state.update(states)
+        self.first_rates = {} if states else self.first_rates  # they are not that run's
         checkpoint.replace_options(self.groups, groups)
         freezing.freeze(self.entries)

@@ -24,7 +24,7 @@ from frugal_opt.specs.weight_format import KAHAN_BITS
 from frugal_opt.stepping import allocation
 from frugal_opt.stepping.entry import ParamEntry
 
-_BITS = 4
+BITS = 4
 _SPACING = 2**-8  # of typical bfloat16 weights, over their root mean square
 _USUAL_SIZE = 0.02  # a transformer's. Smaller weights may grow to it, and it stands in for those that cannot be read
 
@@ -35,7 +35,7 @@ def with_format(options: RoleOptions, param: Tensor, state: Mapping[str, Any]) -
         return _with(options, correction_bits=param.bits, is_packed=True)
     if not _is_automatic(options, param) or not isinstance(kept := state.get("compensation"), Tensor):
         return options
-    return _with(options, correction_bits=kept.numel() and (KAHAN_BITS if kept.shape == param.shape else _BITS))
+    return _with(options, correction_bits=kept.numel() and (KAHAN_BITS if kept.shape == param.shape else BITS))
 
 
 def settle(entries: Iterable[ParamEntry], rates: Mapping[int, float], micro_batches: int) -> None:
@@ -54,7 +54,7 @@ def foreseen(entry: ParamEntry, rates: Mapping[int, float], micro_batches: int) 
 
 def as_packed(entry: ParamEntry) -> ParamEntry:
     """A copy, as it would be after `pack_weights`."""
-    _choose(entry := replace(entry, options=_with(entry.options, is_packed=True)), _BITS)
+    _choose(entry := replace(entry, options=_with(entry.options, is_packed=True)), BITS)
     return entry
 
 
@@ -71,8 +71,7 @@ def _settle(entry: ParamEntry, rates: Mapping[int, float], micro_batches: int) -
     if _is_open(entry):
         _choose(entry, (yield from _bits_for(entry, rates, micro_batches)))
         if entry.state:
-            spec = entry.plan.tensors["compensation"]
-            entry.state["compensation"] = sharding.allocate(entry.param, spec, entry.plan.view)
+            entry.state["compensation"] = entry.new_tensor("compensation")
     elif (options := with_format(entry.options, entry.param, entry.state)) != entry.options:
         _choose(entry, options.state.correction_bits)
     drop_unused(entry)
@@ -105,13 +104,14 @@ def _bits_for(entry: ParamEntry, rates: Mapping[int, float], micro_batches: int)
     # A scheduler notes its peak. Without one, a warm-up by hand may have lowered the rate that the group came with.
     group = entry.group
     peak: Any = group.get("max_lr", group.get("initial_lr", rates.get(id(group), 0.0)))
-    step = max(float(peak), float(group["lr"])) / math.sqrt(micro_batches)
+    peak = float(peak) * (float(peak) < 1)  # a rate of 1 is only there for a schedule to multiply
+    step = max(peak, float(group["lr"])) / math.sqrt(micro_batches)
     if not entry.param.numel() or not entry.in_turn(True).plan.moves:
         return 0
     if step >= _SPACING * _USUAL_SIZE and not step < _SPACING * (yield from _size_of(entry)):
         return 0
     # Vectors are few, and a gain near 1 is the coarsest weight of all.
-    return KAHAN_BITS if _is_thin(entry) or allocation.cuts_runs(entry, 8 // _BITS) else _BITS
+    return KAHAN_BITS if _is_thin(entry) or allocation.cuts_runs(entry, 8 // BITS) else BITS
 
 
 def _size_of(entry: ParamEntry) -> Task[float]:

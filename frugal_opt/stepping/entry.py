@@ -15,6 +15,7 @@ from frugal_opt.layout import label
 from frugal_opt.layout.fused import Parts
 from frugal_opt.numerics import newton_schulz, packing, quantization, randomness
 from frugal_opt.numerics.quantization import SCALE_SUFFIX
+from frugal_opt.numerics.rounding import noise
 from frugal_opt.options import RoleOptions
 from frugal_opt.plan import Plan, make_plan
 from frugal_opt.projections import PROJECTIONS
@@ -23,7 +24,7 @@ from frugal_opt.sharding import Shard, local
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import AFTER_PRODUCTS, WEIGHT_PARTS, mode_bases
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, Triple, pieces, swap
 from frugal_opt.stepping import counters
 
 # The tensors that describe a subspace are whole on every shard. Each runs along this axis of the view.
@@ -176,10 +177,19 @@ class ParamEntry:
         ]
 
     def new_state(self) -> dict[str, Any]:
-        tensors = {
-            name: sharding.allocate(self.param, spec, self.plan.view) for name, spec in self.plan.tensors.items()
-        }
-        return {name: counters.new() for name in self.plan.counters} | tensors
+        counts = {name: counters.new() for name in self.plan.counters}
+        return counts | {name: self.new_tensor(name) for name in self.plan.tensors}
+
+    def new_tensor(self, name: str) -> Tensor:
+        """A correction starts at random, so that a change of a tenth of a level shows in a tenth of the weights."""
+        tensor = sharding.allocate(self.param, spec := self.plan.tensors[name], self.plan.view)
+        if name == "compensation" and spec.dtype == torch.int8 and (codes := local(tensor)).numel():
+            view, key = self.shard.view, randomness.parameter_key(self.options.step.seed, self.index_in_optimizer) >> 32
+            batch, row, column = swap(view.start) if view.transposed else view.start
+            for piece in pieces(codes := codes.view(*view.stored[:2], -1)):
+                start = batch + piece[0].start, row + piece[1].start, column // 2
+                codes[piece] = noise(codes[piece].shape, start, key, name, codes.device).bitwise_right_shift_(8) - 128
+        return tensor
 
     def state_mismatch(self) -> str | None:
         """How the state differs from the plan in its keys or shapes, if it does."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from frugal_opt import backends, sharding
+from frugal_opt.packed_weight import PackedWeight
 from frugal_opt.specs.scalars import NO_SCALARS
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.entry import ParamEntry, Prepared
@@ -27,6 +28,7 @@ def tensor_signature(params: list[Tensor], states: Any) -> object:
         objects = [*map(id, large)]  # another view of the same memory is another object
         if not sharding.are_plain(weights):
             placements = [getattr(grad, "placements", None) for grad in grads]
+            values += [part for weight in weights if type(weight) is PackedWeight for part in weight.parts[1:]]
             weights, grads, values, large = ([*map(sharding.local, each)] for each in (weights, grads, values, large))
         both = weights + grads
         strides = all(map(Tensor.is_contiguous, both)) or [*map(Tensor.stride, both)]

@@ -64,9 +64,18 @@ def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[s
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "YES")
     options: dict[str, Any] = {"use_kernels": False, "attn_implementation": None, "trust_remote_code": False}
     options |= {"config": task.config, "dtype": getattr(torch, settings.weights_dtype), "output_loading_info": True}
+
+    def freeze(model: Any, parts: Sequence[str] = ()) -> None:
+        if sees and settings.generates:  # text gives the vision tower no gradient
+            model.requires_grad_(False)
+            for part in (model.get_decoder(), model.get_output_embeddings()):
+                part.requires_grad_(True)
+        _freeze(model, parts)
+
     load = auto_class.from_pretrained
     if settings.pack_weights:
-        load = functools.partial(frugal_opt.load_packed, model_class=auto_class, device=settings.device)
+        early = functools.partial(freeze, parts=settings.freeze)
+        load = functools.partial(frugal_opt.load_packed, model_class=auto_class, device=settings.device, freeze=early)
     try:  # a head for another number of labels is replaced
         model, found = load(source, ignore_mismatched_sizes=not settings.generates, **options)
     except (OSError, ValueError, RuntimeError) as error:
@@ -75,10 +84,7 @@ def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[s
     new = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
     if new and source != settings.model_name:
         raise InputError(f"Cannot resume: {source} has no weights for {min(new)}. Has --model changed? Restore it.")
-    if sees and settings.generates:  # text gives the vision tower no gradient
-        model.requires_grad_(False)
-        for part in (model.get_decoder(), model.get_output_embeddings()):
-            part.requires_grad_(True)
+    freeze(model)
     transformers.logging.disable_progress_bar()
     return model, new
 
