@@ -1,6 +1,6 @@
 """Compares optimizers' training quality on a CPU. Stop it at any time: the same command goes on from there.
 
-    python benchmarks/sweep.py --novels DIR --cola DIR
+    python benchmarks/sweep.py --novels DIR --dictionary FILE --cola DIR
     python benchmarks/sweep.py small-jobs --optimizer AdamSNSM:column_guard=true --results my_runs.jsonl
     python benchmarks/sweep.py --update-docs
 
@@ -24,7 +24,7 @@ from benchmarks.common.pages import filled_page  # noqa: E402
 from benchmarks.sweeps import plot, training  # noqa: E402
 from benchmarks.sweeps.runs import Missing, Results  # noqa: E402
 from benchmarks.sweeps.studies import COMPARISON, STUDIES, Study  # noqa: E402
-from benchmarks.sweeps.tables import Formats  # noqa: E402
+from benchmarks.sweeps.tables import Listed  # noqa: E402
 
 PAGE = ROOT / "docs" / "results.md"
 RESULTS = ROOT / "benchmarks" / "results" / "runs.jsonl"
@@ -36,6 +36,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)} (default: all)")
     add("--optimizer", action="append", metavar="NAME[:KEY=VALUE,...]", help="in place of a study's own; repeatable")
     add("--novels", type=Path, metavar="DIR", help="the text to train on, in any form that the recipes read")
+    add("--dictionary", type=Path, metavar="FILE", help="text whose passages repeat their own rare words")
     add("--cola", type=Path, metavar="DIR", help="CoLA's TSV files")
     add("--results", type=Path, default=RESULTS, metavar="FILE", help="runs found there are not repeated")
     add("--jobs", type=int, default=-1, metavar="N", help="one-thread runs at once (default: one for each core)")
@@ -49,7 +50,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def completed(study: Study, results: Results, args: argparse.Namespace) -> str:
     """Makes the runs that the study's table lacks, and stores each as it ends."""
-    corpora = {"novels": args.novels, "cola": args.cola}
+    corpora = {"novels": args.novels, "dictionary": args.dictionary, "cola": args.cola}
     while True:
         try:
             return study.table(results)
@@ -79,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return 0
             for name in args.studies or STUDIES:
                 study = STUDIES[name]
-                if args.optimizer and not isinstance(study, Formats):
+                if args.optimizer and not isinstance(study, Listed):
                     study = replace(study, optimizers=tuple(args.optimizer))
                 print(f"\n{name}\n\n{completed(study, results, args)}\n", flush=True)
     except filelock.Timeout:

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.sweeps import tuning
 from benchmarks.sweeps.runs import Job, Results, Run
 from benchmarks.sweeps.small_jobs import SMALL_JOBS
-from benchmarks.sweeps.tables import Comparison, Formats, Setting, Untuned
+from benchmarks.sweeps.tables import Comparison, Listed, Setting, Untuned
 
 
 def llama(width: int, mlp: int, heads: int, layers: int) -> Job:
@@ -93,23 +93,51 @@ _ABLATED = {"Novels": Setting(_LONG | {"steps": 800}, _lean_adamw_itself, 2)}
 
 _AS_SAVED = _TEXT | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "as_saved": True, "eval_tokens": 64}
 _AS_SAVED |= {"steps": 64, "batch_size": 8, "grad_accumulation": 8, "seq_len": 32}
-_IN_PARTS, _NARROW = {"micro_batches": 8, "chunked_loss": True}, {"weights_dtype": "bfloat16"}
-_FORMATS: dict[str, Any] = {
-    "AdamW, float32": ("AdamW", {}, 1),
-    "`LeanAdamW`, float32": ("LeanAdamW", _IN_PARTS, 2),
-    "`LeanAdamW`, bfloat16": ("LeanAdamW", _IN_PARTS | _NARROW, None),
-    "`LeanAdamW`, packed": ("LeanAdamW", _IN_PARTS | _NARROW | {"pack_weights": True}, None),
-    "`LeanAdamW`, bfloat16 with no correction": ("LeanAdamW", _IN_PARTS | _NARROW | {"rounding": "stochastic"}, None),
-    "LoRA, bfloat16": ("AdamW", _NARROW | {"lora_rank": 16}, 4),
-    "QLoRA": ("AdamW", _NARROW | {"lora_rank": 16, "nf4": True}, 4),
-}
+_IN_PARTS: dict[str, Any] = {"micro_batches": 8, "chunked_loss": True}
+_NARROW: dict[str, Any] = {"weights_dtype": "bfloat16"}
 
-Study = Comparison | Untuned | Formats
+
+def _at(*rates: float, name: str = "LeanAdamW", **options: Any) -> list[Run]:
+    return [Run(_AS_SAVED, name, rate, options) for rate in rates]
+
+
+_FORMATS = Listed(
+    {
+        "AdamW, float32": _at(1e-4, name="AdamW"),
+        "`LeanAdamW`, float32": _at(2e-4, **_IN_PARTS),
+        "`LeanAdamW`, bfloat16": _at(2e-4, **_IN_PARTS, **_NARROW),
+        "`LeanAdamW`, packed": _at(2e-4, **_IN_PARTS, **_NARROW, pack_weights=True),
+        "`LeanAdamW`, bfloat16 with no correction": _at(2e-4, **_IN_PARTS, **_NARROW, rounding="stochastic"),
+        "LoRA, bfloat16": _at(4e-4, 8e-4, 1.6e-3, name="AdamW", **_NARROW, lora_rank=16),
+        "QLoRA": _at(8e-4, name="AdamW", **_NARROW, lora_rank=16, nf4=True),
+    },
+    {
+        "Held-out perplexity": lambda found: f"{found['score']:.2f}",
+        "On other text": lambda found: f"{found['on_other_text']:.2f}",
+        "Peak, MB": lambda found: f"{found['peak_bytes'] / 1e6:,.0f}",
+    },
+)
+_REPEATING = (
+    _LONG | llama(96, 256, 3, 2) | {"vocab_size": 1024, "steps": 4000, "batch_size": 32, "corpus": "dictionary"}
+)
+_COPYING = Listed(
+    {"AdamW": [Run(_REPEATING, "AdamW", 0.009, tuning.LONG_RUN_OPTIONS | {"ends_lr": 0.027})]}
+    | {f"`{name}`": [Run(_REPEATING, name, 0.009, tuning.LONG_RUN_OPTIONS)] for name in _LEAN},
+    {
+        "Perplexity": lambda found: f"{found['score']:.2f}",
+        "Copying at each tenth of the run": lambda found: " ".join(
+            f"{round(each, 2) + 0:.2f}" for each in found["copying"]
+        ),
+    },
+)
+
+Study = Comparison | Untuned | Listed
 COMPARISON = Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS))
 STUDIES: dict[str, Study] = {
     "comparison": COMPARISON,
     "short": Untuned(_SHORT_RUNS, _LEAN),
     "long": Untuned(_LONG_RUNS, _LEAN),
+    "copying": _COPYING,
     "larger": Untuned(_LARGER, ("LeanAdamW",)),
     "beside-muon": Untuned(_beside_muon(_SHORT_RUNS | _LONG_RUNS), ("LeanMuon",), aim=1.01),
     "micro-batches": Untuned(_LARGE_BATCH, _lean_adamw_with(*(f"micro_batches={count}" for count in (2, 8, 32)))),
@@ -117,7 +145,7 @@ STUDIES: dict[str, Study] = {
     "distilgpt2": Untuned(_DISTILGPT2, _LEAN),
     "finetuning": Untuned(_FINETUNING, ("LeanAdamW",)),
     "finetuning-micro-batches": Untuned({"DistilGPT2": _DISTILGPT2["DistilGPT2"]}, ("LeanAdamW:micro_batches=4",)),
-    "formats": Formats(_AS_SAVED, _FORMATS),
+    "formats": _FORMATS,
     "small-jobs": Untuned(_SMALL, _LEAN, aim=1.1),
     "safeguards": Untuned(_GUARDED, ("LeanAdamW", *_UNGUARDED), aim=1.1),
     "ablations": Untuned(_ABLATED, (*_CHANGED, *_UNGUARDED), aim=math.inf),

@@ -1,10 +1,12 @@
 """The kinds of study. Each finds its runs in the results, or raises Missing, and makes a Markdown table of them."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks.sweeps.runs import Job, Results, Run, each
+from benchmarks.sweeps.runs import Job, Record, Results, Run, each
 from benchmarks.sweeps.tuning import Search, best_of, descend, rate, step_of
 from common.optimizer_spec import parse_spec
 from frugal_opt.reports.render.text import table
@@ -31,16 +33,17 @@ class Scores(NamedTuple):
     def mean(self) -> float:
         return statistics.mean(self.losses)
 
-    def rates(self) -> str:
-        ends = self.run.options.get("ends_lr")
-        return f"{self.run.lr:g}" + (f" / {ends:g}" if ends else "")
-
     def spread(self) -> str:
         is_cola = self.run.job.get("corpus") == "cola"
         digits = 4 if self.run.job["kind"] == "small" else 3 if is_cola else 2
         values = [-loss if is_cola else loss for loss in self.losses]
         mean, low, high = (f"{summary(values):.{digits}f}" for summary in (statistics.mean, min, max))
         return f"{mean} ({low} to {high})" if len(values) > 1 else mean
+
+
+def _rates(run: Run) -> str:
+    ends = run.options.get("ends_lr")
+    return f"{run.lr:g}" + (f" / {ends:g}" if ends else "")
 
 
 def _scores(results: Results, run: Run, seeds: int) -> Scores:
@@ -80,7 +83,7 @@ class Comparison:
 
     def table(self, results: Results) -> str:
         ranked = sorted(self.found(results).items(), key=lambda item: item[1].mean)
-        rows = [[label, own.spread(), f"{own.bytes_a_parameter:.2f}", own.rates()] for label, own in ranked]
+        rows = [[label, own.spread(), f"{own.bytes_a_parameter:.2f}", _rates(own.run)] for label, own in ranked]
         return _signed(results, ["Optimizer", "Perplexity", "State, bytes a parameter", "Best rates"], rows)
 
 
@@ -110,8 +113,8 @@ class Untuned:
 
         lines = []
         for label, (baseline, *ours) in self.found(results).items():
-            theirs = [baseline.rates(), baseline.spread()]
-            lines.append([label, *theirs, ours[0].rates(), *(cell(own, baseline) for own in ours)])
+            theirs = [_rates(baseline.run), baseline.spread()]
+            lines.append([label, *theirs, _rates(ours[0].run), *(cell(own, baseline) for own in ours)])
         name = baseline.run.optimizer
         lines.insert(0, ["", f"{name}'s rates", name, "Our rate", *(f"`{spec}`" for spec in self.optimizers)])
         if len(self.optimizers) > len(self.settings):
@@ -120,23 +123,17 @@ class Untuned:
 
 
 @dataclass(frozen=True)
-class Formats:
-    """Ways to hold the weights in one fine-tuning job. One with no first step takes the rate of the row before."""
+class Listed:
+    """For jobs too long to search. Each row is the best of its runs, on one seed."""
 
-    job: Job
-    rows: dict[str, tuple[str, dict[str, Any], int | None]]
+    rows: dict[str, list[Run]]
+    columns: dict[str, Callable[[Record], str]]
 
     def table(self, results: Results) -> str:
-        def best(label: str) -> Run:
-            name, options, start = self.rows[label]
-            if start is None:
-                before = [*self.rows][[*self.rows].index(label) - 1]
-                return best_of(results, [Run(self.job, name, best(before).lr, options)])
-            return descend(results, lambda step: Run(self.job, name, 5e-5 * 2**step, options), start)
-
         rows = []
-        for label, run in zip(self.rows, each(best, self.rows), strict=True):
-            found = results[run]
-            scores = (f"{found[name]:.2f}" for name in ("score", "on_other_text"))
-            rows.append([label, f"{run.lr:g}", *scores, f"{found['peak_bytes'] / 1e6:,.0f}"])
-        return _signed(results, ["", "Rate", "Held-out perplexity", "On other text", "Peak, MB"], rows)
+        for (label, runs), best in zip(
+            self.rows.items(), each(partial(best_of, results), self.rows.values()), strict=True
+        ):
+            rates = ", ".join(f"**{_rates(run)}**" if run is best and runs[1:] else _rates(run) for run in runs)
+            rows.append([label, rates, *(cell(results[best]) for cell in self.columns.values())])
+        return _signed(results, ["", "Rates", *self.columns], rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks.sweeps.runs import Job, Results, Run, each
 
 _SECOND_BETAS = (0.999, 0.95)
-_LONG_RUN_OPTIONS = {"betas": [0.9, 0.95], "weight_decay": 0.1}
+LONG_RUN_OPTIONS = {"betas": [0.9, 0.95], "weight_decay": 0.1}
 
 
 class Tuned(NamedTuple):
@@ -61,7 +61,7 @@ def two_rates_coarsely(results: Results, job: Job, start: int = 4) -> Tuned:
     """For long runs. The second rate is 1, 3 or 9 times the first."""
 
     def adamw(step: int, lead: int = 0) -> Run:
-        return Run(job, "AdamW", rate(step), _LONG_RUN_OPTIONS | ({"ends_lr": rate(step + lead)} if lead else {}))
+        return Run(job, "AdamW", rate(step), LONG_RUN_OPTIONS | ({"ends_lr": rate(step + lead)} if lead else {}))
 
     single = descend(results, adamw, start)
     tripled = best_of(results, [adamw(step_of(single.lr) + by, 2) for by in (0, -1, 1)])

@@ -26,7 +26,7 @@ def test_every_part_runs_on_a_cpu_with_only_torch_and_transformers(tmp_path):
     flags = ["--device", "cpu", "--toy", "--json", "results.json"]
     subprocess.run([sys.executable, "-c", BARE, gpu_check.__file__, *flags], cwd=tmp_path, check=True)
     rows = rows_in(tmp_path / "results.json")
-    assert {name: len(part) for name, part in rows.items()} == {"preset": 2, "steps-1b": 6, "steps-8b": 6, "quality": 3}
+    assert {name: len(part) for name, part in rows.items()} == {"preset": 4, "steps-1b": 6, "steps-8b": 6, "quality": 3}
     assert all(row["Estimate, GB"] > 0 < row["Tokens a second"] for row in rows["preset"])
     refreshed = [row[""] for row in rows["steps-1b"] if "A refresh adds, ms" in row]
     assert refreshed == ["LeanAdamW", "LeanAdamW in backward"]

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 import frugal_opt
 import quickstart
 from benchmarks import sweep
-from benchmarks.sweeps import llama, studies, training
+from benchmarks.sweeps import finetuning, llama, studies, training
 from benchmarks.sweeps.runs import Results, Run
 from benchmarks.sweeps.small_jobs import SMALL_JOBS
 from benchmarks.sweeps.studies import STUDIES
@@ -161,3 +162,22 @@ def test_the_script_trains_in_other_processes_from_any_folder(tmp_path):
     shutil.copy(sweep.RESULTS, tmp_path)
     flags = ["safeguards", "--optimizer", "SGDSM", "--results", "runs.jsonl", "--jobs", "2"]
     assert "`SGDSM`" in subprocess.check_output([sys.executable, sweep.__file__, *flags], cwd=tmp_path, text=True)
+
+
+def test_copying_is_the_loss_that_a_repeat_saves(text):
+    def copier(input_ids, use_cache):
+        logits = torch.zeros(*input_ids.shape, MODEL["vocab_size"])
+        logits[:, 31:].scatter_(2, input_ids[:, :32, None], 100.0)
+        return SimpleNamespace(logits=logits)
+
+    corpus = llama._corpus(text, MODEL["vocab_size"], Settings().cache)
+    assert llama.loss_saved_by_copying(copier, corpus) == pytest.approx(math.log(MODEL["vocab_size"]))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(5, 200), (200, 5)])
+def test_an_emulated_product_is_float32s_rounded_once(rows, columns, turned, monkeypatch):
+    monkeypatch.setattr(finetuning, "_PIECE", 1)
+    left, right = (torch.randint(-9, 9, shape).bfloat16() for shape in ((rows, 70), (70, columns)))
+    product = finetuning._product(left, right.T.contiguous().T if turned else right)
+    assert torch.equal(product, (left.float() @ right.float()).bfloat16())
