@@ -10,7 +10,8 @@ raises an error. A function that takes an optimizer also takes accelerate's or L
 
 from frugal_opt.interop.chunked_loss import chunk_loss
 from frugal_opt.interop.conversion import convert
-from frugal_opt.interop.packed_models import load_packed, pack_weights, unpack_weights
+from frugal_opt.interop.packed_loading import load_packed
+from frugal_opt.interop.packed_models import pack_weights, unpack_weights
 from frugal_opt.interop.sharded_checkpoint import prepare_load
 from frugal_opt.interop.trainer import configure_trainer
 from frugal_opt.optimizer import PartitionedOptimizer

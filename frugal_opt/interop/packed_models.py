@@ -1,15 +1,10 @@
-"""Packs a model's matrices, loads a model straight into that form, and unpacks it."""
+"""Packs a model's matrices, and unpacks them."""
 
 import contextlib
-import ctypes
-import mmap
-import os
-import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +20,6 @@ from frugal_opt.stepping import corrections
 from frugal_opt.stepping.entry import ParamEntry
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_MADV_PAGEOUT = 21
 
 
 def pack_weights(model: Model, bits: int = 12) -> Model:
@@ -45,7 +38,7 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
     Raises:
         ValueError, if the model is sharded, has no values yet, or has nothing to pack.
     """
-    kept, weights = _correction_bits(bits), packable_weights(model)
+    kept, weights = correction_bits(bits), packable_weights(model)
     if any(map(sharding.is_sharded, model.parameters())):
         raise ValueError("The weights of a sharded model cannot be packed. Use DDP, or do without pack_weights.")
     if any(weight.is_meta for weight in weights):
@@ -62,7 +55,7 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
         raise ValueError("Call pack_weights before wrapping the model in DistributedDataParallel.")
     with _hooked_anew():
         for weight in weights:  # the same objects, so that an optimizer that has them goes on training them
-            packed, weight.grad = _packed(weight, kept), None
+            packed, weight.grad = packed_parameter(weight, kept), None
             try:
                 torch.utils.swap_tensors(weight, packed)
             except RuntimeError as error:
@@ -78,47 +71,6 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
             f"Only {share:.0%} of the trained weights are packed: experts and convolutions cannot be.", stacklevel=2
         )
     return model
-
-
-def load_packed(
-    name: str | os.PathLike[str],
-    model_class: Any = None,
-    bits: int = 12,
-    device: Any = None,
-    freeze: Callable[[Any], object] | None = None,
-    **options: Any,
-) -> Any:
-    """Loads a model of transformers, and packs each matrix as it is read, so the whole never exists in 16 bits.
-
-    Args:
-        name: A hub name or a folder.
-        model_class: What loads it. `None` is `transformers.AutoModelForCausalLM`.
-        bits: As in `pack_weights`.
-        device: Where each weight goes as soon as it is packed. `None` is the CPU.
-        freeze: It is given the model before any weight is read. What it freezes is loaded as it is.
-        **options: For `from_pretrained`, such as `dtype`, which is the one that the model computes in.
-
-    Returns:
-        What `from_pretrained` does.
-    """
-    import transformers
-
-    kept = _correction_bits(bits)
-    if refused := [key for key in ("device_map", "quantization_config", "tp_plan") if options.get(key) is not None]:
-        raise ValueError(f"load_packed takes no {refused[0]}. It loads the original weights onto one `device`.")
-
-    packer, hooks = _PackOnArrival(kept, device, freeze), nn.modules.module
-    with (
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # its threads would read all the weights ahead
-        hooks.register_module_module_registration_hook(packer.on_module),
-        hooks.register_module_parameter_registration_hook(packer.on_parameter),
-    ):
-        loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
-    model = pack_weights(loaded[0] if isinstance(loaded, tuple) else loaded, bits)
-    for param in model.parameters():  # one that lies in the mapped file would keep all of that mapped
-        param.data = param.data if isinstance(param, PackedWeight) else param.data.clone()
-    model.to(device)
-    return loaded
 
 
 @torch.no_grad()
@@ -179,61 +131,26 @@ def is_packed(model: Any) -> bool:
 
 def packable_weights(model: nn.Module) -> list[nn.Parameter]:
     layers: Any = ((layer, layer._parameters.get("weight")) for layer in model.modules())
-    return [*dict.fromkeys(weight for layer, weight in layers if _can_pack(layer, weight))]
+    return [*dict.fromkeys(weight for layer, weight in layers if can_pack(layer, weight))]
 
 
-def _can_pack(layer: nn.Module, weight: Any) -> bool:
+def can_pack(layer: nn.Module, weight: Any) -> bool:
     is_layer = isinstance(layer, nn.Linear | nn.Embedding) or is_kind_of(layer, "Conv1D")
     if not (is_layer and type(weight) is nn.Parameter and weight.requires_grad and weight.ndim == 2):
         return False
     return min(weight.shape) >= MIN_MATRIX_SIDE and weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _correction_bits(bits: int) -> int:
+def correction_bits(bits: int) -> int:
     if bits not in (12, 16):
         raise ValueError(f"bits={bits!r} is not allowed. It must be 12 or 16: 8 bits alone cannot keep what is learnt.")
     return int(bits) - 8
 
 
-def _packed(weight: Tensor, bits: int, device: Any = None) -> nn.Parameter:
+def packed_parameter(weight: Tensor, bits: int, device: Any = None) -> nn.Parameter:
     packed = nn.Parameter(PackedWeight.of(weight, bits, device))
     vars(packed).update(vars(weight))
     return packed
-
-
-class _PackOnArrival:
-    """transformers builds a model on the meta device, and then assigns each parameter as it has read it."""
-
-    def __init__(self, bits: int, device: Any, freeze: Callable[[Any], object] | None) -> None:
-        self._bits, self._device, self._freeze = bits, device, freeze
-        self._parents: dict[nn.Module, nn.Module] = {}
-        self._unpacked: set[Tensor] = set()  # one that is tied comes again
-
-    def on_module(self, parent: nn.Module, name: str, child: nn.Module) -> None:
-        self._parents[child] = parent
-
-    def on_parameter(self, layer: nn.Module, name: str, param: Any) -> Any:
-        blank = layer._parameters.get(name)
-        if blank is None or param.is_meta or param in self._unpacked or isinstance(param, PackedWeight):
-            return None
-        if self._freeze:
-            root, freeze, self._freeze = layer, self._freeze, None
-            while root in self._parents:
-                root = self._parents[root]
-            freeze(root)
-        if name != "weight" or not _can_pack(layer, param.requires_grad_(blank.requires_grad)):
-            self._unpacked.add(param)
-            return None
-        packed = _packed(param, self._bits, self._device)
-        _page_out(param)
-        return packed
-
-
-def _page_out(tensor: Tensor) -> None:
-    """Its pages of the mapped file would stay resident until the whole model has been read. No value changes."""
-    if sys.platform == "linux" and tensor.is_cpu:
-        start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes), _MADV_PAGEOUT)
 
 
 @contextlib.contextmanager
