@@ -107,9 +107,8 @@ _FORMATS = Listed(
         "`LeanAdamW`, float32": _at(2e-4, **_IN_PARTS),
         "`LeanAdamW`, bfloat16": _at(2e-4, **_IN_PARTS, **_NARROW),
         "`LeanAdamW`, packed": _at(2e-4, **_IN_PARTS, **_NARROW, pack_weights=True),
-        "`LeanAdamW`, bfloat16 with no correction": _at(2e-4, **_IN_PARTS, **_NARROW, rounding="stochastic"),
-        "LoRA, bfloat16": _at(4e-4, 8e-4, 1.6e-3, name="AdamW", **_NARROW, lora_rank=16),
-        "QLoRA": _at(8e-4, name="AdamW", **_NARROW, lora_rank=16, nf4=True),
+        "LoRA, bfloat16": _at(4e-4, 8e-4, 1.6e-3, 3.2e-3, name="AdamW", **_NARROW, lora_rank=16),
+        "QLoRA": _at(1.6e-3, name="AdamW", **_NARROW, lora_rank=16, nf4=True),
     },
     {
         "Held-out perplexity": lambda found: f"{found['score']:.2f}",
