@@ -12,8 +12,7 @@ from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP
 from torch import Tensor
 
 from frugal_opt.backends import proof
-from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums, product_jobs, square_jobs
-from frugal_opt.specs.view import View
+from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums
 
 # With fewer weights than this, waking other threads takes longer than the step.
 _PARALLEL_SIZE = 2**15
@@ -62,52 +61,35 @@ def repeater(packed: list[tuple[Structure, int]]) -> Callable[[Inputs], None]:
     return functools.partial(_run, cpu_jobs.Table(structs), STEP, sum(sizes))
 
 
-def project(job: Job) -> Sums:
-    _prove("project", job)
-    return _project(job)
+def project(*jobs: Job) -> Sums:
+    _prove("project", jobs[0])
+    return _project(*jobs)
 
 
-def _project(job: Job) -> Sums:
-    rule, (batch, rows, _) = job.rule, job.view.shape
-    sums = Sums(
-        low=_empty(batch, rows, rule.rank) if rule.rank else None,
-        subset_squares=_empty(*job.state["subset_sq"].shape) if rule.subsets == "rows" else None,
-        row_squares=_empty(batch, rows) if rule.sign_tolerance else None,
-    )
-    if rule.rank or rule.subsets == "rows":
-        _run_alone(job, PROJECT, sums._asdict())
-    return sums
+def _project(*jobs: Job) -> Sums:
+    rule, (batch, rows, _), count = jobs[0].rule, jobs[0].view.shape, len(jobs)
+    shapes = {
+        "low": rule.rank and (batch, rows, rule.rank),
+        "subset_squares": rule.subsets == "rows" and jobs[0].state["subset_sq"].shape,
+        "row_squares": rule.sign_tolerance and (batch, rows),
+    }
+    sums = {name: _empty(count, *shape) for name, shape in shapes.items() if isinstance(shape, tuple)}
+    together, structs = [], []
+    for job, *parts in zip(jobs if sums else (), *sums.values(), strict=True):
+        own = dict(zip(sums, parts, strict=True))
+        if _is_read_in_place(job):
+            together.append(job)
+            structs.append(cpu_jobs.pack(job, _as_matrices(job, job.weight), _as_matrices(job, job.grad), own))
+        else:
+            _run_alone(job, PROJECT, own)
+    if together:
+        _run(cpu_jobs.Table(structs), PROJECT, len(together) * jobs[0].grad.numel(), Inputs.of(together))
+    return Sums(*(sums[name].flatten(0, 1) if name in sums else None for name in shapes))
 
 
 def apply(job: Job, direction: Direction) -> None:
     _prove("apply", job)
     _run_alone(job, APPLY, direction._asdict())
-
-
-def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
-    products = _empty(len(factors), view.shape[1], factors.shape[2])
-    return _project_all(product_jobs(tensors, view, factors), "low", products)
-
-
-def row_squares(tensors: list[Tensor], view: View) -> Tensor:
-    squares = _empty(len(tensors) * view.shape[0], view.shape[1])
-    return _project_all(square_jobs(tensors, view, squares), "subset_squares", squares)
-
-
-def _project_all(jobs: list[Job], name: str, results: Tensor) -> Tensor:
-    """Fills `results` with one of the sums of some jobs of one shape."""
-    _prove("project", jobs[0])
-    together, structs = [], []
-    for job, result in zip(jobs, results.split(jobs[0].view.shape[0]), strict=True):
-        if _is_read_in_place(job):
-            together.append(job)
-            matrices = _as_matrices(job, job.grad)
-            structs.append(cpu_jobs.pack(job, matrices, matrices, {name: result}))
-        else:
-            _run_alone(job, PROJECT, {name: result})
-    if together:
-        _run(cpu_jobs.Table(structs), PROJECT, len(together) * jobs[0].grad.numel(), Inputs.of(together))
-    return results
 
 
 def _prove(phase: proof.Phase, job: Job) -> None:
@@ -123,7 +105,7 @@ def _prove(phase: proof.Phase, job: Job) -> None:
     proof.require(form, device, lambda: proof.Kernel(name, phase, job.signature, transposed, False, True, runs[phase]))
 
 
-def _run_alone(job: Job, which_pass: int, between: dict[str, Tensor | None] | None = None) -> None:
+def _run_alone(job: Job, which_pass: int, between: dict[str, Any] | None = None) -> None:
     weight, grad = _as_matrices(job, job.weight), _as_matrices(job, job.grad.resolve_neg())
     table = cpu_jobs.Table([cpu_jobs.pack(job, weight, grad, between)])
     _run(table, which_pass, weight.numel(), Inputs.of([job])._replace(grads=[grad]))

@@ -12,19 +12,8 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends import problems, proof
-from frugal_opt.backends.job import (
-    BackendUnavailableError,
-    Direction,
-    Inputs,
-    Job,
-    Signature,
-    Sums,
-    has_memory,
-    product_jobs,
-    square_jobs,
-)
+from frugal_opt.backends.job import BackendUnavailableError, Direction, Inputs, Job, Signature, Sums, has_memory
 from frugal_opt.compat.older_torch import allows_tf32
-from frugal_opt.specs.view import View
 
 from .packed_scalars import packed
 from .triton_routes import DTYPES, KernelChoice, Pipeline, Request, choose_kernels
@@ -114,44 +103,28 @@ def repeater(layouts: list[_Layout]) -> Callable[[Inputs], None]:
     return repeat
 
 
-def project(job: Job, trial: Pipeline | None = None) -> Sums:
-    rule, device = job.rule, job.grad.device
+def project(*jobs: Job, trial: Pipeline | None = None) -> Sums:
+    rule, (batch, rows, _), like = jobs[0].rule, jobs[0].view.shape, jobs[0].grad
     if not rule.rank and rule.subsets != "rows":
         return Sums(None, None, None)
-    batch, rows, _ = job.view.shape
-    low = squares = None
-    if rule.rank:  # a shard of a selection fills only the slots of its own columns
-        allocate = torch.empty if rule.subspace == "basis" else torch.zeros
-        low = allocate(batch, rows, rule.rank, dtype=torch.float32, device=device)
-    if rule.subsets == "rows" or rule.sign_tolerance:
-        squares = torch.empty(batch, rows, dtype=torch.float32, device=device)
-    _run("project", [job], [{"low": low, "squares": squares}], trial)
-    if squares is None or rule.subsets != "rows":
-        return Sums(low, None, squares)
-    return Sums(low, squares.view(job.state["subset_sq"].shape), squares.clone() if rule.sign_tolerance else None)
+    # A shard of a selection fills only the slots of its own columns.
+    allocate = like.new_empty if rule.subspace == "basis" or not rule.rank else like.new_zeros
+    low = allocate(len(jobs) * batch, rows, rule.rank, dtype=torch.float32)
+    # Each job's sums begin on 16 bytes, or they would not all share one launch.
+    squares = like.new_empty(len(jobs), -(-batch * rows // 4) * 4, dtype=torch.float32)[:, : batch * rows]
+    buffers = [{"low": each, "squares": sums} for each, sums in zip(low.split(batch), squares, strict=True)]
+    _run("project", [*jobs], buffers, trial)
+    return Sums(
+        low if rule.rank else None,
+        squares.reshape(-1, *jobs[0].state["subset_sq"].shape[1:]) if rule.subsets == "rows" else None,
+        squares.reshape(-1, rows).clone() if rule.sign_tolerance else None,
+    )
 
 
 def apply(job: Job, direction: Direction, trial: Pipeline | None = None) -> None:
     buffers = direction._asdict()
     buffers["squares"] = buffers.pop("old_subset_sq")
     _run("apply", [job], [buffers], trial)
-
-
-def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
-    products = factors.new_empty(len(factors), view.shape[1], factors.shape[2], dtype=torch.float32)
-    factors = factors.to(tensors[0].dtype)  # the kernel would narrow them too, but again for each tile
-    _run("project", product_jobs(tensors, view, factors), [{"low": low} for low in products.split(view.shape[0])])
-    return products
-
-
-def row_squares(tensors: list[Tensor], view: View) -> Tensor:
-    batch, rows, _ = view.shape
-    # Each tensor's sums begin on 16 bytes, or they would not all share one launch.
-    padded = tensors[0].new_empty(len(tensors), -(-batch * rows // 4) * 4, dtype=torch.float32)
-    squares = padded[:, : batch * rows]
-    jobs = [square_jobs([tensor], view, own.view(batch, rows))[0] for tensor, own in zip(tensors, squares, strict=True)]
-    _run("project", jobs, [{"squares": job.state["subset_sq"]} for job in jobs])
-    return squares.reshape(len(tensors) * batch, rows)
 
 
 def _run(phase: proof.Phase, jobs: list[Job], buffers: list[dict[str, Any]], trial: Pipeline | None = None) -> None:

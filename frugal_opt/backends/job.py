@@ -1,13 +1,13 @@
 """What the core hands to a backend: local tensors and numbers, and nothing about optimizers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from frugal_opt.specs.rule import UpdateRule
+from frugal_opt.specs.rule import UpdateRule, arithmetic_dtype
 from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import Triple, View
 
@@ -25,9 +25,9 @@ class Job:
     state: dict[str, Tensor]
     rule: UpdateRule
     view: View
-    scalars: StepScalars
-    noise_key: int  # 32 bits
-    moment_start: Triple  # where the local low-rank moments begin in the whole ones
+    scalars: StepScalars = NO_SCALARS
+    noise_key: int = 0  # 32 bits
+    moment_start: Triple = (0, 0, 0)  # where the local low-rank moments begin in the whole ones
     skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
     # In place of `skip`: float32 (unscale, cap, eps, most, norm). The step writes the norm of
     # `unscale * grad` there. If that is finite, it steps along `unscale * grad * min(cap / (norm + eps), most)`.
@@ -65,18 +65,22 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor) not in (Tensor, torch.nn.Parameter) and not has_memory(tensor)
 
 
-def product_jobs(tensors: list[Tensor], view: View, factors: Tensor) -> list[Job]:
-    """Jobs whose first pass is what `multiply` computes."""
-    rule = UpdateRule("basis", rank=factors.shape[2])
-    pairs = zip(tensors, factors.split(view.shape[0]), strict=True)
-    return [Job(tensor, tensor, {"basis": factor}, rule, view, NO_SCALARS, 0, (0, 0, 0)) for tensor, factor in pairs]
+def product_jobs(
+    tensors: list[Tensor], view: View, factors: Iterable[Tensor], column_scales: Iterable[Tensor] = ()
+) -> list[Job]:
+    """Jobs whose `low` is `view.of(tensor) @ factor`, under the column guard if it has scales."""
+    states = [{"basis": factor} for factor in factors]
+    for state, scales in zip(states, column_scales, strict=False):
+        state["column_scale"] = scales
+    rule = UpdateRule("basis", rank=states[0]["basis"].shape[-1], column_guard="column_scale" in states[0])
+    return [Job(tensor, tensor, state, rule, view) for tensor, state in zip(tensors, states, strict=True)]
 
 
-def square_jobs(tensors: list[Tensor], view: View, squares: Tensor) -> list[Job]:
-    """Jobs whose first pass is what `row_squares` computes. `squares` stands in for their state, and is not read."""
+def square_jobs(tensors: list[Tensor], view: View) -> list[Job]:
+    """Jobs whose `subset_squares` are the rows' sums of squares. Their state is not read."""
     rule = UpdateRule("empty", state_free="sgd", subsets="rows", subset_size=view.shape[2])
-    pairs = zip(tensors, squares.split(view.shape[0]), strict=True)
-    return [Job(tensor, tensor, {"subset_sq": own}, rule, view, NO_SCALARS, 0, (0, 0, 0)) for tensor, own in pairs]
+    state = {"subset_sq": tensors[0].new_empty(view.shape[:2], dtype=arithmetic_dtype(tensors[0].dtype))}
+    return [Job(tensor, tensor, state, rule, view) for tensor in tensors]
 
 
 class Sums(NamedTuple):
@@ -135,14 +139,8 @@ class Backend(Protocol):
     def repeater(self, packed: list[Any]) -> Callable[[Inputs], None]:
         """`step` for packed jobs, as long as their weights and states stay where they are."""
 
-    def project(self, job: Job) -> Sums:
-        """The first pass alone."""
+    def project(self, *jobs: Job) -> Sums:
+        """The first pass alone, for jobs of one rule and view. Their sums are joined along the first dimension."""
 
     def apply(self, job: Job, direction: Direction) -> None:
         """The second pass alone."""
-
-    def multiply(self, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
-        """`view.of(tensor) @ factor` for each tensor, as one batch, like `factors`. Refreshes are made of this."""
-
-    def row_squares(self, tensors: list[Tensor], view: View) -> Tensor:
-        """The sum of squares of each row of `view.of(tensor)`, as one (tensors * batch, rows)."""

@@ -18,19 +18,19 @@ two. State that is as large as the weight is updated in `apply`, piece by piece.
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from frugal_opt.backends import maps
-from frugal_opt.backends.job import Direction, Job, Signature, Sums, product_jobs, square_jobs
+from frugal_opt.backends.job import Direction, Job, Signature, Sums
 from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.numerics import correction, packing
 from frugal_opt.numerics.rounding import noise, round_stochastically
 from frugal_opt.specs.rule import MOMENTS, WEIGHT_PARTS, arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
-from frugal_opt.specs.view import Piece, Triple, View, pieces
+from frugal_opt.specs.view import Piece, Triple, pieces
 
 # L is clamped to this, and NaN becomes 0, so that a product that overflows cannot poison the moments.
 LOW_LIMIT = 1e30
@@ -59,7 +59,16 @@ def step(jobs: list[Job]) -> None:
         apply(job, update(job, project(job)))
 
 
-def project(job: Job) -> Sums:
+def project(*jobs: Job) -> Sums:
+    each: Any = [*map(_project, jobs)]
+    return (
+        each[0]
+        if len(jobs) == 1
+        else Sums(*(None if sums[0] is None else torch.cat(sums) for sums in zip(*each, strict=True)))
+    )
+
+
+def _project(job: Job) -> Sums:
     rule, dtype = job.rule, arithmetic_dtype(job.weight.dtype)
     batch, rows, _ = job.view.shape
 
@@ -166,16 +175,6 @@ def apply(job: Job, direction: Direction) -> None:
         is_split = rule.weight_format.bits or (rule.weight_format.stochastic and weights.dtype == torch.float16)
         (_move_parts if is_split else _move_weight)(job, weights[piece], piece, change, start)
     view.write_back(job.weight, weights)
-
-
-def multiply(tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
-    return torch.cat([cast(Tensor, project(job).low) for job in product_jobs(tensors, view, factors)])
-
-
-def row_squares(tensors: list[Tensor], view: View) -> Tensor:
-    shape, dtype = (len(tensors) * view.shape[0], view.shape[1]), arithmetic_dtype(tensors[0].dtype)
-    jobs = square_jobs(tensors, view, tensors[0].new_empty(shape, dtype=dtype))
-    return torch.cat([cast(Tensor, project(job).subset_squares) for job in jobs])
 
 
 def _to_rows(direction: Direction, subspace: maps.SubspaceMaps) -> Direction:

@@ -6,12 +6,13 @@ has long arrived, and then refreshes it alone.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from frugal_opt.backends.job import product_jobs
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.orthonormal import try_to_orthonormalize
@@ -58,13 +59,12 @@ class Outcome(NamedTuple):
 
 def sketch(context: StepContext) -> Task[Sample]:
     """This shard's part of G^T G P / s, and s, which brings G P to 1 in between so that no square overflows."""
-    first, shard = context.entries[0], context.entries[0].shard
-    factors = _bases(context.entries)[:, shard.span(COLUMNS)]
-    factors = factors * _roots_of_scales(context.entries) if first.plan.rule.column_guard else factors.float()
+    first, states = context.entries[0], [entry.working_state() for entry in context.entries]
+    bases, scales = ([state[name] for state in states if name in state] for name in ("basis", "column_scale"))
     total: Any = None
     scale: Any = torch.finfo(torch.float32).tiny
-    for grads, view in _pieces(first, context.grads, shard.view):
-        low = yield from shard.sum(_multiply(first, grads, view, factors), COLUMNS)
+    for grads, view in _pieces(first, context.grads, first.shard.view):
+        low = yield from first.shard.sum(_multiply(first, grads, view, bases, scales), COLUMNS)
         earlier, scale = scale, _peaks(low).clamp_(min=scale)
         part = _multiply(first, grads, view.swapped(), low.div_(scale))
         total = part if total is None else total.mul_(earlier / scale).add_(part)
@@ -77,7 +77,7 @@ def finish(sketches: Sample) -> Task[dict[int, Outcome]]:
     entries, first = sketches.entries, sketches.entries[0]
     (stack, _, _), rank = first.shard.view.shape, first.plan.rule.rank
     pulled = yield from _whole(sketches)
-    is_moved, old = _peaks(pulled) > 0, _bases(entries)
+    is_moved, old = _peaks(pulled) > 0, stacked(entries, "basis", *pulled.shape[1:])
     new, is_sound = try_to_orthonormalize(cast(Batched, first.projection).aim(pulled, old))
     del pulled
 
@@ -104,23 +104,13 @@ def _whole(sketches: Sample) -> Task[Tensor]:
     """A multiple of G^T G P, whole on every shard. It takes their tensors from the sketches."""
     shard, scale, part = sketches.entries[0].shard, sketches.tensors.pop(), sketches.tensors.pop()
     if sketches.entries[0].plan.rule.column_guard:
-        part *= _roots_of_scales(sketches.entries)
+        part *= stacked(sketches.entries, "column_scale", shard.view.shape[COLUMNS], 1).sqrt()
     if shard.groups[ROWS]:
         part *= scale / (yield from shard.max(scale, ROWS))
     if shard.groups[COLUMNS]:
         own = shard.span(COLUMNS)
         part = torch.nn.functional.pad(part, (0, 0, own.start, shard.view.whole[COLUMNS] - own.stop))
     return (yield from shard.sum(part, ROWS, COLUMNS))
-
-
-def _bases(entries: list[ParamEntry]) -> Tensor:
-    view, rank = entries[0].shard.view, entries[0].plan.rule.rank
-    return stacked(entries, "basis", view.whole[COLUMNS], rank)
-
-
-def _roots_of_scales(entries: list[ParamEntry]) -> Tensor:
-    """Under the column guard, the subspace is that of G times these."""
-    return stacked(entries, "column_scale", entries[0].shard.view.shape[COLUMNS], 1).sqrt()
 
 
 def _carry(entries: list[ParamEntry], overlap: Tensor) -> Task[None]:
@@ -145,10 +135,15 @@ def _pieces(entry: ParamEntry, tensors: list[Tensor], view: View) -> Iterator[tu
         yield list(alike), view._replace(shape=(stack, alike[0].shape[dim], columns))
 
 
-def _multiply(entry: ParamEntry, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
+def _multiply(
+    entry: ParamEntry, tensors: list[Tensor], view: View, factors: Tensor | list[Tensor], scales: Iterable[Tensor] = ()
+) -> Tensor:
+    """`view.of(tensor) @ factor` for each, as one batch. The factors may be one batch too."""
     if not math.prod(view.shape):
-        return factors.new_zeros(len(factors), view.shape[ROWS], entry.plan.rule.rank)
-    return entry.prepared.backend.call("multiply", tensors, view, factors.contiguous())
+        shape = len(tensors) * view.shape[BATCH], view.shape[ROWS], entry.plan.rule.rank
+        return tensors[0].new_zeros(shape, dtype=torch.float32)
+    factors = factors if isinstance(factors, list) else [*factors.contiguous().chunk(len(tensors))]
+    return entry.prepared.backend.call("project", *product_jobs(tensors, view, factors, scales)).low
 
 
 def _piece_rows(stack: int, rank: int, device_type: str) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from frugal_opt.backends.job import square_jobs
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.view import COLUMNS, ROWS, View
@@ -121,7 +122,7 @@ def measure(sampled: Sample, step: int) -> Task[Measurement]:
 def _row_squares(entry: ParamEntry, grads: list[Tensor], view: View) -> Tensor:
     like = entry.read("column_sq")
     if math.prod(view.shape):
-        return entry.prepared.backend.call("row_squares", grads, view).to(like.dtype)
+        return entry.prepared.backend.call("project", *square_jobs(grads, view)).subset_squares.to(like.dtype)
     return like.new_zeros(len(grads) * view.shape[0], view.shape[ROWS])
 
 

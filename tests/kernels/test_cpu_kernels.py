@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from frugal_opt.backends import reference
-from frugal_opt.backends.job import Job
+from frugal_opt.backends.job import Job, product_jobs, square_jobs
 from frugal_opt.kernels import cpu_backend, cpu_build, cpu_library
 from frugal_opt.options import StateOptions
 from frugal_opt.plan import make_plan
@@ -509,5 +509,7 @@ def test_products_and_row_squares_of_many_matrices(shape, transposed, dtype, set
     factors = torch.randn(3 * view.shape[0], view.shape[2], 9, generator=generator) / 8
     matrices = torch.cat([view.of(tensor) for tensor in tensors]).double()
     for backend in (cpu_backend, reference):
-        torch.testing.assert_close(backend.multiply(tensors, view, factors), (matrices @ factors.double()).float())
-        torch.testing.assert_close(backend.row_squares(tensors, view), matrices.square().sum(2).float())
+        products = backend.project(*product_jobs(tensors, view, factors.chunk(3))).low
+        squares = backend.project(*square_jobs(tensors, view)).subset_squares
+        torch.testing.assert_close(products, (matrices @ factors.double()).float())
+        torch.testing.assert_close(squares, matrices.square().sum(2).float())

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from frugal_opt.backends import OLDEST_TRITON
+from frugal_opt.backends.job import square_jobs
 
 pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
@@ -122,7 +123,7 @@ def test_hundreds_of_small_tensors_share_a_few_launches(launches):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_row_squares_are_one_launch_for_any_number_of_rows(launches, transposed):
     tensors = [torch.ones(37, 40, device=DEVICE) for _ in range(5)]
-    triton_backend.row_squares(tensors, View.unsharded((37, 40), transposed))
+    triton_backend.project(*square_jobs(tensors, View.unsharded((37, 40), transposed)))
     assert launches == [(triton_kernels.row_sums_kernel, 5)]
 
 

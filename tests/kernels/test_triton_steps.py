@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from frugal_opt.backends import OLDEST_TRITON
+from frugal_opt.backends.job import product_jobs, square_jobs
 
 pytest.importorskip("triton", minversion=OLDEST_TRITON)
 
@@ -473,5 +474,7 @@ def test_products_and_row_squares_of_many_matrices(shape, transposed, dtype):
     tensors[1] = _reversed_order(tensors[1])
     factors = torch.randn(3 * view.shape[0], view.shape[2], 9, generator=generator).to(DEVICE, dtype).float()
     matrices = torch.cat([view.of(tensor) for tensor in tensors]).double()
-    torch.testing.assert_close(triton_backend.multiply(tensors, view, factors), (matrices @ factors.double()).float())
-    torch.testing.assert_close(triton_backend.row_squares(tensors, view), matrices.square().sum(2).float())
+    products = triton_backend.project(*product_jobs(tensors, view, factors.chunk(3))).low
+    squares = triton_backend.project(*square_jobs(tensors, view)).subset_squares
+    torch.testing.assert_close(products, (matrices @ factors.double()).float())
+    torch.testing.assert_close(squares, matrices.square().sum(2).float())
