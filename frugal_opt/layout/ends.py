@@ -1,4 +1,4 @@
-"""Finds the two ends of a language model, its tables and its head, from shapes and names.
+"""Finds a language model's tables and head, and a recommender's tables, from shapes and names.
 
 A matrix taken for a table or a head may take steps that are far too long, while a table taken for a matrix trains well
 enough. So weak evidence finds nothing.
@@ -29,6 +29,9 @@ _ONE_LAYER = 4
 
 # A diffusion transformer's modulation gives up to this many vectors of the model's width.
 _WIDEST_MODULATION = 12
+
+# No layer has more outputs than this for each input: Gemma's fused gate and up projection has as many.
+_TALLEST_LAYER = 16
 
 # More weights than this write a language model's width. A recommender's towers are shallower.
 _DEEP = 8
@@ -63,7 +66,15 @@ def ends_by_shape(entries: Sequence[Entry]) -> dict[int, str]:
         own = _from_shapes(weights_in(group))
         if "head" in own.values():
             return ends | own
-    return ends
+    return ends or dict.fromkeys(_lookup_tables(weights), "embedding")
+
+
+def _lookup_tables(weights: list[Weight]) -> list[int]:
+    """A recommender's: several tall weights whose rows no layer reads, of which one comes first."""
+    read = {weight.shape[-1] for weight in weights}
+    tall = (each for each in weights if len(each.shape) == 2 and each.shape[0] > _TALLEST_LAYER * each.shape[1])
+    tables = [weight.place for weight in tall if not weight.has_bias and weight.shape[0] not in read]
+    return tables if len(tables) > 1 and tables[0] == weights[0].place else []
 
 
 def ends_by_name(entries: Sequence[Entry], by_shape: dict[int, str]) -> dict[int, str]:

@@ -117,8 +117,8 @@ def language_model(class_name, tables="embed_tokens", head="", missed="", **conf
     return Case(lambda: hub(class_name, **config), tables, head, feeds_layers=True, missed_by_shapes=missed)
 
 
-def recommender(build, tables):
-    return Case(build, tables, missed_by_shapes=tables, missed_by_names=tables)
+def recommender(build, tables, missed=""):
+    return Case(build, tables, missed_by_shapes=missed, missed_by_names=missed)
 
 
 FEW = {"num_hidden_layers": 3}
@@ -159,7 +159,7 @@ CASES = {
     "vit, linear stem": Case(linear_vit),
     "vit, positions first": Case(lambda: linear_vit(positions=197)),
     "resnet": Case(lambda: hub("ResNetForImageClassification", num_labels=1000)),
-    "dit": recommender(dit, "embedding_table")._replace(feeds_layers=True),
+    "dit": recommender(dit, "embedding_table", missed="embedding_table")._replace(feeds_layers=True),
     "dit, one modulation": Case(dit_with_one_modulation),
     "dit blocks, modulation first": Case(lambda: blocks(1152, "adaLN", "attn", "mlp")),
     "factorisation": recommender(lambda: tables(162541, 59047), r"\d"),
@@ -169,7 +169,8 @@ CASES = {
     "two towers": recommender(lambda: towers(64, 256, 64), "table"),
     "two towers, deep": recommender(lambda: towers(128, 512, 256, 128), "table"),
     "two towers, square": recommender(lambda: towers(64, 64, 64, 64), "table"),
-    "dlrm": recommender(dlrm, r"tables.\d+"),
+    "dlrm": recommender(dlrm, r"tables.\d+", missed="tables.(6|7|13|14)"),
+    "adapters": Case(lambda: parts(k=mlp(4096, 32, 1024, bias=False), v=mlp(4096, 32, 1024, bias=False))),
     "mlp": Case(lambda: mlp(784, 4096, 4096, 1000)),
     "autoencoder": Case(lambda: mlp(784, 256, 64, 256, 784)),
     "sparse autoencoder": Case(lambda: mlp(768, 24576, 768, bias=False)),
@@ -193,7 +194,8 @@ def expected(case, form, name, shape):
         return "dense", "size"
     missed = {"module": "", "named": case.missed_by_names}.get(form, case.missed_by_shapes)
     if is_in(case.tables, name) and not is_in(missed, name):
-        return "embedding", {"module": "embedding class", "named": "name"}.get(form, "shapes")
+        by_name = "name" if case.feeds_layers else "shapes"
+        return "embedding", {"module": "embedding class", "named": by_name}.get(form, "shapes")
     if is_in(case.head, name):
         return "head", {"module": "declared head", "named": "name"}.get(form, "shapes")
     # Its name has to be overruled.
