@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from frugal_opt.numerics import correction, packing
 from frugal_opt.numerics.correction import Parts
-from frugal_opt.specs.view import piece_size
+from frugal_opt.specs.view import piece_size, pieces
 
 aten = torch.ops.aten
 
@@ -274,8 +274,7 @@ def _rows(parts: Parts, rows: slice) -> Parts:
 
 
 def _row_pieces(matrix: Tensor) -> list[slice]:
-    count = math.ceil(piece_size(matrix.device.type) / max(1, matrix.shape[1]))
-    return [slice(at, at + count) for at in range(0, len(matrix), count)]
+    return [rows for _, rows in pieces(matrix[None])]
 
 
 def _product(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -268,6 +268,19 @@ class BackwardHandle:
         self._open_step()
 
 
+@contextlib.contextmanager
+def hooked_anew(model: nn.Module) -> Iterator[None]:
+    """Around a replacement of the model's parameters, since hooks belong to the tensors that go."""
+    handles = [handle for handle in live_handles.values() if handle._pass.watches(model.parameters())]
+    for handle in handles:
+        handle._pass.watch_only([])
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle._open_step()
+
+
 def _params_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 

@@ -1,16 +1,15 @@
 """Packs a model's matrices, and unpacks them."""
 
-import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from frugal_opt import sharding
-from frugal_opt.backward.handle import live_handles
+from frugal_opt.backward.handle import hooked_anew
+from frugal_opt.compat import ddp
 from frugal_opt.compat.wrappers import is_kind_of
 from frugal_opt.numerics import correction
 from frugal_opt.optimizer import param_table_of
@@ -51,9 +50,9 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
             f"{type(model).__name__} has nothing to pack: no trainable linear layer or embedding whose sides are "
             f"{MIN_MATRIX_SIDE} or more. Do without pack_weights."
         )
-    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
+    if ddp.wrappers_in(model):
         raise ValueError("Call pack_weights before wrapping the model in DistributedDataParallel.")
-    with _hooked_anew():
+    with hooked_anew(model):
         for weight in weights:  # the same objects, so that an optimizer that has them goes on training them
             packed, weight.grad = packed_parameter(weight, kept), None
             try:
@@ -96,7 +95,7 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
         for key, param in layer.named_parameters(recurse=False):
             if isinstance(param, PackedWeight):
                 owners.setdefault(id(param), []).append((layer, key))
-    with _hooked_anew():
+    with hooked_anew(model):
         if table:
             table.forget_entries()
         for places in owners.values():
@@ -151,19 +150,6 @@ def packed_parameter(weight: Tensor, bits: int, device: Any = None) -> nn.Parame
     packed = nn.Parameter(PackedWeight.of(weight, bits, device))
     vars(packed).update(vars(weight))
     return packed
-
-
-@contextlib.contextmanager
-def _hooked_anew() -> Iterator[None]:
-    """The hooks of `step_in_backward` belong to the tensors that are being replaced."""
-    handles = list(live_handles.values())
-    for handle in handles:
-        handle._pass.watch_only([])
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle._open_step()
 
 
 class _SaveInShards:

@@ -44,12 +44,11 @@ def settle(entries: Iterable[ParamEntry], rates: Mapping[int, float], micro_batc
 
 
 def foreseen(entry: ParamEntry, rates: Mapping[int, float], micro_batches: int) -> ParamEntry:
-    """A copy, as it would be settled now. The other ranks may not be asking, so a shard stands for the whole."""
-    view = entry.shard.view
-    alone = replace(entry, shard=Shard(view._replace(whole=view.shape)), states={entry.param: dict(entry.state)})
+    """As it would be settled now. The other ranks may not be asking, so a shard stands for the whole."""
     if _is_open(entry):
-        _choose(alone, lockstep.run([_bits_for(alone, rates, micro_batches)])[0])
-    return replace(entry, options=alone.options, plan=alone.plan)
+        alone = replace(entry, shard=Shard(entry.shard.view._replace(whole=entry.shard.view.shape)))
+        _choose(entry := replace(entry), lockstep.run([_bits_for(alone, rates, micro_batches)])[0])
+    return entry
 
 
 def as_packed(entry: ParamEntry) -> ParamEntry:

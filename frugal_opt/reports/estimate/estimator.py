@@ -10,27 +10,19 @@ from torch import nn
 from frugal_opt.backward.buckets import Bucket
 from frugal_opt.interop.chunked_loss import obstacle_to_chunking
 from frugal_opt.interop.packed_models import packable_weights
+from frugal_opt.numerics import packing
 from frugal_opt.reports.estimate import models
 from frugal_opt.reports.estimate.costs import LORA, LORA_RANK, PEERS, QLORA, Costs, costs_of, local_size
 from frugal_opt.reports.estimate.tracing import Point, make_fake, trace
 from frugal_opt.reports.estimate.workload import Workload
 from frugal_opt.reports.report import PASSES, UPDATE, Report, Setup, TensorUsage, Usage, largest_tensors
 from frugal_opt.specs.view import piece_size
+from frugal_opt.stepping import corrections
 
 _SHAPES_PASSES = ("dtype", "lora_rank", "batch_size", "seq_len", "activation_checkpointing", "chunked_loss", "device")
-_SHAPES_STEP = (
-    "dtype",
-    "lora_rank",
-    "state_dtype",
-    "step_in_backward",
-    "shards",
-    "device",
-    "backend",
-    "pack_weights",
-    "lr",
-)
+_SHAPES_STEP = ("dtype", "lora_rank", "device", *(name for name in Workload._fields if name not in _SHAPES_PASSES))
 _TOWERS = {"vision_config": "pictures", "audio_config": "sound"}
-PACKED_BYTES = 1.5 + 2 / 64
+PACKED_BYTES = (8 + corrections.BITS + 16 / packing.BLOCK_SIZE) / 8
 _NF4_BYTES = 1 / 2 + (1 + 4 / 256) / 64  # with a byte for the scale of 64 values, and a float for 256 of those
 
 
