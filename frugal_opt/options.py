@@ -132,8 +132,6 @@ class RoleOptions(NamedTuple):
         options = {name: value for name, value in group.items() if name in ALLOWED} | fixed
         if "betas" in options:
             options["betas"] = (float(options["betas"][0]), float(options["betas"][1]))
-        if isinstance(options.get("state_dtype"), torch.dtype):
-            options["state_dtype"] = dtype_name(options["state_dtype"])
         if isinstance(options.get("rank"), float) and options["rank"] == 1:
             # 1.0 (every column) equals 1 (one column), so plans cached by equality would mix them up.
             options["rank"], options["density"] = None, 1.0
@@ -147,7 +145,3 @@ class RoleOptions(NamedTuple):
         """Exactly `torch.optim.AdamW`, whatever else the group says."""
         plain = {"projection": "whole", "stateful": "adam", "step_size": None, "bias_correction": True, "scale": 1.0}
         return cls.of(group, **(plain | {"max_step": None} | UNCOMPRESSED | fixed))
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

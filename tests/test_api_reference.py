@@ -13,7 +13,7 @@ from docs import make_api
 from frugal_opt.backward.handle import BackwardHandle
 from frugal_opt.optimizer.option_help import MEANINGS
 from frugal_opt.options import ALLOWED, CommonOptions
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 
 PUBLIC = {name: getattr(frugal_opt, name) for name in frugal_opt.__all__} | {
     f"{cls.__name__}.{name}": getattr(member, "fget", member)

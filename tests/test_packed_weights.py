@@ -382,3 +382,53 @@ def test_a_copy_saves_itself_and_a_deleted_model_is_freed_at_once(tmp_path):
 def test_a_model_that_is_mostly_left_as_it_is_gets_a_warning():
     with pytest.warns(UserWarning, match="Only 10% of the trained weights"):
         frugal_opt.pack_weights(nn.Sequential(nn.Conv2d(64, 64, 3), nn.Linear(64, 64)))
+
+
+def layers(dtype=BF16):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(64, 64, dtype=dtype) for _ in range(3)))
+
+
+def take_steps(model, optimizer, steps):
+    for _ in range(steps):
+        model(torch.ones(64, dtype=BF16)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_refusal_leaves_no_weight_packed():
+    model = layers()
+    held = model[2](torch.ones(64, dtype=BF16, requires_grad=True))
+    with pytest.raises(ValueError, match="in use"):
+        frugal_opt.pack_weights(model)
+    assert held.requires_grad and all(type(param) is nn.Parameter for param in model.parameters())
+    take_steps(model, frugal_opt.LeanAdamW(model), 1)
+
+
+def test_gradients_ties_and_attributes_outlast_packing_and_unpacking():
+    model = layers()
+    model[0].alias, model[0].weight.note = model[0].weight, "mine"
+    model(torch.ones(64, dtype=BF16)).sum().backward()
+    grad = model[0].weight.grad
+    frugal_opt.unpack_weights(frugal_opt.pack_weights(model))
+    assert model[0].alias is model[0].weight and type(model[0].alias) is nn.Parameter
+    assert model[0].weight.grad is grad and model[0].weight.note == "mine"
+
+
+def test_unpacking_frees_the_codes_at_once():
+    model = frugal_opt.pack_weights(layers())
+    take_steps(model, optimizer := frugal_opt.LeanAdamW(model), 2)
+    codes = weakref.ref(model[0].weight.parts.visible)
+    frugal_opt.unpack_weights(model, optimizer)
+    gc.collect()
+    assert codes() is None
+
+
+@pytest.mark.parametrize("rounding", ["auto", "kahan"])
+def test_badam_goes_on_after_unpacking_and_its_model_thaws_and_packs_again(rounding):
+    model = frugal_opt.pack_weights(layers())
+    take_steps(model, optimizer := frugal_opt.BAdam(model, update_gap=3, rounding=rounding, freeze_inactive=True), 2)
+    take_steps(frugal_opt.unpack_weights(model, optimizer), optimizer, 3)
+    frugal_opt.unfreeze(model)
+    assert all(param.requires_grad for param in model.parameters())
+    assert all(hasattr(each.weight, "parts") for each in frugal_opt.pack_weights(model))

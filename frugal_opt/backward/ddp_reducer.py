@@ -20,6 +20,7 @@ from frugal_opt.backward.buckets import bound_for
 from frugal_opt.backward.gradients import gradient_bytes, hook_gradient, own_gradient
 from frugal_opt.compat import ddp
 from frugal_opt.compat.older_torch import gradient_dtype
+from frugal_opt.numerics import lockstep
 
 # More than this share of the trained bytes, as in a head's gradient, is not left pending beside the next bucket.
 _SHARE_PENDING = 1 / 32
@@ -161,15 +162,8 @@ class DDPReducer:
         for param in params:
             alike[param.device, gradient_dtype(param)].append(param)
         for members in alike.values():
-            batch: list[Any] = []
-            size = 0
-            for param in sorted(members, key=gradient_bytes):
-                if batch and size + gradient_bytes(param) > self._bound:
-                    yield batch
-                    batch, size = [], 0
-                batch.append(param)
-                size += gradient_bytes(param)
-            yield batch
+            sized = ((param, gradient_bytes(param)) for param in sorted(members, key=gradient_bytes))
+            yield from lockstep.waves(sized, self._bound)
 
     def _wait(self) -> list[Any]:
         return [param for _ in range(len(self._pending)) for param in self._pending.pop(0).wait()]

@@ -8,7 +8,7 @@ from typing import Any
 
 from frugal_opt.optimizer import PartitionedOptimizer, option_checks
 from frugal_opt.options import CommonOptions
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -87,6 +87,10 @@ def _parse_value(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
-        if "," in text or text.startswith("["):
-            return [_parse_value(item.strip()) for item in re.split(r"[][(),]", text) if item.strip()]
-        return text
+        if "," not in text and not text.startswith("["):
+            return text
+    quoted = re.sub(r"[^][(),\s][^][(),]*", lambda word: repr(_parse_value(word[0].strip())), text)
+    try:
+        return [*ast.literal_eval(quoted)]
+    except (ValueError, SyntaxError, TypeError):
+        raise ValueError(f"Cannot read the list {text!r}. Check its brackets and commas, as in [[a,b],[c]].") from None

@@ -53,15 +53,11 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
     if ddp.wrappers_in(model):
         raise ValueError("Call pack_weights before wrapping the model in DistributedDataParallel.")
     with hooked_anew(model):
+        _refuse_used(weights)
         for weight in weights:  # the same objects, so that an optimizer that has them goes on training them
-            packed, weight.grad = packed_parameter(weight, kept), None
-            try:
-                torch.utils.swap_tensors(weight, packed)
-            except RuntimeError as error:
-                raise ValueError(
-                    "A weight is in use, as by DDP, by BAdam's freezing or by a forward pass whose result is "
-                    "still held. Call pack_weights right after building the model."
-                ) from error
+            packed, grad = packed_parameter(weight, kept), weight.grad
+            torch.utils.swap_tensors(weight, packed)
+            weight.grad = grad
     for part in (part for part in model.modules() if is_kind_of(part, "PreTrainedModel")):
         vars(part)["save_pretrained"] = _SaveInShards(part)
     sizes = [(param.numel(), isinstance(param, PackedWeight)) for param in model.parameters() if param.requires_grad]
@@ -70,6 +66,19 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
             f"Only {share:.0%} of the trained weights are packed: experts and convolutions cannot be.", stacklevel=2
         )
     return model
+
+
+def _refuse_used(weights: list[nn.Parameter]) -> None:
+    """Swaps each out and back, which fails where packing it would. So no model is left half packed."""
+    for weight, blank in ((weight, nn.Parameter()) for weight in weights):
+        try:
+            torch.utils.swap_tensors(weight, blank)
+        except RuntimeError as error:
+            raise ValueError(
+                "A weight is in use, as by DDP, by BAdam's freezing or by a forward pass whose result is still held. "
+                "Call pack_weights right after building the model."
+            ) from error
+        torch.utils.swap_tensors(weight, blank)
 
 
 @torch.no_grad()
@@ -92,7 +101,7 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
     for layer in model.modules():
         if isinstance(vars(layer).get("save_pretrained"), _SaveInShards):
             del layer.save_pretrained
-        for key, param in layer.named_parameters(recurse=False):
+        for key, param in layer.named_parameters(recurse=False, remove_duplicate=False):
             if isinstance(param, PackedWeight):
                 owners.setdefault(id(param), []).append((layer, key))
     with hooked_anew(model):
@@ -101,6 +110,8 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
         for places in owners.values():
             packed = getattr(*places[0])
             weight = nn.Parameter(packed.values(), packed.requires_grad)
+            vars(weight).update({key: value for key, value in vars(packed).items() if key not in ("parts", "bits")})
+            weight.grad = packed.grad
             for layer, key in places:
                 setattr(layer, key, weight)
             if entry := entries.pop(id(packed), None):
@@ -121,7 +132,7 @@ def _compensation(entry: ParamEntry, packed: PackedWeight) -> dict[str, Tensor]:
     if options.rounding == "auto" and not options.master_weights:
         return {"compensation": torch.cat([correction.rest_of(each, dtype, corrections.BITS) for each in rows])}
     rest = torch.cat([each - each.to(dtype) for each in rows])  # the next step casts it
-    return {"compensation": rest if entry.plan.moves or not options.master_weights else rest.new_empty(0)}
+    return {"compensation": rest if entry.plan.moves else rest.new_empty(0)}
 
 
 def is_packed(model: Any) -> bool:

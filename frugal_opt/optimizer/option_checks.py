@@ -9,7 +9,7 @@ import torch
 
 from frugal_opt.layout import LAYOUT_KEYS
 from frugal_opt.numerics import quantization
-from frugal_opt.options import ALLOWED, dtype_name
+from frugal_opt.options import ALLOWED
 from frugal_opt.projections import LOW_RANK, PROJECTIONS
 from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import Allowed
@@ -44,7 +44,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | torch.Tensor):
         return tuple(plain(item) for item in (sorted(value, key=str) if isinstance(value, set | frozenset) else value))
     if isinstance(value, torch.dtype):
-        return dtype_name(value)
+        return str(value).removeprefix("torch.")
     if isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
     return value
@@ -69,8 +69,8 @@ def is_ignored_option(name: Any, value: Any) -> bool:
 
 def reject_ignored_options(owner: str, group: Group, known: Collection[str]) -> None:
     """Scripts also write such keys into a group in mid-run, as when they warm `momentum` up."""
-    for name in group.keys() & _OTHER_OPTIMIZERS_KEYS.keys() - known:
-        if is_ignored_option(name, group[name]):
+    for name in group.keys() - known:
+        if is_ignored_option(name, group[name]) or (name in ALLOWED and name not in _OTHER_OPTIMIZERS_KEYS):
             raise ValueError(_unknown(owner, name, group[name], known))
 
 
@@ -79,7 +79,7 @@ def reject_unknown_group_keys(owner: str, group: Group, known: Collection[str]) 
     reject_ignored_options(owner, group, known)
     accepted = {*known, *_OTHER_OPTIMIZERS_KEYS, *_BOOKKEEPING_KEYS, *SCHEDULER_KEYS, "lr_scale", "name"}
     for name in group.keys() - accepted:
-        if isinstance(name, str) and (name in ALLOWED or any(_is_typo(name, option) for option in known)):
+        if isinstance(name, str) and any(_is_typo(name, option) for option in known):
             raise ValueError(_unknown(owner, name, group[name], known))
 
 

@@ -38,7 +38,7 @@ class ParamTable:
         self._layout_options: list[Any] = []
         self._known: intake.KnownParameters | None = None
         self.module_findings: dict[int, Finding] = {}  # by a parameter's id, for `describe`
-        self._jobs, self._memory_is_checked = JobCache(), False
+        self._memory_is_checked = False
         self.schedule = BlockSchedule()
         self.first_rates: dict[int, float] = {}  # by a group's id
         self.forget_entries()
@@ -47,7 +47,7 @@ class ParamTable:
         self._entries: list[ParamEntry] = []
         self._made_from: object = None
         self._options: list[Any] = []  # kept alive, so that none of the ids in `_made_from` is used again
-        self.schedule.windows, self._refresher = [], Refresher()
+        self.schedule.windows, self._refresher, self._jobs = [], Refresher(), JobCache()
 
     def belongs_to(self, optimizer: Any) -> bool:
         return self._optimizer is weakref.proxy(optimizer)  # an object has only one proxy
@@ -69,6 +69,7 @@ class ParamTable:
         if self._made_from != self._sources():
             self._made_from = None
             self._check_groups()
+            freezing.thaw_turned_off(self.groups)
             earlier = {id(entry.param): entry for entry in self._entries}
             self._entries = self.preview(self.groups, self._optimizer.state)
             self.schedule.windows = block_schedule.windows_of(self._entries)
@@ -173,6 +174,8 @@ class ParamTable:
         has_stepped, self._memory_is_checked = self._jobs.is_used, False
         self._jobs.end_step()
         if self.schedule.windows:
+            # Frozen blocks are about to get their state, and a run that resumes from it knows no first rate.
+            self.settle([entry for entry in self._entries if freezing.is_managed(entry) and not entry.state])
             self.schedule.end_step(has_stepped, was_dry_run=bool(rest) and not has_stepped, sync=self.sync)
         if not self._optimizer.state:
             self.forget_entries()

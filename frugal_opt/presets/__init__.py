@@ -6,6 +6,7 @@ from frugal_opt.optimizer import PartitionedOptimizer, option_help
 from frugal_opt.specs.allowed import Allowed
 
 MATRIX_AND_HEAD = ("matrix", "head")
+CLASSES: dict[str, type[PartitionedOptimizer]] = {"PartitionedOptimizer": PartitionedOptimizer}
 
 
 class Preset(PartitionedOptimizer):
@@ -13,5 +14,6 @@ class Preset(PartitionedOptimizer):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if cls.__module__.startswith(__name__):  # a user's subclass keeps its docstring
+        if cls.__module__.startswith(__name__) and "__init__" in vars(cls):  # a user's subclass keeps its docstring
             option_help.complete_docstring(cls)
+            CLASSES[cls.__name__] = cls

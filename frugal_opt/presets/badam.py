@@ -96,3 +96,4 @@ def unfreeze(optimizer: Any) -> None:
     for group in groups:
         if "freeze_inactive" in group:
             group["freeze_inactive"] = False
+    freezing.thaw_turned_off(groups)

@@ -17,6 +17,7 @@ from frugal_opt.stepping.entry import ParamEntry
 
 # A managed parameter carries the `requires_grad` that we gave it, so that a later optimizer knows whose doing it is.
 _MARK = "_frugal_opt_requires_grad"
+_held: dict[int, weakref.finalize] = {}  # by a marked parameter's id
 
 NEEDS_ONE_RANK = (
     "freeze_inactive=True cannot work with DDP or FSDP2: they settle which gradients to synchronise when they wrap the "
@@ -51,14 +52,20 @@ def freeze(entries: list[ParamEntry]) -> None:
 
 
 def _set(param: Tensor, requires_grad: bool) -> None:
-    if not is_marked(param):
-        _hold(param)
+    _hold(param)
     setattr(param.requires_grad_(requires_grad), _MARK, requires_grad)
 
 
 def _hold(param: Tensor) -> None:
-    weakref.finalize(param, _while_frozen.release, id(param))
-    _while_frozen.hold(id(param))
+    if (key := id(param)) not in _held:
+        _held[key] = weakref.finalize(param, _release, key)
+        _while_frozen.hold(key)
+
+
+def _release(key: int) -> None:
+    if finalizer := _held.pop(key, None):
+        finalizer.detach()  # a tensor with a weak reference cannot be packed
+        _while_frozen.release(key)
 
 
 @torch._disable_dynamo
@@ -94,6 +101,10 @@ def thaw(groups: list[Group]) -> None:
     _thaw(group["params"][position] for group, position in layout.members(groups) if _manages(group, position))
 
 
+def thaw_turned_off(groups: list[Group]) -> None:
+    thaw_marked(param for group in groups if group.get("freeze_inactive") is False for param in group["params"])
+
+
 def is_marked(param: Tensor) -> bool:
     """Whether some optimizer, and not the user, has last set `requires_grad`."""
     return hasattr(param, _MARK)
@@ -110,7 +121,7 @@ def _thaw(params: Iterable[Tensor]) -> None:
 
 def _unmark(param: Tensor) -> None:
     vars(param).pop(_MARK, None)
-    _while_frozen.release(id(param))
+    _release(id(param))
 
 
 def take_over(groups: list[Group]) -> None:

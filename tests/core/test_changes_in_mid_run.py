@@ -243,3 +243,36 @@ def test_many_added_groups_train_as_if_given_at_once(name, options):
     with pytest.raises(ValueError, match="more than one parameter group"):
         added.add_param_group({"params": added.param_groups[-1]["params"]})
     assert_same(snapshot(train(added, 3)), snapshot(train(build(name, given, **options), 3)))
+
+
+def test_turning_freezing_off_lets_every_block_take_its_turn():
+    params = [parameter(40, 32) for _ in range(3)]
+    optimizer = frugal_opt.BAdam(params, update_gap=1, freeze_inactive=True)
+    params[-1].sum().backward()
+    optimizer.step()
+    optimizer.param_groups[0]["freeze_inactive"] = False
+    optimizer.step()
+    assert all(param.requires_grad for param in params)
+
+
+def test_an_option_that_the_class_lacks_is_refused_in_mid_run_too():
+    optimizer = train(frugal_opt.AdamSN([parameter(40, 32)]), 1)
+    optimizer.param_groups[0]["scale"] = 0.0
+    with pytest.raises(ValueError, match="AdamSN has no option scale"):
+        train(optimizer, 2, 1)
+
+
+def test_frozen_blocks_keep_the_same_bits_whether_or_not_the_run_was_resumed():
+    def state_bytes(is_resumed):
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, dtype=torch.bfloat16) for _ in range(3)))
+        optimizer = frugal_opt.BAdam(model, lr=1e-2, update_gap=2, freeze_inactive=True)
+        for _ in range(6):
+            model(torch.ones(64, dtype=torch.bfloat16)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = 1e-5
+            if is_resumed:
+                optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+        return frugal_opt.state_bytes(optimizer)
+
+    assert state_bytes(is_resumed=True) == state_bytes(is_resumed=False)

@@ -23,6 +23,7 @@ from pretraining.settings import Settings
         ("blocks=model.layers.0,lm_head", {"blocks": ["model.layers.0", "lm_head"]}),
         ("blocks=[lm_head]", {"blocks": ["lm_head"]}),
         ("blocks=[['a','b'],['c']]", {"blocks": [["a", "b"], ["c"]]}),
+        ("blocks=[[a.b, a.c],[d]]", {"blocks": [["a.b", "a.c"], ["d"]]}),
     ],
 )
 def test_option_values(text, expected):

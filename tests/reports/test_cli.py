@@ -9,7 +9,7 @@ import pytest
 from benchmarks.memory import FAMILIES
 from frugal_opt.cli import main, parse_size
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 from frugal_opt.reports.estimate.estimator import Estimator
 
 KEPT = functools.cache(Estimator)  # so that tests share their traces

@@ -8,7 +8,7 @@ import frugal_opt
 from frugal_opt import backends
 from frugal_opt.backends.job import Signature
 from frugal_opt.optimizer import param_table_of
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 from frugal_opt.reports.estimate import costs as scratch
 from frugal_opt.reports.estimate import estimate_peak
 from frugal_opt.reports.estimate.costs import FUSED_ADAMW, LORA, LORA_RANK, QLORA, costs_of

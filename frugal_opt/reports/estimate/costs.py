@@ -17,7 +17,7 @@ from frugal_opt.interop.packed_models import packable_weights
 from frugal_opt.numerics import newton_schulz
 from frugal_opt.optimizer import param_table_of
 from frugal_opt.plan import Plan, make_plan
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
 from frugal_opt.specs.view import piece_size

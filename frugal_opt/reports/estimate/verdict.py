@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from frugal_opt.interop.model_shapes import PUBLISHED
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 from frugal_opt.reports.estimate.costs import EIGHT_BIT_ADAMW, FUSED_ADAMW, LORA, QLORA
 from frugal_opt.reports.estimate.estimator import PACKED_BYTES, Estimator, Option
 from frugal_opt.reports.estimate.programs import programs

@@ -1,6 +1,6 @@
 """The sentence on what dominates a peak, and which setting would lower it."""
 
-from frugal_opt.presets.table import CLASSES
+from frugal_opt.presets import CLASSES
 from frugal_opt.reports.render.text import format_bytes
 from frugal_opt.reports.report import PASSES, Report, Setup
 
