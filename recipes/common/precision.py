@@ -36,7 +36,8 @@ def slow_products_note(device: str | None, weights_dtype: str, mixed_precision: 
     if has_fast_products(dtype, device or "cpu"):
         return None
     if device == "cpu":
-        return f"Note: this CPU has no fast {dtype} matrix product, so a step may be tens of times slower with {flag}."
+        remedy = f"{flag} {'no' if is_mixed else 'float32'} avoids that"
+        return f"Note: this CPU has no fast {dtype} matrix product, so a step may be tens of times slower. {remedy}."
     return f"Note: this card has no {dtype} arithmetic, and emulates it. {flag} float16 is the one that it has."
 
 

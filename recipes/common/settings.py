@@ -29,7 +29,7 @@ class SharedSettings:
     weights_dtype: str = setting("float32", "memory", "of weights and gradients", choices=("float32", *_HALVES))
     mixed_precision: str = setting("no", "memory", "compute in this over float32 weights", choices=("no", *_HALVES))
     step_in_backward: bool = setting(False, "memory", "update each parameter as its gradient arrives, and free that")
-    micro_steps: bool = setting(False, "memory", "step in backward in each pass of a step, and accumulate no gradient")
+    micro_steps: bool = setting(False, "memory", "step in backward in each pass of a step, as finetune always does")
     activation_checkpointing: bool = setting(False, "memory", "recompute activations in the backward pass")
     chunked_loss: bool = setting(False, "memory", "compute a language model's loss in pieces, to hold no logits")
 

@@ -72,9 +72,9 @@ def open_chat_task(settings: Settings, now: datetime) -> Task:
     task.control_ids = sorted(present & task.tokenizer.added_tokens_decoder.keys() | {template.end_id})
     every, learnt = sum(len(row["labels"]) for row in task.train), sum(map(learnt_tokens, task.train))
     examples = f"{len(task.train):,} examples, and validating on {len(task.validation):,}"
-    print(f"Training on {learnt:,} of {every:,} tokens in {examples}.")
+    print(f"The loss counts {learnt:,} of {every:,} tokens in {examples}.")
     first = task.train[0]["labels"]
-    print(f"Learnt in the first: {task.tokenizer.decode(first[first != IGNORED][:60].tolist())!r}", flush=True)
+    print(f"In the first it counts: {task.tokenizer.decode(first[first != IGNORED][:60].tolist())!r}", flush=True)
     return task
 
 

@@ -168,7 +168,7 @@ def test_at_its_defaults_a_run_cuts_nothing_splits_its_one_step_and_learns_from_
     data = write_rows(tmp_path / "rows.jsonl", rows)
     summary = finetune(tmp_path / "run", model=files / "chat", data=data, device="cpu")
     printed = capsys.readouterr().out
-    assert "Training on 1,010 of 3," in printed and "of up to 365 tokens, in 4 passes of 8." in printed
+    assert "The loss counts 1,010 of 3," in printed and "of up to 365 tokens, in 4 passes of 8." in printed
     assert re.search(r"Estimated peak of a pass: [\d.]+ .B. Free on the CPU: [\d.]+ .B.", printed)
     assert summary["steps"] == 1 and summary["validation"]["loss"] < summary["initial_validation"]["loss"]
 
