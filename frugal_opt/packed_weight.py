@@ -24,6 +24,7 @@ from frugal_opt.specs.view import piece_size, pieces
 aten = torch.ops.aten
 
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.embedding}
+_AUTOCAST = (nn.functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _UPDATES = ("add", "sub", "lerp", "fused")  # in the names of the operations by which optimizers move a weight
 _NO_UPDATE = (
     "Only frugal_opt's optimizers can move a packed weight, and {operation} cannot. Call "
@@ -106,6 +107,11 @@ class PackedWeight(Tensor):
                 stored.copy_(new)
 
     @property
+    def attributes(self) -> dict[str, Any]:
+        """Those that others have set, such as the mark of BAdam's freezing."""
+        return {name: value for name, value in vars(self).items() if name not in ("parts", "bits", "_is_param")}
+
+    @property
     def _is_whole(self) -> bool:
         return (self.shape, self.stride()) == (self.parts.visible.shape, (self.shape[-1:].numel(), 1))
 
@@ -113,7 +119,7 @@ class PackedWeight(Tensor):
     @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if func in (nn.functional.linear, torch.addmm):
+            if func in _AUTOCAST:
                 args, kwargs = tree_map_only(cls, _under_autocast, (args, kwargs))
             return func(*args, **kwargs or {})
 
@@ -127,6 +133,8 @@ class PackedWeight(Tensor):
             return self._viewed(func, args[1:], kwargs)
         if func.overloadpacket in (aten.mm, aten.addmm) and isinstance(args[-1], cls):
             return _product(func, args, kwargs)
+        if func is aten.bmm.default and isinstance(args[1], cls) and not args[1].stride(0):  # an expanded matrix
+            return _product(aten.mm.default, (self.flatten(0, 1), args[1][0]), {}).unflatten(0, self.shape[:2])
         if isinstance(self, cls):
             if name.endswith("_like") or name.startswith("new_"):
                 return func(self.parts.visible.new_empty((), dtype=self.dtype).expand(self.shape), *args[1:], **kwargs)
@@ -210,13 +218,8 @@ class PackedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._is_whole:
             return self.detach().clone().__reduce_ex__(protocol)
-        return _unpickled, (
-            tuple(self.parts),
-            self.bits,
-            self.dtype,
-            isinstance(self, nn.Parameter),
-            self.requires_grad,
-        )
+        kind = isinstance(self, nn.Parameter), self.requires_grad
+        return _unpickled, (tuple(self.parts), self.bits, self.dtype, *kind, self.attributes)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         if not self._is_whole:
@@ -253,11 +256,13 @@ def _whole(parts: Parts, bits: int, dtype: torch.dtype) -> PackedWeight:
 
 
 def _unpickled(
-    parts: tuple[Tensor, ...], bits: int, dtype: torch.dtype, is_parameter: bool, is_trained: bool
+    parts: tuple[Tensor, ...], bits: int, dtype: torch.dtype, is_parameter: bool, is_trained: bool, attributes: Any = ()
 ) -> Tensor:
     """Pickles name this function."""
-    weight = _whole(Parts(*parts), bits, dtype)
-    return nn.Parameter(weight, is_trained) if is_parameter else weight
+    weight: Tensor = _whole(Parts(*parts), bits, dtype)
+    weight = nn.Parameter(weight, is_trained) if is_parameter else weight
+    vars(weight).update(attributes)
+    return weight
 
 
 torch.serialization.add_safe_globals([_unpickled])

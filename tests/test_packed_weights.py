@@ -432,3 +432,76 @@ def test_badam_goes_on_after_unpacking_and_its_model_thaws_and_packs_again(round
     frugal_opt.unfreeze(model)
     assert all(param.requires_grad for param in model.parameters())
     assert all(hasattr(each.weight, "parts") for each in frugal_opt.pack_weights(model))
+
+
+def test_gradients_are_still_freed_within_the_pass_and_hooks_still_run_after_packing_and_unpacking():
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3)))
+    model[0].weight.register_hook(lambda _: alive.append(sum(each.weight.grad is not None for each in model)))
+    frugal_opt.step_in_backward(optimizer := frugal_opt.LeanAdamW(model))
+    for change in (frugal_opt.pack_weights, lambda model: frugal_opt.unpack_weights(model, optimizer)):
+        alive = []
+        change(model)(torch.ones(2, 512)).sum().backward()
+        optimizer.step()
+        assert alive == [0]
+
+
+def test_saving_in_shards_replaces_an_earlier_single_file_and_the_reverse(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = frugal_opt.load_packed(tmp_path)
+    for size in ("50KB", "1GB"):
+        train(model, frugal_opt.LeanAdamW(model, 1e-2), 1)
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert torch.equal(saved.lm_head.weight, model.lm_head.weight.clone())
+
+
+@pytest.mark.parametrize("end", ["model.embed_tokens", "lm_head"])
+def test_freezing_while_loading_keeps_a_tie_and_reaches_biases(end, tmp_path):
+    model = llama(tied=True)
+    model.config.attention_bias = True
+    (model := type(model)(model.config)).save_pretrained(tmp_path)
+    save_file({name: each.clone() for name, each in model.state_dict().items()}, tmp_path / "model.safetensors")
+    parts = (end, "model.layers.0")
+    model = frugal_opt.load_packed(
+        tmp_path, freeze=lambda own: [own.get_submodule(n).requires_grad_(False) for n in parts]
+    )
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert not any(param.requires_grad for name in parts for param in model.get_submodule(name).parameters())
+
+
+def test_a_checkpoint_restores_a_packed_weight_that_is_frozen_now():
+    model, twin = (frugal_opt.pack_weights(layers()) for _ in range(2))
+    take_steps(model, frugal_opt.LeanAdamW(model), 2)
+    model[0].requires_grad_(False)
+    take_steps(model, optimizer := frugal_opt.LeanAdamW(model), 1)
+    frugal_opt.LeanAdamW(twin).load_state_dict(optimizer.state_dict())
+    assert all(map(torch.equal, twin[0].weight.parts, model[0].weight.parts))
+
+
+def test_a_pickle_keeps_a_weights_attributes():
+    (model := layer()).weight.note = "mine"
+    assert pickle.loads(pickle.dumps(model)).weight.note == "mine"
+
+
+def test_a_matmul_expands_no_whole_matrix_under_autocast_or_for_a_batch(monkeypatch):
+    weight, inputs, kept = layer(torch.float32).weight, torch.randn(2, 3, 131, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, id), torch.autocast("cpu"):
+        inputs @ weight.T
+    assert [type(each) for each in kept if each.numel() == weight.numel()] == [type(weight)]
+    expected = inputs @ weight.T
+    monkeypatch.setattr("frugal_opt.packed_weight._on_values", None)
+    with torch.inference_mode():
+        torch.testing.assert_close(torch.bmm(inputs, weight.T.expand(2, -1, -1)), expected)
+
+
+def test_trainer_saves_a_packed_module_of_the_users_own(tmp_path):
+    class Net(nn.Sequential):
+        def forward(self, inputs):
+            return {"loss": super().forward(inputs).square().mean()}
+
+    model = frugal_opt.pack_weights(Net(nn.Linear(64, 64)))
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, disable_tqdm=True, report_to=[])
+    trainer = transformers.Trainer(model, arguments, train_dataset=[{"inputs": torch.ones(64)}])
+    frugal_opt.configure_trainer(trainer)
+    trainer.train()
+    assert torch.equal(load_file(tmp_path / "checkpoint-1" / "model.safetensors")["0.weight"], model[0].weight.clone())

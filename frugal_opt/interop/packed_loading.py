@@ -43,6 +43,7 @@ def load_packed(
     if refused := [key for key in ("device_map", "quantization_config", "tp_plan") if options.get(key) is not None]:
         raise ValueError(f"load_packed takes no {refused[0]}. It loads the original weights onto one `device`.")
 
+    options.setdefault("use_kernels", False)  # on a GPU, transformers would fetch binaries from the hub
     packer, hooks = _PackOnArrival(kept, device, freeze), nn.modules.module
     with (
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # its threads would read all the weights ahead
@@ -77,7 +78,11 @@ class _PackOnArrival:
             while root in self._parents:
                 root = self._parents[root]
             freeze(root)
-        if name != "weight" or not can_pack(layer, param.requires_grad_(blank.requires_grad)):
+            for names in getattr(root, "all_tied_weights_keys", {}).items():  # which are not yet one
+                if not all(each.requires_grad for each in map(root.get_parameter, names)):
+                    for tied in names:
+                        root.get_parameter(tied).requires_grad_(False)
+        if not can_pack(layer, param.requires_grad_(blank.requires_grad)) or name != "weight":
             self._unpacked.add(param)
             return None
         packed = packed_parameter(param, self._bits, self._device)

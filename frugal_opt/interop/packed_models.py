@@ -2,9 +2,11 @@
 
 import warnings
 import weakref
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from frugal_opt import sharding
@@ -55,9 +57,9 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
     with hooked_anew(model):
         _refuse_used(weights)
         for weight in weights:  # the same objects, so that an optimizer that has them goes on training them
-            packed, grad = packed_parameter(weight, kept), weight.grad
+            packed, attached = packed_parameter(weight, kept), _attached_to(weight)
             torch.utils.swap_tensors(weight, packed)
-            weight.grad = grad
+            _attach(weight, attached)
     for part in (part for part in model.modules() if is_kind_of(part, "PreTrainedModel")):
         vars(part)["save_pretrained"] = _SaveInShards(part)
     sizes = [(param.numel(), isinstance(param, PackedWeight)) for param in model.parameters() if param.requires_grad]
@@ -66,6 +68,16 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
             f"Only {share:.0%} of the trained weights are packed: experts and convolutions cannot be.", stacklevel=2
         )
     return model
+
+
+def _attached_to(weight: Tensor) -> dict[str, Any]:
+    """What autograd keeps with a tensor's values, and so loses when those are replaced."""
+    return {name: getattr(weight, name) for name in ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")}
+
+
+def _attach(weight: Tensor, attached: dict[str, Any]) -> None:
+    for name, value in attached.items():
+        setattr(weight, name, value)
 
 
 def _refuse_used(weights: list[nn.Parameter]) -> None:
@@ -110,8 +122,7 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
         for places in owners.values():
             packed = getattr(*places[0])
             weight = nn.Parameter(packed.values(), packed.requires_grad)
-            vars(weight).update({key: value for key, value in vars(packed).items() if key not in ("parts", "bits")})
-            weight.grad = packed.grad
+            _attach(weight, _attached_to(packed) | packed.attributes)
             for layer, key in places:
                 setattr(layer, key, weight)
             if entry := entries.pop(id(packed), None):
@@ -169,8 +180,14 @@ class _SaveInShards:
     def __init__(self, model: Any) -> None:
         self._model: Any = weakref.ref(model)  # or `del model` would not free the card
 
-    def __call__(self, *arguments: Any, **options: Any) -> None:
-        type(model := self._model()).save_pretrained(model, *arguments, **{"max_shard_size": "1GB"} | options)
+    def __call__(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
+        model, options = self._model(), {"max_shard_size": "1GB"} | options
+        type(model).save_pretrained(model, save_directory, is_main_process=is_main_process, **options)
+        # transformers removes an earlier save's shards, but not its single file, which it would then load instead.
+        stem, folder = ".".join(filter(None, ("model", options.get("variant")))), Path(save_directory)
+        has_written = is_main_process and not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+        if has_written and any(folder.glob(f"{stem}-*-of-*.safetensors")):
+            (folder / f"{stem}.safetensors").unlink(missing_ok=True)
 
     def __reduce__(self) -> Any:
         return _SaveInShards, (self._model(),)

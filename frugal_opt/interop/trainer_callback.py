@@ -88,6 +88,13 @@ class Configured(_Base):
         with self._under_our_name():
             super().save_model(*args, **kwargs)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Trainer hands a plain module's tensors to safetensors as they are, which a packed one cannot be."""
+        model: Any = self.model
+        if state_dict is None and is_packed(model) and not hasattr(model, "save_pretrained"):
+            state_dict = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+        super()._save(output_dir, state_dict)
+
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         with self._under_our_name():
             super().create_model_card(*args, **kwargs)

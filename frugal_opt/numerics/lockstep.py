@@ -46,7 +46,7 @@ def run(tasks: Iterable[Task[Result]]) -> list[Result]:
     return [results[index] for index in sorted(results)]
 
 
-def waves(tasks: Iterable[tuple[Item, int]], budget: int) -> Iterator[list[Item]]:
+def waves(tasks: Iterable[tuple[Item, int]], budget: float) -> Iterator[list[Item]]:
     """Cuts (task, scratch space) pairs into runs that fit the budget together."""
     wave: list[Item] = []
     used = 0

@@ -36,8 +36,8 @@ def with_packed_weights(state_dict: dict[str, Any], groups: list[Group]) -> dict
     """A model may be saved in 16 bits, which do not hold a packed weight. So this holds it, as a master copy would."""
     keys = (key for group in state_dict["param_groups"] for key in group["params"])
     for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=False):
-        if isinstance(param, PackedWeight) and state_dict["state"].get(key):
-            state_dict["state"][key] = state_dict["state"][key] | dict(zip(_PACKED, param.parts, strict=True))
+        if isinstance(param, PackedWeight) and state_dict["state"]:
+            state_dict["state"][key] = state_dict["state"].get(key, {}) | dict(zip(_PACKED, param.parts, strict=True))
     return state_dict
 
 
