@@ -71,6 +71,10 @@ def finetune_and_report(out: Path, **flags: Any) -> int:
         print(f"{'A held-out prompt ends' if name == 'prompt' else f'Its reply {name} training'}: {text!r}")
     state, peak = (format_bytes(summary[key]) for key in ("optimizer_state_bytes", "peak_memory_bytes"))
     print(f"Optimizer state {state}, peak memory {peak}\nResults are in {out}")
+    if skipped := summary.get("skipped_steps"):
+        print(
+            f"Note: gradients overflowed in {skipped:,} of the steps, and were not learnt from. bfloat16 avoids that."
+        )
     if summary["validation"]["loss"] > 2 * (before := summary["initial_validation"]["loss"] or math.inf):
         print(f"Note: the validation loss has more than doubled from {before:.4f}. Lower --lr, or train for less long.")
     return 0
@@ -169,13 +173,14 @@ def train(trainer: Any, watcher: Watcher, memory: PeakMemory, newest: Path | Non
             trainer.train(resume_from_checkpoint=str(newest) if newest else None)
         peak_memory = ranks.largest(memory.read())
         ranks.on_first(lambda: plot_loss(run.read_metrics(), "step", "eval_loss", run.path.name, run.path / "loss.png"))
-        watcher.stop.raise_if_set()
-
-    validation = {} if watcher.diverged else watcher.latest or validate(trainer, task)
-    is_sound = not watcher.diverged and None not in validation.values() and math.isfinite(validation["loss"])
-    sample = stored.get("sample", {}) | (sample_reply(model, task, "after") if is_sound else {})
-    if is_sound:
-        ranks.on_first(save_result, model, task, settings, run.path)
+        if trainer.state.global_step < trainer.state.max_steps:  # or there may be no checkpoint to go on from
+            watcher.stop.raise_if_set()
+        validation = {} if watcher.diverged else watcher.latest or validate(trainer, task)
+        is_sound = not watcher.diverged and None not in validation.values() and math.isfinite(validation["loss"])
+        sample = stored.get("sample", {}) | (sample_reply(model, task, "after") if is_sound else {})
+        if is_sound:
+            ranks.on_first(save_result, model, task, settings, run.path)
+    norms = [row["grad_norm"] for row in trainer.state.log_history if "grad_norm" in row]
     name, options = optimizer_options(settings)
     return {
         "status": "finished" if is_sound else "diverged",
@@ -183,6 +188,7 @@ def train(trainer: Any, watcher: Watcher, memory: PeakMemory, newest: Path | Non
         "options": options,
         "trained_parameters": trained,
         "steps": trainer.state.global_step,
+        "skipped_steps": sum(not math.isfinite(norm) for norm in norms),
         "score": task.score,
         "initial_validation": stored["initial_validation"],
         "validation": validation,

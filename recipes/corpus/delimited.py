@@ -7,7 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, zip_longest
 
 from common.errors import InputError
 
@@ -33,9 +33,9 @@ def delimited_records(text: str, is_csv: bool, wanted: Wanted, name: str) -> Ite
         rows = dropwhile(lambda row: row[1] != header, _rows(lines, delimiter, name))
         return _records((row for row in rows if row[1] != header), header, wanted, name)
 
-    for delimiter, start in starts.items():
-        for cells in start:
-            if wanted([cell for cell in cells if not cell.strip().isdecimal()]):
+    for rows in zip_longest(*starts.values(), fillvalue=[]):  # a later row, wrongly split, may look like a header
+        for delimiter, cells in zip(starts, rows, strict=True):
+            if cells and wanted([cell for cell in cells if not cell.strip().isdecimal()]):
                 return below(delimiter, cells)
     for delimiter in sorted(starts, key=lambda each: len(set(map(len, starts[each])))):
         if wanted(numbers := [str(number + 1) for number in range(len(starts[delimiter][0]))]):
@@ -88,7 +88,8 @@ def _has_literal_quotes(lines: list[str]) -> bool:
     rows = [line.split("\t") for line in below_titles]
     with_stray_quotes = {len(row) for row in rows if any('"' in cell and not _QUOTED.fullmatch(cell) for cell in row)}
     widths = [len(row) for row in rows]
-    return bool(rows) and with_stray_quotes == {min(widths)} == {statistics.mode(widths)}
+    fills_header = bool(rows) and not any(rows[0][min(widths) :])
+    return fills_header and with_stray_quotes == {min(widths)} == {statistics.mode(widths)}
 
 
 def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) -> Iterator[Row]:
@@ -104,7 +105,10 @@ def _without_swallowed_rows(rows: Iterator[Row], lines: list[str], name: str) ->
 
 def _quoted_rows(lines: list[str], delimiter: str, name: str) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    # Spaces after a delimiter are padding, unless the first row has none and a text has several, as code does.
+    first = next((line for line in lines if delimiter in line), "")
+    skips = f"{delimiter} " in first or not any(f"{delimiter}  " in line for line in lines)
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True, skipinitialspace=skips)
     begins = 1
     try:
         for cells in reader:

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from contextlib import suppress
+import math
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from corpus.records import kind_of, open_text, read_records
 from corpus.tokenization import load_tokenizer
 from frugal_opt.interop.chunked_loss import IGNORED
 
-from .account import Account
+from .account import Account, field_name
 from .chats import Chat, is_chat, read_chat
 from .completeness import Fitting, check_written
 from .settings import CHAT, LANGUAGE_MODELLING, Settings
@@ -29,17 +31,23 @@ from .templates import Template, Text
 Row = dict[str, torch.Tensor]
 Encoded = tuple[bytes, list[Row]]  # a chat's identity, and its examples
 
+_FILES_LOOKED_AT = 10
+
 
 def with_detected_task(given: dict[str, Any]) -> dict[str, Any]:
     """Chats need no --task. A row that the task can read as it is stays with it, unless --task chat is given."""
     task, has_columns = given.get("task"), any(map(given.get, ("text_column", "label_column", "labels")))
     if task not in (None, LANGUAGE_MODELLING) or has_columns or not given.get("data"):
         return given
-    with suppress(InputError, StopIteration):  # the task's own reader names the fault
-        paths = [path for path in find_files(Path(given["data"]), KINDS).train if kind_of(path) in KINDS]
-        names = list(next(read_records(next(iter(paths)), is_chat, given.get("encoding")))[1])
-        if is_chat(names) and not (given.get("text_field", "text") in names if task else match(names, LAYOUTS)):
-            return given | {"task": CHAT}
+    data, ignored = Path(given["data"]), {*map(field_name, given.get("ignore_fields", ()))}
+    # The task's own reader names a fault, but that of plain text would only say that it takes no table.
+    with nullcontext() if task and data.is_file() else suppress(InputError):
+        paths = [path for path in find_files(data, KINDS).train if kind_of(path) in KINDS]
+        for path in paths[:_FILES_LOOKED_AT]:
+            for _, record in islice(read_records(path, is_chat, given.get("encoding")), 1):
+                names = [name for name in record if field_name(name) not in ignored]
+                if is_chat(names) and not (given.get("text_field", "text") in names if task else match(names, LAYOUTS)):
+                    return given | {"task": CHAT}
     return given
 
 
@@ -53,6 +61,7 @@ def open_chat_task(settings: Settings, now: datetime) -> Task:
     fitting = Fitting(template)
     if kinds := fitting.extend_template(splits[0] + splits[1]):
         print(f"Note: the chat template has no form for {', '.join(kinds)}. It now writes them as plain text.")
+    task.has_new_template = bool(kinds or settings.chat_template)
 
     def encoded(chat: Chat) -> Encoded:
         return _identity(chat), _rows(fitting.fitted(chat), template, task, settings.seq_len, account)
@@ -68,6 +77,11 @@ def open_chat_task(settings: Settings, now: datetime) -> Task:
     for row in task.train + task.validation:
         digest.update(row["input_ids"].numpy().tobytes() + row["labels"].numpy().tobytes())
         present.update(row["input_ids"].tolist())
+    if max(present) >= (size := getattr(task.config.get_text_config(), "vocab_size", math.inf)):
+        problem = (
+            f"has no embedding for the token {task.tokenizer.decode([max(present)])!r}, since it has only {size:,}"
+        )
+        raise InputError(f"--model {settings.model_name} {problem}. Save it after resize_token_embeddings.")
     task.digest, task.collator, task.end_id = digest.hexdigest(), padded, template.end_id
     task.control_ids = sorted(present & task.tokenizer.added_tokens_decoder.keys() | {template.end_id})
     every, learnt = sum(len(row["labels"]) for row in task.train), sum(map(learnt_tokens, task.train))

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,8 @@ def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -
     is_new_end = task.end_id is not None and task.end_id not in stop_ids(model.generation_config)
     if is_new_end:  # a base model's own end token may not be the template's
         model.generation_config.eos_token_id = [*stop_ids(model.generation_config), task.end_id]
+    if model.can_generate():
+        _drop_unused_options(model.generation_config)
     inner, digest = model, None
     if settings.lora_rank:
         content = hashlib.sha256()
@@ -46,6 +49,16 @@ def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -
         except ValueError as error:  # a preset asks for it whatever the model, and only the memory differs
             print(f"Note: {error} The run goes on with the ordinary loss, which holds all the logits.")
     return model, digest
+
+
+def _drop_unused_options(generation_config: Any) -> None:
+    """transformers loads a `temperature` without `do_sample`, and then refuses to save it."""
+    try:
+        generation_config.validate(strict=True)
+    except ValueError as error:
+        for name in re.findall(r"^- `(\w+)`:", str(error), re.MULTILINE):
+            print(f"Note: {name} has no effect in this model's generation_config.json, and will not be saved.")
+            setattr(generation_config, name, None)
 
 
 def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[str]]:
@@ -137,7 +150,7 @@ def save_model(model: Any, task: Task, settings: Settings, folder: Path, replace
         task.tokenizer.save_pretrained(partial)
         if model.can_generate():
             model.generation_config.save_pretrained(partial)
-        own_template = () if settings.chat_template else ("chat_template.json",)
+        own_template = () if task.has_new_template else ("chat_template.json",)
         for name in (*_PROCESSOR_FILES, *own_template) if task.config.sub_configs else ():
             if path := cached_file(settings.model_name, name, _raise_exceptions_for_missing_entries=False):
                 shutil.copyfile(path, partial / name)
@@ -149,6 +162,4 @@ def save_result(model: Any, task: Task, settings: Settings, run: Path) -> None:
     if settings.lora_rank:
         save_model(model, task, settings, run / "adapter")
         model = model.cpu().float().merge_and_unload()  # 16-bit weights would round most of the change away
-    for param in model.parameters() if settings.pack_weights else ():  # `model.to` would round its buffers too
-        param.data = param.data.bfloat16()
     save_model(model, task, settings, run / "model")

@@ -28,6 +28,7 @@ class Task:
     end_id: int | None = None  # for chats, the token that ends a reply
     control_ids: Sequence[int] = ()  # and all the control tokens that they hold
     is_older: bool = False  # than version 3 of the settings: its checkpoint has the parameters and schedule of then
+    has_new_template: bool = False  # not the pretrained model's own
 
     @classmethod
     def of(cls, settings: Settings) -> "Task":

@@ -143,7 +143,8 @@ def with_passes(settings: Settings, task: Task, is_resumed: bool) -> Settings:
     estimate = f"Estimated peak of a pass: {format_bytes(peak) if peak else 'unknown'}{caveat}"
     verdict = f"{estimate}. Free on the {'CPU' if settings.device == 'cpu' else 'card'}: {format_bytes(free)}."
     if peak > free and not (settings.seq_len or is_resumed):
-        raise InputError(f"{verdict} {TO_FIT} To try all the same, add --seq-len {task.longest}, which cuts nothing.")
+        flags = f"--grad-accumulation {passes} --seq-len {task.longest}"
+        raise InputError(f"{verdict} {TO_FIT} To try all the same, add {flags}, which cuts nothing.")
     print(f"{verdict} It may not fit. {TO_FIT}" if peak > free else verdict, flush=True)
     return replace(settings, grad_accumulation=passes)
 

@@ -1,6 +1,8 @@
 """finetune.py on chats."""
 
+import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -17,8 +19,10 @@ from chat_helpers import DATED, PLAIN, byte_tokenizer, dialogue, turn, write_row
 from rank_helpers import on_ranks
 from recipe_helpers import MICRO_LLAMA, flags, metrics, sentences, signal_after, strict_json
 
+from corpus.records import read_records
 from finetune import finetune, main
-from finetuning.chat_data import open_chat_task, padded
+from finetuning.chat_data import open_chat_task, padded, with_detected_task
+from finetuning.chats import is_chat
 from finetuning.models import load_model
 from finetuning.settings import Settings
 from finetuning.training import build_trainer
@@ -311,3 +315,78 @@ def test_the_manuals_first_example_changes_a_real_models_replies(tmp_path, monke
     capsys.readouterr()
     exec(asking, {})
     assert "Arr" not in before and capsys.readouterr().out.strip() == "Arr, that be Oslo, matey!"
+
+
+@pytest.fixture
+def own_model(chatting, tmp_path):
+    """A copy to change, for a short run."""
+    chatting |= {"model": str(folder := shutil.copytree(chatting["model"], tmp_path / "base")), "steps": 2}
+    return folder
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_saved(chatting, own_model, tmp_path):
+    edit_json(own_model / "generation_config.json", temperature=0.9, top_p=0.6)
+    finetune(tmp_path / "run", **chatting)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "run" / "model").temperature is None
+
+
+def test_a_token_that_the_model_lacks_is_named(chatting, own_model, tmp_path, capsys):
+    edit_json(own_model / "config.json", vocab_size=258)
+    assert main(flags(chatting | {"out": tmp_path / "run"})) == 2
+    assert "no embedding for the token '<|end|>'" in capsys.readouterr().err
+
+
+def test_packing_saves_the_other_weights_unrounded(chatting, own_model, tmp_path):
+    finetune(tmp_path / "run", **chatting, pack_weights=True, freeze=("embed_tokens",))
+    first, last = (
+        safetensors.torch.load_file(each / "model.safetensors") for each in (own_model, tmp_path / "run/model")
+    )
+    assert torch.equal(first["model.embed_tokens.weight"], last["model.embed_tokens.weight"])
+    assert (first["model.norm.weight"] != last["model.norm.weight"]).all()
+
+
+def test_steps_that_overflow_are_counted(chatting, own_model, tmp_path):
+    weights = safetensors.torch.load_file(path := own_model / "model.safetensors")
+    safetensors.torch.save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 1000}, path)
+    assert finetune(tmp_path / "run", **chatting, weights_dtype="float16")["skipped_steps"] == 2
+
+
+def test_a_signal_in_the_last_step_still_gives_the_model(chatting, tmp_path, monkeypatch):
+    signal_after("finetuning.watching.Watcher.on_step_end", 2, signal.SIGTERM, monkeypatch.setattr)
+    assert main(flags(chatting | {"steps": 2, "checkpoint_every": 0, "out": tmp_path / "run"})) == 0
+    assert (tmp_path / "run" / "model" / "model.safetensors").exists()
+
+
+def test_a_run_outlasts_the_program_that_reads_its_output(chatting, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(flags(chatting | {"steps": 1, "out": tmp_path / "run"})) == 0
+
+
+def test_chats_are_found_beside_an_ignored_text_and_beside_another_file(tmp_path):
+    write_rows(tmp_path / "stats.json", [{"rows": 1}])
+    write_rows(tmp_path / "train.jsonl", [{"instruction": "Hi", "output": "Ho", "text": "Hi Ho"}])
+    given = {"task": "causal-lm", "data": str(tmp_path)}
+    assert [with_detected_task(given | own)["task"] for own in ({}, {"ignore_fields": ["Text"]})] == [
+        "causal-lm",
+        "chat",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "replies"),
+    [
+        ("code.csv", "prompt,completion\ndef f():,    return 1\n", ["    return 1"]),
+        ("padded.csv", 'prompt, completion\nHi,   "Well, ho"\n', ["Well, ho"]),
+        ("pandas.tsv", 'prompt\tcompletion\tsource\nA\t"b\nc"\tweb\nD\t"e\nf"\tweb\n', ["b\nc", "e\nf"]),
+        ("excel.csv", "prompt;completion\nStates?;open, rejected, closed\n", ["open, rejected, closed"]),
+    ],
+)
+def test_a_tables_replies_are_read_as_written(name, text, replies, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert [record["completion"] for _, record in read_records(tmp_path / name, is_chat)] == replies
