@@ -1,6 +1,7 @@
 """One fine-tuning run, through the recipe itself."""
 
 import contextlib
+import ctypes
 import io
 import itertools
 import math
@@ -24,6 +25,8 @@ from finetuning import models
 from finetuning.settings import Settings
 
 _SCORED_TOKENS, _PIECE = 4096, 2**18
+_OF_THE_SWEEP = ("kind", "corpus", "as_saved", "for_peak")
+_M_MMAP_THRESHOLD = -3
 
 
 def train(run: Run, data: Path | None) -> Record:
@@ -31,7 +34,7 @@ def train(run: Run, data: Path | None) -> Record:
 
     The run's options may also name the recipe's settings, a count of `micro_batches`, and `nf4` for QLoRA.
     """
-    flags = {name: value for name, value in run.job.items() if name not in ("kind", "corpus", "as_saved")}
+    flags = {name: value for name, value in run.job.items() if name not in _OF_THE_SWEEP}
     options = dict(run.options)
     flags |= {each.name: options.pop(each.name) for each in fields(Settings) if each.name in options}
     if count := options.pop("micro_batches", None):
@@ -43,6 +46,7 @@ def train(run: Run, data: Path | None) -> Record:
         with (
             _products_in(flags.get("weights_dtype", "float32")),
             _as_qlora() if is_quantized else contextlib.nullcontext(),
+            _returning_freed_memory() if run.job.get("for_peak") else contextlib.nullcontext(),
         ):
             summary = finetune(out, data=str(data), device="cpu", **flags)
         score = summary["validation"].get("matthews_correlation" if run.job["corpus"] == "cola" else "perplexity")
@@ -50,8 +54,21 @@ def train(run: Run, data: Path | None) -> Record:
         if run.job.get("as_saved") and score is not None:
             model = _saved(Path(out), run.job["model"], is_quantized)
             own, other = (_perplexity(model, run, text) for text in (str(data), None))
-            record |= {"score": own, "on_other_text": other, "peak_bytes": summary["peak_memory_bytes"]}
+            record |= {"score": own, "on_other_text": other}
+        if run.job.get("for_peak"):
+            record["peak_bytes"] = summary["peak_memory_bytes"]
     return record | {"parameters": summary["trained_parameters"]}
+
+
+@contextlib.contextmanager
+def _returning_freed_memory() -> Iterator[None]:
+    """Left alone, glibc keeps hundreds of megabytes of freed tensors resident, and a different amount in each run."""
+    set_option = ctypes.CDLL(None).mallopt
+    set_option(_M_MMAP_THRESHOLD, 2**14)
+    try:
+        yield
+    finally:
+        set_option(_M_MMAP_THRESHOLD, 2**25)
 
 
 def _nf4(compute: torch.dtype) -> Any:

@@ -29,8 +29,9 @@ class Run:
     seed: int = 0
 
     def key(self, version: str) -> str:
-        """A run of our optimizers counts only for the version of frugal_opt that made it. Others count for all."""
-        return json.dumps([asdict(self), self.optimizer in frugal_opt.__all__ and version], sort_keys=True)
+        """A run of our optimizers, or through our fine-tuning recipe, counts only for the version that made it."""
+        is_ours = self.optimizer in frugal_opt.__all__ or self.job.get("kind") == "finetuning"
+        return json.dumps([asdict(self), is_ours and version], sort_keys=True)
 
 
 class Missing(Exception):

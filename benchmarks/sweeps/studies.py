@@ -1,13 +1,14 @@
 """The jobs, how each one's baseline is tuned, and the studies that docs/results.md shows."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from benchmarks.sweeps import tuning
 from benchmarks.sweeps.runs import Job, Results, Run
 from benchmarks.sweeps.small_jobs import SMALL_JOBS
-from benchmarks.sweeps.tables import Comparison, Listed, Setting, Untuned
+from benchmarks.sweeps.tables import Comparison, Listed, Setting, Untuned, scores_of
 
 
 def llama(width: int, mlp: int, heads: int, layers: int) -> Job:
@@ -101,33 +102,51 @@ def _at(*rates: float, name: str = "LeanAdamW", **options: Any) -> list[Run]:
     return [Run(_AS_SAVED, name, rate, options) for rate in rates]
 
 
+def _peak(results: Results, run: Run) -> str:
+    briefly = replace(run, job=run.job | {"steps": 2, "as_saved": False, "for_peak": True})
+    return f"{results[briefly]['peak_bytes'] / 1e6:,.0f}"
+
+
+def _copying_of_worst_seed(results: Results, run: Run) -> str:
+    found = scores_of(results, run, 3).losses
+    worst = results[replace(run, seed=found.index(max(found)))]
+    return " ".join(f"{round(saved, 2) + 0:.2f}" for saved in worst["copying"])
+
+
 _FORMATS = Listed(
     {
-        "AdamW, float32": _at(1e-4, name="AdamW"),
-        "`LeanAdamW`, float32": _at(2e-4, **_IN_PARTS),
+        "AdamW, float32": _at(5e-5, 1e-4, 2e-4, name="AdamW"),
+        "`LeanAdamW`, float32": _at(1e-4, 2e-4, 4e-4, **_IN_PARTS),
         "`LeanAdamW`, bfloat16": _at(2e-4, **_IN_PARTS, **_NARROW),
         "`LeanAdamW`, packed": _at(2e-4, **_IN_PARTS, **_NARROW, pack_weights=True),
+        "`LeanAdamW`, no correction": _at(2e-4, **_IN_PARTS, **_NARROW, rounding="stochastic"),
         "LoRA, bfloat16": _at(4e-4, 8e-4, 1.6e-3, 3.2e-3, name="AdamW", **_NARROW, lora_rank=16),
-        "QLoRA": _at(1.6e-3, name="AdamW", **_NARROW, lora_rank=16, nf4=True),
+        "QLoRA": _at(8e-4, 1.6e-3, 3.2e-3, name="AdamW", **_NARROW, lora_rank=16, nf4=True),
     },
     {
-        "Held-out perplexity": lambda found: f"{found['score']:.2f}",
-        "On other text": lambda found: f"{found['on_other_text']:.2f}",
-        "Peak, MB": lambda found: f"{found['peak_bytes'] / 1e6:,.0f}",
+        "Held-out perplexity": lambda results, run: f"{results[run]['score']:.2f}",
+        "On other text": lambda results, run: f"{results[run]['on_other_text']:.2f}",
+        "Peak, MB": _peak,
     },
 )
 _REPEATING = (
     _LONG | llama(96, 256, 3, 2) | {"vocab_size": 1024, "steps": 4000, "batch_size": 32, "corpus": "dictionary"}
 )
+_TWO_RATES = [tuning.LONG_RUN_OPTIONS | {"ends_lr": tuning.rate(step + 2)} for step in range(6)]
 _COPYING = Listed(
-    {"AdamW": [Run(_REPEATING, "AdamW", 0.009, tuning.LONG_RUN_OPTIONS | {"ends_lr": 0.027})]}
+    {"AdamW": [Run(_REPEATING, "AdamW", tuning.rate(step), _TWO_RATES[step]) for step in (3, 4, 5)]}
     | {f"`{name}`": [Run(_REPEATING, name, 0.009, tuning.LONG_RUN_OPTIONS)] for name in _LEAN},
     {
-        "Perplexity": lambda found: f"{found['score']:.2f}",
-        "Copying at each tenth of the run": lambda found: " ".join(
-            f"{round(each, 2) + 0:.2f}" for each in found["copying"]
-        ),
+        "Perplexity": lambda results, run: scores_of(results, run, 3).spread(),
+        "Copying at each tenth of the worst seed": _copying_of_worst_seed,
     },
+)
+_MUON_RATES = Listed(
+    {
+        label: [Run(_DISTILGPT2["DistilGPT2"].job, label.strip("`"), rate) for rate in rates]
+        for label, rates in {"AdamW": (2.5e-5, 5e-5, 1e-4), "`LeanMuon`": (2e-4, 4e-4, 8e-4)}.items()
+    },
+    {"Perplexity": lambda results, run: scores_of(results, run, 1).spread()},
 )
 
 Study = Comparison | Untuned | Listed
@@ -142,6 +161,7 @@ STUDIES: dict[str, Study] = {
     "micro-batches": Untuned(_LARGE_BATCH, _lean_adamw_with(*(f"micro_batches={count}" for count in (2, 8, 32)))),
     "savings": Untuned({"Novels, short": _NOVELS._replace(seeds=2)}, _SAVINGS),
     "distilgpt2": Untuned(_DISTILGPT2, _LEAN),
+    "muon-rates": _MUON_RATES,
     "finetuning": Untuned(_FINETUNING, ("LeanAdamW",)),
     "finetuning-micro-batches": Untuned({"DistilGPT2": _DISTILGPT2["DistilGPT2"]}, ("LeanAdamW:micro_batches=4",)),
     "formats": _FORMATS,

@@ -3,10 +3,9 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks.sweeps.runs import Job, Record, Results, Run, each
+from benchmarks.sweeps.runs import Job, Results, Run, each
 from benchmarks.sweeps.tuning import Search, best_of, descend, rate, step_of
 from common.optimizer_spec import parse_spec
 from frugal_opt.reports.render.text import table
@@ -46,7 +45,7 @@ def _rates(run: Run) -> str:
     return f"{run.lr:g}" + (f" / {ends:g}" if ends else "")
 
 
-def _scores(results: Results, run: Run, seeds: int) -> Scores:
+def scores_of(results: Results, run: Run, seeds: int) -> Scores:
     losses = each(results.loss, (replace(run, seed=seed) for seed in range(seeds)))
     return Scores(run, losses, results[run].get("state_bytes", 0) / results[run].get("parameters", 1))
 
@@ -78,7 +77,7 @@ class Comparison:
             return descend(results, run_at, _FIRST_STEPS.get(name, step_of(single.lr)))
 
         runs = [single, tuned, *each(searched, specs)]
-        scores = each(lambda run: _scores(results, run, self.setting.seeds), runs)
+        scores = each(lambda run: scores_of(results, run, self.setting.seeds), runs)
         return dict(zip(["AdamW, one rate", "AdamW, two rates", *self.optimizers], scores, strict=True))
 
     def table(self, results: Results) -> str:
@@ -102,7 +101,7 @@ class Untuned:
         def match(setting: Setting) -> list[Scores]:
             baseline, single = setting.tune(results, setting.job)
             ours = [replace(single, optimizer=name, options=single.options | options) for name, options in specs]
-            return each(lambda run: _scores(results, run, setting.seeds), [baseline, *ours])
+            return each(lambda run: scores_of(results, run, setting.seeds), [baseline, *ours])
 
         return dict(zip(self.settings, each(match, self.settings.values()), strict=True))
 
@@ -124,16 +123,15 @@ class Untuned:
 
 @dataclass(frozen=True)
 class Listed:
-    """For jobs too long to search. Each row is the best of its runs, on one seed."""
+    """For jobs too long to search. Each row is the best of its runs on the first seed."""
 
     rows: dict[str, list[Run]]
-    columns: dict[str, Callable[[Record], str]]
+    columns: dict[str, Callable[[Results, Run], str]]
 
     def table(self, results: Results) -> str:
-        rows = []
-        for (label, runs), best in zip(
-            self.rows.items(), each(partial(best_of, results), self.rows.values()), strict=True
-        ):
+        def row(label: str) -> list[str]:
+            best = best_of(results, runs := self.rows[label])
             rates = ", ".join(f"**{_rates(run)}**" if run is best and runs[1:] else _rates(run) for run in runs)
-            rows.append([label, rates, *(cell(results[best]) for cell in self.columns.values())])
-        return _signed(results, ["", "Rates", *self.columns], rows)
+            return [label, rates, *each(lambda cell: cell(results, best), self.columns.values())]
+
+        return _signed(results, ["", "Rates", *self.columns], each(row, self.rows))

@@ -181,3 +181,8 @@ def test_an_emulated_product_is_float32s_rounded_once(rows, columns, turned, mon
     left, right = (torch.randint(-9, 9, shape).bfloat16() for shape in ((rows, 70), (70, columns)))
     product = finetuning._product(left, right.T.contiguous().T if turned else right)
     assert torch.equal(product, (left.float() @ right.float()).bfloat16())
+
+
+def test_a_baseline_that_ran_through_the_finetuning_recipe_counts_for_its_version_alone():
+    runs = (Run({"kind": kind}, "AdamW", 1e-3) for kind in ("pretraining", "finetuning"))
+    assert [run.key("0.1.0") == run.key("0.2.0") for run in runs] == [True, False]
