@@ -124,7 +124,7 @@ def _compared(name: str, named: Named, label: str, first_lr: float = _LR) -> Row
         for (_, param), (_, other), start in zip(named, twins, starts, strict=True)
     ]
     error = torch.stack(errors).max().item()
-    if name.startswith("Lean"):  # only their refreshes have kernels, and the others' take long
+    if name == "LeanAdamW":  # only its refreshes have kernels, and the others' take long
         optimizer.param_groups[0]["update_gap"] = 2
         optimizer.step()
     used = sorted({row.backend for row in frugal_opt.describe(optimizer).parameters} - {"-"})
