@@ -132,10 +132,12 @@ _FORMATS = Listed(
 _REPEATING = (
     _LONG | llama(96, 256, 3, 2) | {"vocab_size": 1024, "steps": 4000, "batch_size": 32, "corpus": "dictionary"}
 )
-_TWO_RATES = [tuning.LONG_RUN_OPTIONS | {"ends_lr": tuning.rate(step + 2)} for step in range(6)]
+_AT_TWO_RATES = [
+    Run(_REPEATING, "AdamW", tuning.rate(step), tuning.LONG_RUN_OPTIONS | {"ends_lr": tuning.rate(step + 2)})
+    for step in (3, 4, 5)
+]
 _COPYING = Listed(
-    {"AdamW": [Run(_REPEATING, "AdamW", tuning.rate(step), _TWO_RATES[step]) for step in (3, 4, 5)]}
-    | {f"`{name}`": [Run(_REPEATING, name, 0.009, tuning.LONG_RUN_OPTIONS)] for name in _LEAN},
+    {"AdamW": _AT_TWO_RATES} | {f"`{name}`": [Run(_REPEATING, name, 0.009, tuning.LONG_RUN_OPTIONS)] for name in _LEAN},
     {
         "Perplexity": lambda results, run: scores_of(results, run, 3).spread(),
         "Copying at each tenth of the worst seed": _copying_of_worst_seed,

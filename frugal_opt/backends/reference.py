@@ -60,12 +60,10 @@ def step(jobs: list[Job]) -> None:
 
 
 def project(*jobs: Job) -> Sums:
-    each: Any = [*map(_project, jobs)]
-    return (
-        each[0]
-        if len(jobs) == 1
-        else Sums(*(None if sums[0] is None else torch.cat(sums) for sums in zip(*each, strict=True)))
-    )
+    if len(jobs) == 1:
+        return _project(jobs[0])
+    by_field: Any = zip(*map(_project, jobs), strict=True)
+    return Sums(*(None if sums[0] is None else torch.cat(sums) for sums in by_field))
 
 
 def _project(job: Job) -> Sums:

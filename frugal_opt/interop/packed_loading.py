@@ -78,16 +78,22 @@ class _PackOnArrival:
             while root in self._parents:
                 root = self._parents[root]
             freeze(root)
-            for names in getattr(root, "all_tied_weights_keys", {}).items():  # which are not yet one
-                if not all(each.requires_grad for each in map(root.get_parameter, names)):
-                    for tied in names:
-                        root.get_parameter(tied).requires_grad_(False)
+            _freeze_whole_ties(root)
         if not can_pack(layer, param.requires_grad_(blank.requires_grad)) or name != "weight":
             self._unpacked.add(param)
             return None
         packed = packed_parameter(param, self._bits, self._device)
         _page_out(param)
         return packed
+
+
+def _freeze_whole_ties(model: nn.Module) -> None:
+    """Before loading, tied weights are not yet one, so freezing one has left the other."""
+    for names in getattr(model, "all_tied_weights_keys", {}).items():
+        tied = [*map(model.get_parameter, names)]
+        is_trained = all(weight.requires_grad for weight in tied)
+        for weight in tied:
+            weight.requires_grad_(is_trained)
 
 
 def _page_out(tensor: Tensor) -> None:

@@ -174,9 +174,9 @@ class ParamTable:
         has_stepped, self._memory_is_checked = self._jobs.is_used, False
         self._jobs.end_step()
         if self.schedule.windows:
-            # Frozen blocks are about to get their state, and a run that resumes from it knows no first rate.
-            self.settle([entry for entry in self._entries if freezing.is_managed(entry) and not entry.state])
-            self.schedule.end_step(has_stepped, was_dry_run=bool(rest) and not has_stepped, sync=self.sync)
+            self.schedule.end_step(
+                has_stepped, was_dry_run=bool(rest) and not has_stepped, sync=self.sync, settle=self.settle
+            )
         if not self._optimizer.state:
             self.forget_entries()
 

@@ -85,21 +85,30 @@ class BlockSchedule:
         """Freezing or thawing a parameter shifts a window."""
         return [each.param.requires_grad or _is_trained(each) for window in self.windows for each in window.members]
 
-    def end_step(self, has_stepped: bool, was_dry_run: bool, sync: Callable[[], list[ParamEntry]]) -> None:
+    def end_step(
+        self,
+        has_stepped: bool,
+        was_dry_run: bool,
+        sync: Callable[[], list[ParamEntry]],
+        settle: Callable[[list[ParamEntry]], None],
+    ) -> None:
         """Windows move after a step and not before the next, so that its backward pass can be spared."""
         members = [member for window in self.windows for member in window.members]
         if managed := [*filter(freezing.is_managed, members)]:
-            self._tend_frozen(managed, was_dry_run)
+            self._tend_frozen(managed, was_dry_run, settle)
         if has_stepped and (moved := [window for window in self.windows if window.count_step()]):
             entries = sync()
             turning = [entries[member.index_in_optimizer] for window in moved for member in window.members]
             reshape_state(turning, moved=True)
             freezing.freeze(turning)
 
-    def _tend_frozen(self, managed: list[ParamEntry], was_dry_run: bool) -> None:
-        if managed[0].states:
+    def _tend_frozen(
+        self, managed: list[ParamEntry], was_dry_run: bool, settle: Callable[[list[ParamEntry]], None]
+    ) -> None:
+        if managed[0].states and (fresh := [each for each in managed if not each.state]):
+            settle(fresh)  # now, since a run that resumes from their state knows no first rate
             # A frozen block has had no gradient, but a checkpoint's keys must not depend on whose turn it has been.
-            allocation.allocate([each.in_turn(False) for each in managed if not each.state])
+            allocation.allocate([each.in_turn(False) for each in fresh])
         if was_dry_run:
             # torch is about to save or load, and would load no state for a frozen parameter. Both freeze them again.
             freezing.thaw_marked(each.param for each in managed)
