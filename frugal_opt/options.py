@@ -32,7 +32,7 @@ class StateOptions(NamedTuple):
     column_guard: Annotated[bool, FLAG] = False
     orthogonalize: Annotated[bool, FLAG] = False
     state_bits: Annotated[int | None, one_of(None, 4, 8, 32)] = None
-    is_table: bool = False  # only a preset sets it. A table keeps its boost in the state
+    keeps_boost: bool = False  # only a preset sets it
     state_dtype: Annotated[str | None, one_of(None, "float32", "bfloat16", "8bit")] = None
     rounding: Annotated[str, one_of("auto", "stochastic", "nearest", "kahan")] = "auto"
     master_weights: Annotated[bool, FLAG] = False
@@ -58,8 +58,8 @@ class StepOptions(NamedTuple):
     update_rms: Annotated[float, NOT_NEGATIVE] = 0.25
     # Only a preset sets these three.
     masks_zeros: bool = False  # a basis spreads no step onto a weight whose gradient is zero
-    most_boost: int | None = None  # for a table whose weights decide how long its steps are
-    layer_groups: tuple[Group, ...] = ()  # those whose rate such a table must have, to be boosted
+    most_boost: int | None = None  # where the weights decide how long the first steps are
+    layer_groups: tuple[Group, ...] = ()  # those whose rate a table must have, to be boosted
     update_gap: Annotated[int, COUNT] = 200
     on_refresh: Annotated[str, one_of("reset", "keep", "carry")] = "reset"
     block_order: Annotated[str, one_of("descending", "ascending", "random", "mirror")] = "descending"

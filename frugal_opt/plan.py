@@ -88,7 +88,7 @@ def make_plan(options: StateOptions, shape: tuple[int, ...], dtype: torch.dtype,
             stays = not spec.bytes or (name == "compensation" and options.correction_bits)
             tensors.setdefault(name, spec if stays else TensorSpec((0,), spec.dtype, (None,)))
     counters: tuple[str, ...] = ("step", "moment_step", "subspace_age") if rule.rank else ("step", "moment_step")
-    counters += ("boost",) * options.is_table
+    counters += ("boost",) * options.keeps_boost
     return Plan(rule, view, tensors, counters, quantized, working_dtypes, bool(rule.stateful or rule.state_free))
 
 

@@ -41,9 +41,10 @@ CASES_BY_VERSION = {
         "AdamSNSM": {"column_guard": True, "subset_guard": True, "max_step": 2.0, **GAP},
     },
     3: {"LeanAdamW": GAP, "LeanMuon": {}, "AdamSN four": {"state_bits": 4}, "AdamSN 8bit": {"state_dtype": "8bit"}},
+    4: {"LeanAdamW": GAP, "LeanMuon": {}, "LeanMuon trained": {}},
 }
 # These take other steps than they would have then.
-CORRECTED = {1: ("LeanAdamW", "AdamSN 8bit"), 2: ("LeanAdamW table", "LeanMuon", "AdamSN four"), 3: ()}
+CORRECTED = {1: ("LeanAdamW", "AdamSN 8bit"), 2: ("LeanAdamW table", "LeanMuon", "AdamSN four"), 3: (), 4: ()}
 
 
 def start(case, weights=None, **options):
@@ -53,6 +54,8 @@ def start(case, weights=None, **options):
     if "table" in case:  # wide enough for a boost
         shapes = [(8, 32), *[(32, 2)] * 4]
     dtype = torch.bfloat16 if case.endswith(("kahan", "master")) else torch.float32
+    if "trained" in case:
+        weights = weights or [torch.arange(12.0)[:, None].expand(12, 8)]
     weights = weights or [torch.zeros(shape, dtype=dtype) for shape in shapes]
     params = [torch.nn.Parameter(weight.clone()) for weight in weights]
     groups = [{"params": params, "role": "matrix"}]

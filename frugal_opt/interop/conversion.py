@@ -105,7 +105,7 @@ def _fill_state(entry: ParamEntry, saved: Saved) -> None:
     counters.write(entry.state, "step", step)
     if not step:
         return
-    if "boost" in entry.plan.counters:  # the table has been trained, even if its weights are yet to be loaded
+    if "boost" in entry.plan.counters:  # the weights no longer show how the run began
         counters.write(entry.state, "boost", 1)
 
     # Each moment is stored so that our bias correction, if there is one, gives what AdamW's gave.

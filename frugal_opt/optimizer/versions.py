@@ -13,7 +13,7 @@ from frugal_opt.stepping import counters
 from frugal_opt.stepping.entry import ParamEntry
 
 # Kept in each group: torch.distributed.checkpoint drops every other place.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # The options that version 2 gave to a class of version 1, each with the value at which it changes nothing.
 ADDED_OPTIONS = {"side": "short", "nesterov": False, "column_guard": False, "subset_guard": False, "max_step": None}
@@ -65,6 +65,8 @@ def upgrade_keys(entry: ParamEntry) -> None:
     added = {"boost", "column_sq", "column_scale"} if version == 1 else set()
     if added := added & {*entry.plan.counters, *entry.plan.tensors}:
         state.update({name: value for name, value in entry.new_state().items() if name in added})
+    if version < 4 and entry.plan.rule.orthogonal and "boost" in entry.plan.counters:
+        state["boost"] = counters.new(1)  # by now its weights look trained, however they began
 
 
 def upgrade_values(entry: ParamEntry) -> None:

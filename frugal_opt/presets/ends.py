@@ -31,7 +31,7 @@ class WithLeanEnds(Preset):
         limits = {"subset_guard": False, "max_step": group["max_step"] and _TABLE_STEP * group["max_step"]}
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.
         scales = {"state_free_lr_scale": factor, "most_boost": most_boost, "layer_groups": self._layer_groups()}
-        tokens = PARTS | limits | scales | {"subset": "row", "side": "right", "is_table": True}
+        tokens = PARTS | limits | scales | {"subset": "row", "side": "right", "keeps_boost": True}
         if not has_momentum or (role == "embedding" and self._has_head(group)):
             return RoleOptions.of(group, projection="empty", **tokens)
         if group["head_momentum"]:

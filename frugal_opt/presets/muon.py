@@ -11,8 +11,10 @@ from frugal_opt.options import UNCOMPRESSED, CommonOptions, RoleOptions
 from frugal_opt.presets.ends import WithLeanEnds
 from frugal_opt.presets.lean import LeanAdamW
 from frugal_opt.specs import Group
-from frugal_opt.specs.allowed import Allowed, one_of
+from frugal_opt.specs.allowed import NOT_NEGATIVE, Allowed, either, one_of
+from frugal_opt.stepping import boost
 
+_UPDATE_RMS = 0.25  # about AdamW's
 _OF_THE_ENDS = {
     name: option.default
     for name, option in inspect.signature(LeanAdamW).parameters.items()
@@ -34,6 +36,7 @@ class LeanMuon(WithLeanEnds):
 
     Args:
         state_bits: `None` is not allowed here.
+        update_rms: `"auto"` gives 0.25, and up to 4 times that early in fine-tuning. See docs/methods.md#the-boost.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)
@@ -42,7 +45,10 @@ class LeanMuon(WithLeanEnds):
         >>> optimizer.step()
     """
 
-    _allowed: ClassVar[dict[str, Allowed]] = {"state_bits": one_of(4, 8, 32)}
+    _allowed: ClassVar[dict[str, Allowed]] = {
+        "state_bits": one_of(4, 8, 32),
+        "update_rms": either(NOT_NEGATIVE, one_of("auto")),
+    }
     _group_keys = ("use_muon",)
 
     @offers_options
@@ -56,7 +62,7 @@ class LeanMuon(WithLeanEnds):
         amsgrad: bool = False,
         *,
         state_bits: int = 4,
-        update_rms: float = 0.25,
+        update_rms: float | str = "auto",
         nesterov: bool = True,
         column_guard: bool = True,
         embedding_lr_scale: float | str = "auto",
@@ -70,8 +76,11 @@ class LeanMuon(WithLeanEnds):
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         has_momentum = bool(group["betas"][0])
         if role == "matrix":
-            rule = {"projection": "whole", "stateful": "sgdm"} if has_momentum else {"projection": "empty"}
-            return RoleOptions.of(group, state_free="sgd", bias_correction=False, orthogonalize=True, **rule)
+            rule: Group = {"projection": "whole", "stateful": "sgdm"} if has_momentum else {"projection": "empty"}
+            rule |= {"update_rms": _UPDATE_RMS, "most_boost": boost.OF_TRAINED} if group["update_rms"] == "auto" else {}
+            return RoleOptions.of(
+                group, state_free="sgd", bias_correction=False, orthogonalize=True, keeps_boost=True, **rule
+            )
         if role != "dense":
             return self._options_for_end(group | _OF_THE_ENDS | UNCOMPRESSED, role, has_momentum)
         if has_momentum:

@@ -23,13 +23,13 @@ def rates_of(entry: ParamEntry) -> Rates:
     rule, tuning, lr = entry.plan.rule, entry.options.step, float(entry.group["lr"])
     if rule.subsets and not rule.subset_mean:
         lr /= math.sqrt(rule.subset_size)
+    factor, is_a_bound = (1.0, False) if tuning.most_boost is None else _boost(entry)
+    stateful, remainder = (
+        tuning.scale * (factor if rule.subspace == "whole" else 1),
+        tuning.state_free_lr_scale * factor,
+    )
     if rule.orthogonal:  # which leaves nothing of the other factors
-        rate = float(entry.group["lr"]) * tuning.update_rms
-        return Rates(rate if rule.stateful else None, rate if rule.state_free else None)
-    stateful, remainder, is_a_bound = tuning.scale, tuning.state_free_lr_scale, False
-    if tuning.most_boost is not None:
-        remainder, is_a_bound = _boost(entry)
-        stateful *= remainder if rule.subspace == "whole" else 1
+        lr, stateful, remainder = float(entry.group["lr"]) * tuning.update_rms, factor, factor
     return Rates(lr * stateful if rule.stateful else None, lr * remainder if rule.state_free else None, is_a_bound)
 
 
@@ -37,7 +37,7 @@ def _boost(entry: ParamEntry) -> tuple[float, bool]:
     if entry.state.get("boost"):
         return boost.faded(entry, counters.read(entry.state, "boost"), counters.read(entry.state, "step") + 1), False
     if entry.param.is_meta or sharding.is_sharded(entry.param):  # the other ranks may not be asking
-        most = boost.faded(entry, boost.boost_of_noise(entry), 1)
+        most = boost.faded(entry, boost.most_for(entry), 1)
         return most, most > 1
     return boost.faded(entry, boost.first_boost(entry), 1), False
 

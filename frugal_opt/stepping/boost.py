@@ -1,8 +1,14 @@
-"""The boost: longer steps for an embedding or a head that starts as noise. A trained one would be damaged by them."""
+"""The boost: longer steps early in a run, for weights that a look at their first step shows to need them.
 
+An embedding or a head gets it if it starts as noise, since a trained one would be damaged. An orthogonalised matrix
+gets it if it has been trained: its gradient has few directions, along which AdamW would move several times as far.
+"""
+
+import functools
 import math
 
 import torch
+from torch import Tensor
 
 from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
@@ -14,7 +20,7 @@ from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.entry import ParamEntry
 
-MOST = 8
+MOST, OF_TRAINED = 8, 4
 # The layers' best rate falls with the width and a table's does not, so their ratio grows with it.
 _WIDTH_FOR_EACH = 16
 _FULL_STEPS = 200  # after these it fades, since in a long run its noise outweighs its head start
@@ -26,28 +32,36 @@ _NOISE = {
     "smoothness": (-6.0, 6.0),  # the correlation of each row with the next, in standard errors
     "kurtosis": (1.6, 3.8),
 }
+# The F statistic of a matrix's magnitudes, by rows or by columns. Noise gives about 1, and trained matrices 5 to 100s.
+_TRAINED = 3
+
+
+def factor_for(entry: ParamEntry) -> float:
+    """Of the step that has just been counted. The first looks at the weights, and the state keeps what it found."""
+    if entry.options.step.most_boost is None:
+        return 1.0
+    if not counters.read(entry.state, "boost"):
+        counters.write(entry.state, "boost", first_boost(entry))
+    return faded(entry, counters.read(entry.state, "boost"), counters.read(entry.state, "step"))
 
 
 def boosted(entry: ParamEntry, scalars: StepScalars) -> StepScalars:
-    """A table's first step looks at its weights, and the state keeps what it found. The step has been counted."""
-    if entry.options.step.most_boost is None:
+    if (factor := factor_for(entry)) == 1:
         return scalars
-    if not counters.read(entry.state, "boost"):
-        counters.write(entry.state, "boost", first_boost(entry))
-    factor = faded(entry, counters.read(entry.state, "boost"), counters.read(entry.state, "step"))
     if entry.plan.rule.subspace != "whole":
         return scalars._replace(state_free_lr_scale=scalars.state_free_lr_scale * factor)
     return scalars._replace(scale=scalars.scale * factor, nesterov_scale=scalars.nesterov_scale * factor)
 
 
-def boost_of_noise(entry: ParamEntry) -> int:
-    return max(1, min(entry.options.step.most_boost or 1, entry.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH))
+def most_for(entry: ParamEntry) -> int:
+    most = entry.options.step.most_boost or 1
+    return most if entry.plan.rule.orthogonal else max(1, min(most, entry.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH))
 
 
 def first_boost(entry: ParamEntry) -> int:
     """It reads the weights, so every shard must ask."""
-    most = boost_of_noise(entry)
-    return most if most > 1 and lockstep.run([_is_noise(entry)])[0] else 1
+    most, needs_it = most_for(entry), _is_trained if entry.plan.rule.orthogonal else _is_noise
+    return most if most > 1 and lockstep.run([needs_it(entry)])[0] else 1
 
 
 def faded(entry: ParamEntry, boost: int, step: int) -> float:
@@ -61,10 +75,35 @@ def _have_one_rate(one: Group, other: Group) -> bool:
     return one["lr"] is other["lr"] or math.isclose(one["lr"], other["lr"], rel_tol=1e-6)
 
 
+def _matrices(entry: ParamEntry) -> Tensor:
+    return entry.shard.view.of(entry.param.detach() if entry.options.state.is_packed else sharding.local(entry.param))
+
+
+def _is_trained(entry: ParamEntry) -> Task[bool]:
+    """Training makes some rows or columns longer than others."""
+    matrices, shard, whole = _matrices(entry), entry.shard, entry.plan.view.whole
+    zeros = functools.partial(torch.zeros, dtype=arithmetic_dtype(matrices.dtype), device=matrices.device)
+    by_row, by_column, squares = zeros(shard.view.shape[:2]), zeros(shard.view.shape[::2]), zeros(())
+    for piece in pieces(matrices):
+        sizes = matrices[piece].to(squares.dtype, copy=True).abs_()
+        by_row[piece] = sizes.sum(COLUMNS)
+        by_column[piece[0]] += sizes.sum(ROWS)
+        squares += sizes.square_().sum()
+        del sizes
+    totals = yield from shard.sum(torch.stack([by_row.sum(), squares]), BATCH, ROWS, COLUMNS)
+    mean, mean_square = totals / math.prod(whole)
+    by_chance = (mean_square - mean**2).maximum(mean_square / 100)  # equal magnitudes would leave only rounding errors
+    found = []
+    for sums, along, across in ((by_row, COLUMNS, ROWS), (by_column, ROWS, COLUMNS)):
+        means = (yield from shard.sum(sums, along)) / whole[along]
+        spread = yield from shard.sum((means - mean).square().sum(), BATCH, across)
+        found.append(spread / (whole[BATCH] * whole[across]) * whole[along] > _TRAINED * by_chance)
+    return bool((yield from lockstep.read(found[0] | found[1])))
+
+
 def _is_noise(entry: ParamEntry) -> Task[bool]:
     view = entry.shard.view
-    weight = entry.param.detach() if entry.options.state.is_packed else sharding.local(entry.param)
-    columns = view.of(weight)[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
+    columns = _matrices(entry)[:, :, : max(0, _COLUMNS_READ - view.start[COLUMNS])]
     columns = columns.clone() if entry.options.state.is_packed else columns
     sums = columns.new_zeros(_COLUMNS_READ + 1, _COLUMNS_READ, dtype=arithmetic_dtype(columns.dtype))
     span = slice(view.start[COLUMNS], view.start[COLUMNS] + columns.shape[COLUMNS])

@@ -78,7 +78,7 @@ class PackedJobs:
         self.noisy = [at for at, plan in plans if plan.is_noisy]
         self.low_rank = [at for at, plan in plans if plan.rule.rank]
         self.guarded = [at for at, plan in plans if plan.rule.column_guard and not plan.rule.orthogonal]
-        self.boosted = [at for at, entry in enumerate(entries) if entry.options.state.is_table]
+        self.boosted = [at for at, plan in plans if "boost" in plan.counters and not plan.rule.orthogonal]
 
         places: dict[backends.BackendChoice | None, list[int]] = defaultdict(list)
         for at, entry in enumerate(entries):

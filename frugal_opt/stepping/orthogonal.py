@@ -22,7 +22,7 @@ from frugal_opt.numerics.lockstep import Task
 from frugal_opt.sharding import local
 from frugal_opt.specs.rule import AFTER_PRODUCTS, WEIGHT_PARTS
 from frugal_opt.specs.view import COLUMNS, ROWS, pieces
-from frugal_opt.stepping import column_guard, counters, dispatch, owners
+from frugal_opt.stepping import boost, column_guard, counters, dispatch, owners
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
 
@@ -38,6 +38,7 @@ class _Step:
     entry: ParamEntry
     job: Job  # as it would be without the products
     operand: Tensor
+    gain: float  # of the operand after the products
     bounds: Tensor | None = None  # on the operand after the products, where the gradient is zero. None: zeros
 
 
@@ -71,12 +72,12 @@ def _new_operand(entry: ParamEntry) -> Tensor:
 
 
 def _step_wave(context: StepContext, budget: int) -> None:
-    steps = [_Step(entry, context.job(at), _new_operand(entry)) for at, entry in enumerate(context.entries)]
+    steps = [_Step(each, context.job(at), _new_operand(each), _gain(each)) for at, each in enumerate(context.entries)]
     alike = defaultdict(list)
     for at, each in enumerate(steps):
         if each.job.rule.column_guard:
             count = counters.read(each.entry.state, "step") - 1
-            alike[column_guard.batch_key(context, at), _share_of_gradient(each.job), count].append(at)
+            alike[column_guard.batch_key(context, at), _share_of_gradient(each.job), each.gain, count].append(at)
     guarded = [([steps[at] for at in places], context.select(places), key[-1]) for key, places in alike.items()]
     found = lockstep.run(_scale_gradients(*each) for each in guarded)
     dispatch.run(((each.entry, job_before(each.job, each.operand)) for each in steps), budget)
@@ -101,14 +102,14 @@ def _job_after(step: _Step) -> Job:
         bounds, step.bounds = step.bounds.masked_fill_(job.grad != 0, math.inf), None
         operand.clamp_(max=bounds).clamp_(min=bounds.neg_())
     longest = min(job.scalars.max_step, _LONGEST_STEP * entry.options.step.update_rms)
-    scalars = job.scalars._replace(state_free_lr_scale=_gain(entry), max_step=longest)
+    scalars = job.scalars._replace(state_free_lr_scale=step.gain, max_step=longest)
     state = {name: entry.read(name) for name in AFTER_PRODUCTS if name in job.state}
     rule, start = job.rule.after_products(), job.view.start
     return replace(job, grad=operand, state=state, rule=rule, scalars=scalars, moment_start=start)
 
 
 def _gain(entry: ParamEntry) -> float:
-    return entry.options.step.update_rms * math.sqrt(max(entry.plan.view.whole[ROWS:]))
+    return entry.options.step.update_rms * boost.factor_for(entry) * math.sqrt(max(entry.plan.view.whole[ROWS:]))
 
 
 def _scale_gradients(
@@ -135,8 +136,8 @@ def _adapt_scales(steps: list[_Step], found: column_guard.Measurement, before: T
 
 def _bound_by_momentum(steps: list[_Step], roots: Tensor) -> None:
     """With no gradient, a weight moves no further than Adam would take it: its momentum over the usual gradient."""
-    entry, view = steps[0].entry, steps[0].job.view
-    factors = (math.sqrt(view.whole[ROWS]) / (roots * _gain(entry))).nan_to_num_(0, 0).to(steps[0].operand.dtype)
+    view = steps[0].job.view
+    factors = (math.sqrt(view.whole[ROWS]) / (roots * steps[0].gain)).nan_to_num_(0, 0).to(steps[0].operand.dtype)
     for each, own in zip(steps, factors.view(len(steps), view.shape[0], 1, view.shape[COLUMNS]), strict=True):
         each.bounds = each.operand.abs()
         view.of(each.bounds).mul_(own)

@@ -1,4 +1,4 @@
-"""Only a table that starts as noise, at the end of a stack of layers, takes longer steps, and only at first."""
+"""Longer first steps go to a table that starts as noise and feeds layers, and to a trained matrix under LeanMuon."""
 
 import pytest
 import torch
@@ -112,3 +112,46 @@ def test_a_table_that_has_a_rate_of_its_own_gets_none(cls, how, factor):
         return weights_of(optimizer)
 
     assert_same(run(), run(embedding_lr_scale=1))
+
+
+def muons_move(weight, step=1, **options):
+    """The root mean square of that step, in units of the rate."""
+    optimizer = frugal_opt.LeanMuon([weight], LR, weight_decay=0, role="matrix", **options)
+    if step > 1:
+        train(optimizer, 1).state[weight]["step"].fill_(step - 1)
+    before = weight.detach().clone()
+    return float((weights_of(train(optimizer, 2, 1))[0] - before).square().mean().sqrt() / LR)
+
+
+MATRICES = {
+    "normal": (lambda matrix: matrix, 1),
+    "positive": (lambda matrix: torch.erf(matrix) + 1, 1),
+    "heavy tails": (lambda matrix: matrix**3, 1),
+    "orthogonal": (lambda matrix: torch.linalg.qr(matrix).Q, 1),
+    "zeros": (torch.zeros_like, 1),
+    "constant": (lambda matrix: torch.full_like(matrix, 0.1), 1),
+    "rows of many lengths": (lambda matrix: matrix * noise((128, 1), 1).mul(0.25).exp(), 4),
+    "columns of many lengths": (lambda matrix: matrix * noise((96,), 1).mul(0.25).exp(), 4),
+}
+
+
+@pytest.mark.parametrize("kind", MATRICES)
+def test_leanmuon_boosts_only_a_trained_matrix(kind):
+    change, boost = MATRICES[kind]
+    auto, fixed = (torch.nn.Parameter(change(noise((128, 96), 2)).contiguous()) for _ in range(2))
+    assert frugal_opt.describe(frugal_opt.LeanMuon([auto], LR)).parameters[0].rate == boost * LR / 4
+    assert muons_move(auto) == pytest.approx(boost * muons_move(fixed, update_rms=0.25), rel=0.01)
+
+
+@pytest.mark.parametrize(("step", "boost"), [(200, 4), (800, 2), (5000, 1)])
+def test_leanmuons_boost_fades(step, boost):
+    auto, fixed = (torch.nn.Parameter(noise((128, 96), 2) * noise((96,), 1)) for _ in range(2))
+    assert muons_move(auto, step) == pytest.approx(boost * muons_move(fixed, step, update_rms=0.25), rel=0.01)
+
+
+def test_a_pretraining_run_of_leanmuon_gets_no_boost_by_resuming():
+    saver, weight = train(frugal_opt.LeanMuon([parameter(128, 96)]), 1), parameter(128, 96)
+    weight.data *= noise((96,), 1)
+    resumed = frugal_opt.LeanMuon([weight])
+    resumed.load_state_dict(through_disk(saver.state_dict()))
+    assert int(train(resumed, 2, 1).state[weight]["boost"]) == 1

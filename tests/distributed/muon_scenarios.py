@@ -17,7 +17,9 @@ from frugal_opt.numerics import newton_schulz, packing
 def _match(name, layout, cases, dtype=torch.float64, tolerance=FLOAT64, **options):
     """Each case is a shape with its placements."""
     generator, mesh = torch.Generator().manual_seed(0), mesh_for(layout)
-    whole = [torch.nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape, _ in cases]
+    whole = [torch.nn.Parameter(torch.randn(shape, generator=generator).to(dtype)) for shape, _ in cases]
+    for place, param in enumerate(whole):  # some look trained, by their rows or by their columns
+        param.data.transpose(0, place % 2)[: place % 3] *= 4
 
     def spread(tensors):
         pairs = zip(tensors, cases, strict=True)

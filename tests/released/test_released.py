@@ -21,6 +21,7 @@ PICKLES = pickle.loads((RELEASE / "optimizers.pickle").read_bytes())
 UNCHANGED = [case for case in WEIGHTS if not case.startswith("LeanAdamW")]
 # These mean what they did. None tells them from a value that was given, which `optim_args` must not contradict.
 NEW_DEFAULTS = {"configure_trainer": {"step_in_backward": "None", "clip": "None"}}
+NEW_DEFAULTS |= {"LeanMuon": {"update_rms": "'auto'"}}  # 0.25, but for the first steps of a fine-tune
 REQUIRED = str(inspect.Parameter.empty)
 
 
