@@ -105,9 +105,11 @@ def start_or_resume(run: RunFolder, given: dict[str, Any], resume: bool) -> Summ
             held.enter_context(ranks.held_by_first(run.locked()))
             newest = ranks.on_first(newest_checkpoint, checkpoints, has_adapters=bool(settings.lora_rank))
         began = datetime.fromisoformat(stored["began"]) if "began" in stored else ranks.on_first(datetime.now)
-        openers: Any = {CHAT: partial(open_chat_task, now=began), LANGUAGE_MODELLING: open_text_task}
+        is_older = bool(stored) and stored["format_version"] < 3
+        openers: Any = {CHAT: partial(open_chat_task, now=began)}
+        openers[LANGUAGE_MODELLING] = partial(open_text_task, is_older=is_older)
         task = ranks.on_each(openers.get(settings.task, open_labelled_task), settings)
-        task.is_older = bool(stored) and stored["format_version"] < 3
+        task.is_older = is_older
         ranks.on_each(check_data, task, stored, ranks.on_first(str, task.digest))
         settings = ranks.on_first(with_passes, settings, task, is_resumed=bool(stored))
         transformers.set_seed(settings.seed)

@@ -1,5 +1,6 @@
 """From the settings to plain text, packed into windows of one length."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -22,13 +23,14 @@ _FIELDS = ("input_ids", "labels")
 
 
 class _Windows(torch.utils.data.Dataset):
-    """Each begins with `start`. With `keeps_end`, a last one overlaps its neighbour to reach the end of the text."""
+    """Each begins with `start`. The last one overlaps its neighbour to reach the end of the text."""
 
-    def __init__(self, corpus: Corpus, length: int, start: list[int], keeps_end: bool) -> None:
-        self.corpus, self.length, self.start, self.keeps_end = corpus, length - len(start), start, keeps_end
+    def __init__(self, corpus: Corpus, length: int, start: list[int]) -> None:
+        self.corpus, self.length, self.start = corpus, length - len(start), start
+        self.count = math.ceil(corpus.counts["train"] / self.length)
 
     def __len__(self) -> int:
-        return (self.corpus.counts["train"] + self.keeps_end * (self.length - 1)) // self.length
+        return self.count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         ids = self.corpus.tokens("train")[: (index + 1) * self.length][-self.length :]
@@ -43,7 +45,7 @@ def _check_other_fields(data: Path, account: Account) -> None:
             account.close(fields_of(others), place, "Move it into 'text'", is_spare=lambda t: not SENTENCE.search(t))
 
 
-def open_text_task(settings: Settings) -> Task:
+def open_text_task(settings: Settings, is_older: bool = False) -> Task:
     if settings.seq_len == 1:
         raise InputError("--seq-len must be 2 or more for causal-lm.")
     if kind_of(path := Path(str(settings.data))) in ("csv", "tsv") and path.is_file():
@@ -68,7 +70,10 @@ def open_text_task(settings: Settings) -> Task:
     # The token that LLaMA, Mistral and Gemma see before every text. GPT-2 and Qwen have none.
     start = [first for first in task.tokenizer("a")["input_ids"][:1] if first == task.tokenizer.bos_token_id]
     task.longest, task.digest = min(window, corpus.counts["train"]), corpus.digest
-    task.train = _Windows(corpus, task.longest, start, keeps_end=not settings.seq_len)
+    task.train = _Windows(corpus, task.longest, start)
+    # One more window reshuffles all. So a run that takes only a sample keeps its order, as does one that has begun.
+    if settings.seq_len and (is_older or 0 < settings.steps * settings.batch_size < len(task.train)):
+        task.train.count = corpus.counts["train"] // task.train.length
     windows = validation_batches(corpus, settings.eval_tokens, 1, task.longest - 1)
     task.validation = [dict.fromkeys(_FIELDS, torch.tensor(start + ids.tolist())[: task.longest]) for (ids,) in windows]
     return task

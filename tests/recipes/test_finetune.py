@@ -267,12 +267,21 @@ def test_each_window_begins_as_the_tokenizer_begins_a_text(modelling, tmp_path):
         assert after["input_ids"].tolist() == [tokenizer.bos_token_id, *before["input_ids"][:-1].tolist()]
 
 
-def test_with_no_seq_len_the_windows_are_the_models_and_reach_the_end_of_the_text(modelling):
-    task = open_text_task(Settings(**modelling | {"seq_len": None}))
+@pytest.mark.parametrize(
+    ("own", "length"), [({"seq_len": None}, 64), ({"seq_len": 17, "steps": 0}, 17), ({"seq_len": 17, "steps": 999}, 17)]
+)
+def test_the_windows_reach_the_end_of_the_text(modelling, own, length):
+    task = open_text_task(Settings(**modelling | own))
     tokens = task.train.corpus.tokens("train").tolist()
     windows = [task.train[index]["input_ids"].tolist() for index in range(len(task.train))]
-    assert len(tokens) % 64 and windows[-1] == tokens[-64:]
-    assert [token for window in windows[:-1] for token in window] == tokens[: len(tokens) // 64 * 64]
+    assert len(tokens) % length and windows[-1] == tokens[-length:]
+    assert [token for window in windows[:-1] for token in window] == tokens[: len(tokens) // length * length]
+
+
+@pytest.mark.parametrize(("steps", "is_older"), [(8, False), (0, True)])
+def test_a_sample_of_the_text_and_an_older_run_shuffle_only_whole_windows(modelling, steps, is_older):
+    windows = open_text_task(Settings(**modelling | {"seq_len": 17, "steps": steps}), is_older).train
+    assert len(windows) == windows.corpus.counts["train"] // 17
 
 
 def test_a_classifiers_text_is_cut_only_when_asked(classifying, tmp_path, capsys):
