@@ -6,7 +6,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,6 +16,7 @@ from common.errors import InputError, explained
 from .delimited import Wanted, delimited_records
 
 Record = tuple[str, Mapping[str, Any]]  # the file and the line, for messages, and the fields
+Refusal = Callable[[InputError], None]  # it raises, or has a line of JSON Lines skipped
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
@@ -44,7 +45,9 @@ def kind_of(path: Path) -> str | None:
     return None if name.endswith(".parquet.gz") else KINDS.get(Path(name.removesuffix(".gz")).suffix)
 
 
-def read_records(path: Path, wanted: Wanted, encoding: str | None = None, only: str = "") -> Iterator[Record]:
+def read_records(
+    path: Path, wanted: Wanted, encoding: str | None = None, only: str = "", refuse: Refusal | None = None
+) -> Iterator[Record]:
     """`wanted` knows a table's header by its names. A file of another kind counts as TSV, as Excel's .txt is.
 
     With `only`, Parquet spares the reading of other columns.
@@ -54,7 +57,7 @@ def read_records(path: Path, wanted: Wanted, encoding: str | None = None, only: 
         return
     with open_text(path, encoding, "Save it as UTF-8, or give finetune its encoding: --encoding cp1252.") as file:
         if kind == "jsonl":
-            yield from _json_records(file, path)
+            yield from _json_records(file, path, refuse)
         else:
             yield from delimited_records(file.read().replace(f"\n{BOM}", "\n"), kind == "csv", wanted, str(path))
 
@@ -87,7 +90,7 @@ def clean(text: str) -> str:
     return encodable(text.lstrip(BOM).replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _json_records(file: TextIO, path: Path) -> Iterator[Record]:
+def _json_records(file: TextIO, path: Path, refuse: Refusal | None) -> Iterator[Record]:
     """Objects one after another or in a list, on one line each or several."""
     decoder, text, at, line, item = json.JSONDecoder(strict=False), "", 0, 1, 0
     while True:
@@ -108,14 +111,20 @@ def _json_records(file: TextIO, path: Path) -> Iterator[Record]:
                 continue
             if at == len(text) and not item:
                 return
-            line += text.count("\n", at, error.pos)
-            raise InputError(f"{place} is not JSON ({error.msg}: line {line}). Correct it, or delete it.") from error
-        except (RecursionError, ValueError) as error:
-            raise InputError(f"{place} is nested too deeply, or has a number that is too long. Correct it.") from error
-        if not isinstance(value, dict):
-            raise InputError(f"{place} is a {type(value).__name__}, not an object. Write one JSON object for each row.")
-        yield place, value
-        line, at, item = line + text.count("\n", at, end), end, item and item + 1
+            last_line = line + text.count("\n", at, error.pos)
+            fault = f"is not JSON ({error.msg}: line {last_line}). Correct it, or delete it."
+        except (RecursionError, ValueError):
+            fault = "is nested too deeply, or has a number that is too long. Correct it."
+        else:
+            if isinstance(value, dict):
+                yield place, value
+                line, at, item = line + text.count("\n", at, end), end, item and item + 1
+                continue
+            fault = f"is a {type(value).__name__}, not an object. Write one JSON object for each row."
+        if item or not refuse:  # in a list, nothing shows where the next row begins
+            raise InputError(f"{place} {fault}")
+        refuse(InputError(f"{place} {fault}"))
+        text, at, line = (text[at:] + file.readline()).partition("\n")[2], 0, line + 1
 
 
 def _parquet_records(path: Path, only: str) -> Iterator[Record]:

@@ -83,10 +83,13 @@ class Account:
             try:
                 results.append(read(row))
             except InputError as error:
-                if not self._skips_invalid:
-                    raise InputError(f"{error} To leave out every such row, add --skip-invalid.") from error
-                self.note("are invalid, and are left out", str(error).removesuffix("."))
+                self.refuse(error)
         return results
+
+    def refuse(self, error: InputError) -> None:
+        if not self._skips_invalid:
+            raise InputError(f"{error} To leave out every such row, add --skip-invalid.") from error
+        self.note("are invalid, and are left out", str(error).removesuffix("."))
 
     def note(self, fact: str, place: str) -> None:
         self._notes.setdefault(fact, []).append(place)

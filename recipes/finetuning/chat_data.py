@@ -44,7 +44,7 @@ def with_detected_task(given: dict[str, Any]) -> dict[str, Any]:
     with nullcontext() if task and data.is_file() else suppress(InputError):
         paths = [path for path in find_files(data, KINDS).train if kind_of(path) in KINDS]
         for path in paths[:_FILES_LOOKED_AT]:
-            for _, record in islice(read_records(path, is_chat, given.get("encoding")), 1):
+            for _, record in islice(read_records(path, is_chat, given.get("encoding"), refuse=lambda error: None), 1):
                 names = [name for name in record if field_name(name) not in ignored]
                 if is_chat(names) and not (given.get("text_field", "text") in names if task else match(names, LAYOUTS)):
                     return given | {"task": CHAT}
@@ -95,8 +95,8 @@ def open_chat_task(settings: Settings, now: datetime) -> Task:
 def _read(paths: list[Path], settings: Settings, account: Account) -> list[Chat]:
     chats = []
     for path in paths:
-        if not (records := list(read_records(path, is_chat, settings.encoding))):
-            raise InputError(f"{path} has no rows. Add chats, or leave the file out.")
+        if not (records := list(read_records(path, is_chat, settings.encoding, refuse=account.refuse))):
+            raise InputError(f"{path} has no rows that can be read. Add chats, or leave the file out.")
         chats += account.each(lambda record: read_chat(record, account), records)
     return chats
 

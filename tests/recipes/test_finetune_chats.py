@@ -201,6 +201,15 @@ def test_chats_that_are_cut_or_left_out_are_named(chatting, tmp_path, capsys):
     assert len(task.train) + len(task.validation) == 31
 
 
+def test_a_broken_first_line_is_named_or_skipped(chatting, tmp_path, capsys):
+    (data := tmp_path / "cut.jsonl").write_text('{"messages": [{"ro\n' + Path(chatting["data"]).read_text())
+    settings = chatting | {"data": data, "steps": 1, "out": tmp_path / "run"}
+    assert main(flags(settings)) == 2
+    assert re.search("line 1 is not JSON.*add --skip-invalid", capsys.readouterr().err)
+    assert main(flags(settings | {"skip_invalid": True})) == 0
+    assert re.search("(?s)Data: 30 chats.*1 of the rows are invalid.*line 1 is not JSON", capsys.readouterr().out)
+
+
 def test_a_log_shows_the_steps_the_resume_and_a_reply_before_and_after(chatting, tmp_path, monkeypatch, capsys):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{number}", "completion": "Ho"} for number in range(20)])
     command = flags(

@@ -94,6 +94,25 @@ def test_json_gives_the_same_rows_wherever_its_reading_pauses(tmp_path, monkeypa
     assert list(found) == rows and f"line {text[: text.index('b')].count(chr(10))}" in places[1]
 
 
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+@pytest.mark.parametrize(
+    "broken", ['{"a": "cut', '{"a": [', '{"a":', "{'a': 1}", '{"a": 1,}', "```", "null", "12 rows"]
+)
+def test_a_skipped_line_takes_no_other_row_with_it(tmp_path, monkeypatch, broken, chunk):
+    monkeypatch.setattr(records, "_CHUNK", chunk)
+    (path := tmp_path / "a.jsonl").write_text("\n".join([broken, '{"n": 2}', broken, broken, '{"n": 5}', broken]))
+    errors = []
+    found = list(records.read_records(path, any, refuse=errors.append))
+    assert found == [(f"{path}, line {number}", {"n": number}) for number in (2, 5)]
+    assert [str(error).partition(" is ")[0] for error in errors] == [f"{path}, line {n}" for n in (1, 3, 4, 6)]
+
+
+def test_the_rest_of_a_broken_list_is_never_skipped(tmp_path):
+    (path := tmp_path / "a.json").write_text('[{"n": 1}, {n: 2}, {"n": 3}]')
+    with pytest.raises(InputError, match="item 2 is not JSON"):
+        list(records.read_records(path, any, refuse=lambda error: None))
+
+
 @pytest.mark.parametrize(
     ("name", "unit"),
     [("line.txt", "word "), ("unbroken.txt", "xxxxx"), ("a.jsonl", json_lines(["word " * 400]))],
