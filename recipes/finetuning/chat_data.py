@@ -23,7 +23,7 @@ from .account import Account, field_name
 from .chats import Chat, is_chat, read_chat
 from .completeness import Fitting, check_written
 from .settings import CHAT, LANGUAGE_MODELLING, Settings
-from .splits import KINDS, data_files, shuffled_groups
+from .splits import KINDS, check_exists, data_files, shuffled_groups
 from .tables import LAYOUTS, match
 from .task import Task
 from .templates import Template, Text
@@ -40,8 +40,12 @@ def with_detected_task(given: dict[str, Any]) -> dict[str, Any]:
     if task not in (None, LANGUAGE_MODELLING) or has_columns or not given.get("data"):
         return given
     data, ignored = Path(given["data"]), {*map(field_name, given.get("ignore_fields", ()))}
+    # Without chats these flags would be refused, and that error would hide the fault in the data.
+    needs_chats = any(map(given.get, ("chat_template", "skip_invalid", *(("validation", "encoding") if task else ()))))
+    if needs_chats:
+        check_exists(data, "--data")
     # The task's own reader names a fault, but that of plain text would only say that it takes no table.
-    with nullcontext() if task and data.is_file() else suppress(InputError):
+    with nullcontext() if data.is_file() and (task or needs_chats) else suppress(InputError):
         paths = [path for path in find_files(data, KINDS).train if kind_of(path) in KINDS]
         for path in paths[:_FILES_LOOKED_AT]:
             for _, record in islice(read_records(path, is_chat, given.get("encoding"), refuse=lambda error: None), 1):

@@ -16,11 +16,15 @@ KINDS = ("jsonl", "parquet", "csv", "tsv")
 _HOLD_OUT_EVERY = 10
 
 
+def check_exists(path: Path, flag: str) -> Path:
+    if not path.exists():
+        raise InputError(f"{flag} {path}: no such file or folder. Check the path.")
+    return path
+
+
 def data_files(settings: Settings) -> Files:
-    data, *validation = map(Path, (str(settings.data), *settings.validation))
-    for path in (data, *validation):
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder. Check --data and --validation.")
+    data = check_exists(Path(str(settings.data)), "--data")
+    validation = [check_exists(Path(name), "--validation") for name in settings.validation]
     if not data.is_dir():
         return Files([data], validation)
 

@@ -166,6 +166,16 @@ def test_a_slip_in_the_data_gets_advice_that_suits_chats(chatting, tmp_path, cap
     assert "rows have 'messages', 'conversations', 'prompt' with 'completion', or" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("preset", [{}, {"preset": "7b-24gb"}], ids=["alone", "preset"])
+@pytest.mark.parametrize("own", [{"validation": "chats.jsonl"}, {"skip_invalid": True}, {"chat_template": "chat"}])
+def test_a_fault_in_the_data_is_not_blamed_on_a_flag(chatting, files, tmp_path, monkeypatch, capsys, preset, own):
+    monkeypatch.chdir(files)
+    (tmp_path / "old.jsonl").write_bytes('{"prompt": "Caf\xe9?", "completion": "Oui"}'.encode("cp1252"))
+    for data, message in [("chtas.jsonl", "--data chtas.jsonl: no such file"), (tmp_path / "old.jsonl", "not UTF-8")]:
+        assert main(flags(chatting | preset | own | {"data": data, "out": tmp_path / "run"})) == 2
+        assert message in capsys.readouterr().err
+
+
 @pytest.mark.usefixtures("estimate")
 def test_at_its_defaults_a_run_cuts_nothing_splits_its_one_step_and_learns_from_it(files, tmp_path, capsys):
     rows = [{"instruction": f"Q{n}", "input": "ask " * 60, "output": "Yes. " * 20, "id": n} for n in range(12)]
