@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +23,13 @@ from .task import Task
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
+class _SavedAsLoaded(transformers.GenerationConfig):
+    """transformers loads a `temperature` without `do_sample`, and refuses to save it once any option has changed."""
+
+    def validate(self, strict: bool = False, *arguments: Any, **keywords: Any) -> None:
+        super().validate(False, *arguments, **keywords)
+
+
 def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -> tuple[Any, str | None]:
     """Ready to train. With LoRA it also returns a digest of the weights below, which no checkpoint holds."""
     # Trainer would load a checkpoint by its tensors' names, and lose those that are saved under others, as experts are.
@@ -33,7 +39,7 @@ def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -
     if is_new_end:  # a base model's own end token may not be the template's
         model.generation_config.eos_token_id = [*stop_ids(model.generation_config), task.end_id]
     if model.can_generate():
-        _drop_unused_options(model.generation_config)
+        model.generation_config = _SavedAsLoaded.from_dict(model.generation_config.to_dict())
     inner, digest = model, None
     if settings.lora_rank:
         content = hashlib.sha256()
@@ -49,16 +55,6 @@ def load_model(task: Task, settings: Settings, checkpoint: Path | None = None) -
         except ValueError as error:  # a preset asks for it whatever the model, and only the memory differs
             print(f"Note: {error} The run goes on with the ordinary loss, which holds all the logits.")
     return model, digest
-
-
-def _drop_unused_options(generation_config: Any) -> None:
-    """transformers loads a `temperature` without `do_sample`, and then refuses to save it."""
-    try:
-        generation_config.validate(strict=True)
-    except ValueError as error:
-        for name in re.findall(r"^- `(\w+)`:", str(error), re.MULTILINE):
-            print(f"Note: {name} has no effect in this model's generation_config.json, and will not be saved.")
-            setattr(generation_config, name, None)
 
 
 def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[str]]:

@@ -350,7 +350,8 @@ def edit_json(path, **fields):
 def test_a_generation_config_that_transformers_would_not_save_is_saved(chatting, own_model, tmp_path):
     edit_json(own_model / "generation_config.json", temperature=0.9, top_p=0.6)
     finetune(tmp_path / "run", **chatting)
-    assert transformers.GenerationConfig.from_pretrained(tmp_path / "run" / "model").temperature is None
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path / "run" / "model")
+    assert (saved.temperature, saved.top_p, saved.do_sample) == (0.9, 0.6, None)
 
 
 def test_a_token_that_the_model_lacks_is_named(chatting, own_model, tmp_path, capsys):
