@@ -68,12 +68,13 @@ def project(*jobs: Job) -> Sums:
 
 def _project(*jobs: Job) -> Sums:
     rule, (batch, rows, _), count = jobs[0].rule, jobs[0].view.shape, len(jobs)
-    shapes = {
-        "low": rule.rank and (batch, rows, rule.rank),
-        "subset_squares": rule.subsets == "rows" and jobs[0].state["subset_sq"].shape,
-        "row_squares": rule.sign_tolerance and (batch, rows),
-    }
-    sums = {name: _empty(count, *shape) for name, shape in shapes.items() if isinstance(shape, tuple)}
+    sums = {}
+    if rule.rank:
+        sums["low"] = _empty(count, batch, rows, rule.rank)
+    if rule.subsets == "rows":
+        sums["subset_squares"] = _empty(count, *jobs[0].state["subset_sq"].shape)
+    if rule.sign_tolerance:
+        sums["row_squares"] = _empty(count, batch, rows)
     together, structs = [], []
     for job, *parts in zip(jobs if sums else (), *sums.values(), strict=True):
         own = dict(zip(sums, parts, strict=True))
@@ -84,7 +85,7 @@ def _project(*jobs: Job) -> Sums:
             _run_alone(job, PROJECT, own)
     if together:
         _run(cpu_jobs.Table(structs), PROJECT, len(together) * jobs[0].grad.numel(), Inputs.of(together))
-    return Sums(*(sums[name].flatten(0, 1) if name in sums else None for name in shapes))
+    return Sums(*(sums[name].flatten(0, 1) if name in sums else None for name in Sums._fields))
 
 
 def apply(job: Job, direction: Direction) -> None:
