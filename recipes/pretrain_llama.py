@@ -31,6 +31,7 @@ from common.command_line import run_command
 from common.flags import with_preset
 from common.language_models import checkpoint_activations, perplexity
 from common.memory import PeakMemory
+from common.nodes import check_nodes
 from common.plots import plot_loss
 from common.precision import slow_products_note
 from common.run_folder import RunFolder, Summary, is_due
@@ -43,7 +44,7 @@ from pretraining.loop import Loop
 from pretraining.memory_page import measure_memory, write_run_page
 from pretraining.model import build_skeleton, export_model, materialise
 from pretraining.optimizers import build_optimizer, savings_notes, settings_of
-from pretraining.preparation import open_on_all_ranks
+from pretraining.preparation import ended_runs, open_on_all_ranks
 from pretraining.settings import RunPlan, Settings
 from pretraining.summary import divergence, format_perplexity, format_table, summarise
 
@@ -63,10 +64,14 @@ def pretrain_and_report(out: Path, **flags: Any) -> int:
 def pretrain(out: str | Path, *, resume: bool = False, **settings: Any) -> list[Summary]:
     """Train in the folder `out` and return a summary for each optimizer. The keywords are the flags."""
     run, settings = RunFolder(Path(out).expanduser().absolute()), with_preset(settings, "pretrain")
-    with ranks.joined(), open_on_all_ranks(run, settings, resume) as (plan, corpus):
-        if len(plan.settings.optimizer) > 1:
-            return compare(train, run, plan, corpus)
-        return [train(run, plan, corpus)]
+    with ranks.joined():
+        check_nodes(run, settings, resume)
+        if resume and (ended := ranks.on_first(ended_runs, run, settings)):
+            return ended
+        with open_on_all_ranks(run, settings, resume) as (plan, corpus):
+            if len(plan.settings.optimizer) > 1:
+                return compare(train, run, plan, corpus)
+            return [train(run, plan, corpus)]
 
 
 def train(run: RunFolder, plan: RunPlan, corpus: Corpus, slot: int = 0) -> Summary:
@@ -106,7 +111,9 @@ def train(run: RunFolder, plan: RunPlan, corpus: Corpus, slot: int = 0) -> Summa
         say(slow)
     earlier, progress.layout = progress.layout, parallel.layout(settings)
     if earlier not in (None, progress.layout):
-        say(f"Note: the run was on {earlier}, and goes on with {progress.layout}. Sums will round differently.")
+        effect = "Sums will round differently"
+        effect += ", and with --micro-steps other passes give other updates" if settings.micro_steps else ""
+        say(f"Note: the run was on {earlier}, and goes on with {progress.layout}. {effect}.")
 
     def validate() -> dict[str, Any]:
         progress.validation_loss = loop.validation_loss(corpus)

@@ -119,8 +119,9 @@ class RunFolder:
 
     def rewind_metrics(self, size: int) -> None:
         """Drop the lines logged after the checkpoint, since those steps are about to run again."""
-        with (self.path / _METRICS).open("ab") as log:
-            log.truncate(min(size, log.tell()))
+        with (self.path / _METRICS).open("a+b") as log:
+            log.seek(0)
+            log.truncate(log.read(size).rfind(b"\n") + 1)  # a copy of a running job's log may end in mid-line
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return list(map(json.loads, (self.path / _METRICS).read_bytes().splitlines()))

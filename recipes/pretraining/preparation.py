@@ -11,9 +11,8 @@ import torch
 from common import ranks, storage
 from common.errors import InputError, explained
 from common.flags import resumed_settings
-from common.nodes import check_nodes
 from common.precision import check_device
-from common.run_folder import SETTINGS_VERSION, RunFolder, installed_versions
+from common.run_folder import SETTINGS_VERSION, RunFolder, Summary, installed_versions
 from common.settings import with_absolute_paths
 from corpus.sources import Source, open_source
 from corpus.token_cache import Corpus, tokenize_once
@@ -27,10 +26,19 @@ from .settings import FREE_ON_RESUME, RunPlan, Settings
 _SMALL_MODEL = 20_000_000  # parameters, below which a core for each run is faster than all cores for one at a time
 
 
+def ended_runs(run: RunFolder, given: dict[str, Any]) -> list[Summary]:
+    """The summaries if nothing is left to train, which needs neither the tokens nor the device."""
+    if not (run.is_started() and (summary := run.read_summary())):
+        return []
+    _stored_plan(run, with_absolute_paths(given))  # other settings are still refused
+    runs = summary.get("runs", [summary])
+    kept = (each["status"] != "failed" and (run.path / each.get("folder", "")).exists() for each in runs)
+    return runs if all(kept) else []
+
+
 @contextmanager
 def open_on_all_ranks(run: RunFolder, given: dict[str, Any], resume: bool) -> Iterator[tuple[RunPlan, Corpus]]:
     """Rank 0 prepares the run, and the others check that their machine can take part."""
-    check_nodes(run, given, resume)
     with ranks.held_by_first(open_run(run, given, resume)) as (plan, corpus):
         ranks.on_each(check_device, plan.settings.device)
         if cache_dir := with_absolute_paths(given).get("cache_dir"):
@@ -96,14 +104,18 @@ def _open_text(settings: Settings, version: int = SETTINGS_VERSION) -> tuple[Sou
     return source, None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
 
 
-def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
+def _stored_plan(run: RunFolder, given: dict[str, Any]) -> RunPlan:
     with run.stored_settings() as stored:
         plan = RunPlan(Settings(**stored.pop("settings")), **stored)
     for name in ("data", "model", "tokenizer"):
         # A relative path to something since removed still names the same setting.
         if given.get(name) and os.path.abspath(given[name]) == getattr(plan.settings, name):
             given = {**given, name: getattr(plan.settings, name)}
-    plan = replace(plan, settings=resumed_settings(plan.settings, given, FREE_ON_RESUME))
+    return replace(plan, settings=resumed_settings(plan.settings, given, FREE_ON_RESUME))
+
+
+def _reopen(run: RunFolder, given: dict[str, Any]) -> tuple[RunPlan, Corpus]:
+    plan = _stored_plan(run, given)
     check_parallel(plan.settings, given)
     check_device(plan.settings.device)
     for name, version in installed_versions().items():
@@ -153,6 +165,7 @@ def _tokenize(run: RunFolder, plan: RunPlan, source: Source, tokenizer: Any) -> 
     passes = f" The run goes through them {needed / train:.1f} times." if needed > train else ""
     print(f"Tokens: {train:,} for training and {validation:,} for validation.{passes}", flush=True)
 
-    plan = replace(plan, tokens={"cache_entry": corpus.folder.name, "digest": corpus.digest})
-    run.write_settings(asdict(plan))
-    return plan, corpus
+    tokens = {"cache_entry": corpus.folder.name, "digest": corpus.digest}
+    with run.stored_settings() as stored:  # not `plan`, whose changes on a resume hold for this command alone
+        run.write_settings(stored | {"tokens": tokens})
+    return replace(plan, tokens=tokens), corpus

@@ -131,10 +131,11 @@ def test_runs_without_out_get_a_folder_each(micro, tmp_path, monkeypatch, no_plo
     assert len(list(tmp_path.glob("runs/*/summary.json"))) == 2
 
 
-def test_a_folder_in_use_is_refused(unbroken, monkeypatch, capsys):
+def test_a_folder_in_use_is_refused(micro, stop, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("common.run_folder._LOCK_WAIT_SECONDS", 0)
-    with RunFolder(unbroken("AdamW")).locked():
-        assert main(["--resume", "--out", str(unbroken("AdamW"))]) == 2
+    stop(micro | {"out": tmp_path}, 1)
+    with RunFolder(tmp_path).locked():
+        assert main(["--resume", "--out", str(tmp_path)]) == 2
     assert "Another process" in capsys.readouterr().err
 
 

@@ -37,6 +37,8 @@ def test_a_crash_spares_the_other_runs_and_resume_completes_the_comparison(micro
         assert imread(tmp_path / name).std() > 0.05
     page = (tmp_path / "memory.html").read_text()
     assert "<summary>AdamW</summary>" in page and f"<summary>{LEAN}</summary>" in page
+    assert pretrain(tmp_path, resume=True, cache_dir=tmp_path / "unused") == [adamw, lean]
+    assert not (tmp_path / "unused").exists()
     # A member is a run in its own right.
     assert pretrain(tmp_path / "AdamW", resume=True)[0] | {"folder": "AdamW"} == adamw
 

@@ -108,6 +108,37 @@ def test_the_whole_command_with_resume_starts_continues_and_then_does_nothing(mi
     assert_same_run(tmp_path / "run", unbroken("AdamW"))
 
 
+def test_a_run_that_has_ended_needs_neither_its_text_nor_its_tokens(micro, tmp_path):
+    settings = micro | {"data": shutil.copy(micro["data"], tmp_path), "cache_dir": tmp_path / "cache", "steps": 1}
+    summaries = pretrain(tmp_path / "run", **settings)
+    shutil.rmtree(settings["cache_dir"])
+    Path(settings["data"]).unlink()
+    assert pretrain(tmp_path / "run", resume=True, **settings) == summaries
+    assert not settings["cache_dir"].exists()
+
+
+def test_a_change_on_resuming_is_noted_and_not_stored(micro, stop, tmp_path, capsys):
+    stop(micro | {"out": (out := tmp_path / "run"), "micro_steps": True, "optimizer": LEAN}, 2)
+    before = (out / "settings.json").read_text()
+    assert resume(out, "--grad-accumulation", 2, "--cache-dir", tmp_path / "empty") == 0
+    assert "with --micro-steps other passes give other updates" in capsys.readouterr().out
+    assert (out / "settings.json").read_text() == before
+
+
+def test_none_for_a_default_keeps_what_the_run_chose(micro, stop, tmp_path):
+    stop(micro | {"out": tmp_path}, 2)
+    (summary,) = pretrain(tmp_path, resume=True, device=None, threads=None, vocab_size=None)
+    assert (summary["device"], summary["threads"]) == ("cpu", 1)
+
+
+def test_a_log_that_ends_in_mid_line_loses_only_that_line(micro, stop, tmp_path):
+    stop(micro | {"out": tmp_path}, 2)
+    log = tmp_path / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-9])
+    assert resume(tmp_path) == 0
+    assert [row["step"] for row in metrics(tmp_path)] == [0, 1, *range(3, 10)]
+
+
 def test_conflicting_settings_are_refused_by_name(unbroken, capsys):
     assert resume(unbroken("AdamW"), "--lr", 0.002, "--steps", 9, "--optimizer", "GaLore") == 2
     error = capsys.readouterr().err
