@@ -18,13 +18,14 @@ CLASS_SAVINGS = ("rounding", "state_dtype", "freeze_inactive", "master_weights")
 # The trainer carries these out. They too may follow one optimizer's name.
 TRAINER_SAVINGS = ("weights_dtype", "micro_steps", "step_in_backward", "backward_clip", "chunked_loss")
 _SAVINGS = (*TRAINER_SAVINGS, *CLASS_SAVINGS)
+_BADAM_SAVINGS = ("freeze_inactive", "master_weights")
 _DEFAULTS = Settings()
 
 
 def applies(saving: str, value: Any, optimizer: str) -> bool:
     if value == getattr(_DEFAULTS, saving) or saving == "chunked_loss":
         return True
-    if saving in ("freeze_inactive", "master_weights"):
+    if saving in _BADAM_SAVINGS:
         return optimizer == "BAdam"
     # torch's AdamW keeps its moments in the weights' dtype, and in float16 they and eps round to zero.
     return optimizer != "AdamW" or (saving, value) == ("weights_dtype", "bfloat16")
@@ -38,19 +39,21 @@ def settings_of(spec: str, settings: Settings) -> Settings:
         if not applies(saving, own[saving], name):
             raise InputError(f"{saving}={own[saving]} cannot apply to {name}. Put it after another optimizer's name.")
         savings[saving] = own[saving]
+    if own.get("step_in_backward") is False:  # or --micro-steps would turn it on again
+        savings.setdefault("micro_steps", False)
     return replace(settings, **savings)
 
 
 def check_savings(settings: Settings) -> None:
     for saving in _SAVINGS:
         if all(saving in _left_out(spec, settings) for spec in settings.optimizer):
-            takers = "BAdam" if saving in ("freeze_inactive", "master_weights") else "frugal_opt's optimizers"
+            takers = "BAdam" if saving in _BADAM_SAVINGS else "frugal_opt's optimizers"
             raise InputError(f"{_shown(saving, settings)} is only for {takers}. Leave it out, or change --optimizer.")
     runs = [settings_of(spec, settings) for spec in settings.optimizer]
     for own in runs:
         own.check_precision()
-    wants_clip = settings.backward_clip != _DEFAULTS.backward_clip
-    if wants_clip and not (settings.clip and any(own.step_in_backward for own in runs)):
+    clipped = [own for own in runs if own.backward_clip != _DEFAULTS.backward_clip]
+    if clipped and not (settings.clip and any(own.step_in_backward for own in clipped)):
         raise InputError("--backward-clip needs --step-in-backward, and a --clip above 0.")
 
 
@@ -81,11 +84,11 @@ def _shown(saving: str, settings: Settings) -> str:
 
 def resolve_options(spec: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     """The class's name and all its arguments. Its own options win over --option, and that over --lr and the like."""
-    name, own, defaults = parse_spec(spec)[0], settings_of(spec, settings), Settings()
+    name, own = parse_spec(spec)[0], settings_of(spec, settings)
     options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if name != "AdamW":
         options |= {"seed": settings.seed, "backend": settings.backend}
-    options |= {key: getattr(own, key) for key in CLASS_SAVINGS if getattr(own, key) != getattr(defaults, key)}
+    options |= {key: getattr(own, key) for key in CLASS_SAVINGS if getattr(own, key) != getattr(_DEFAULTS, key)}
     options |= {key: value for key, value in settings.given_options(spec).items() if key not in TRAINER_SAVINGS}
     return name, options
 

@@ -10,7 +10,7 @@ from common.optimizer_spec import parse_options
 from common.run_folder import RunFolder
 from pretrain_llama import main
 from pretraining.loop import lr_factor
-from pretraining.optimizers import resolve_options
+from pretraining.optimizers import resolve_options, settings_of
 from pretraining.settings import Settings
 
 
@@ -51,6 +51,11 @@ def test_an_optimizers_own_options_win():
     ]
 
 
+def test_one_optimizer_can_leave_out_the_micro_steps_of_the_others():
+    own = settings_of("LeanAdamW:step_in_backward=false", Settings(micro_steps=True))
+    assert not own.step_in_backward and not own.micro_steps
+
+
 def test_the_schedule_warms_up_then_decays_to_a_tenth():
     factors = [lr_factor(step, Settings(steps=100)) for step in (1, 10, 55, 100)]
     assert factors == pytest.approx([0.1, 1, 0.55, 0.1])
@@ -67,6 +72,7 @@ def test_the_schedule_warms_up_then_decays_to_a_tenth():
         ({"optimizer": ("AdamSNSM", "AdamW"), "option": "rank=2"}, "NAME:KEY=VALUE"),
         ({"optimizer": "AdamW:betas=0.9"}, "betas=0.9"),
         ({"optimizer": "AdamSNSM", "backend": "cobol"}, "cobol"),
+        ({"optimizer": "LeanAdamW:backward_clip=tensor"}, "--backward-clip needs --step-in-backward"),
         ({"option": "rank"}, "KEY=VALUE"),
         ({"steps": 0}, "--steps must be above 0, not 0"),
         ({"lr": "nan"}, "--lr must be above 0"),
