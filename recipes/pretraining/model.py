@@ -19,6 +19,8 @@ from frugal_opt.reports.estimate.config_checks import checked_config
 from .settings import Settings
 
 _STRIP_ROWS = 64
+# These say how another model was stored and called, and nothing of its shape.
+_NOT_INHERITED = ("quantization_config", "auto_map", "return_dict", "output_attentions", "output_hidden_states")
 
 
 def model_config(settings: Settings, tokenizer: Any) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def model_config(settings: Settings, tokenizer: Any) -> dict[str, Any]:
     vocabulary = settings.vocab_size or (config["vocab_size"] if tokenizer is None else needed)
     if vocabulary < needed:
         raise InputError(f"The vocabulary has {vocabulary} entries. The tokenizer needs {needed}: raise --vocab-size.")
-    return config | {
+    return {name: value for name, value in config.items() if name not in _NOT_INHERITED} | {
         "vocab_size": vocabulary,
         "max_position_embeddings": max(config["max_position_embeddings"], settings.seq_len),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # the config's are another tokenizer's

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from recipe_helpers import MICRO_LLAMA, assert_same_run, flags, metrics, strict_json
+from recipe_helpers import MICRO_LLAMA, assert_same_run, contents, flags, metrics, strict_json
 
 import frugal_opt
 from common.memory import PeakMemory
@@ -123,6 +123,14 @@ def test_a_named_tokenizer_sets_the_vocabulary(micro, tmp_path):
     pretrain(tmp_path / "run", **micro | {"steps": 1}, tokenizer=tmp_path / "byt5")
     config = json.loads((tmp_path / "run" / "model" / "config.json").read_text())
     assert (config["vocab_size"], config["eos_token_id"]) == (384, 1)
+
+
+def test_a_config_gives_only_the_shape(micro, unbroken, tmp_path):
+    habits = {"return_dict": False, "output_attentions": True, "auto_map": {"AutoModel": "theirs.Model"}}
+    habits["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(MICRO_LLAMA | habits))
+    pretrain(tmp_path / "run", **micro | {"model": tmp_path / "config.json"})
+    assert contents(tmp_path / "run" / "model") == contents(unbroken("AdamW") / "model")
 
 
 @pytest.mark.parametrize(("lr", "reason"), [(1e30, "not finite at step"), (30, "above twice")])
