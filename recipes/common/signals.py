@@ -1,9 +1,13 @@
 """Ctrl-C and SIGTERM stop a run between two steps, where its state is whole and can be saved."""
 
+import io
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 from . import ranks
 
@@ -41,3 +45,29 @@ def deferred_stop() -> Iterator[StopRequest]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+class _OutlastsItsReader:
+    """Ctrl-C also ends the `tee` that reads the output, and a line that fails must not cost the run its checkpoint."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+
+@contextmanager
+def lasting_output() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log in Windows's code page cannot hold every reply
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with redirect_stdout(_OutlastsItsReader(sys.stdout)), redirect_stderr(_OutlastsItsReader(sys.stderr)):
+        yield

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from common.errors import InputError
-from common.signals import deferred_stop
+from common.signals import deferred_stop, lasting_output
 
 
 def _context() -> Any:
@@ -89,7 +89,8 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...], pipe: Any) -
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     error = None
     try:
-        function(*arguments)
+        with lasting_output():
+            function(*arguments)
     except KeyboardInterrupt:
         error = "it was interrupted"
     except InputError as refusal:

@@ -88,6 +88,13 @@ def run_until_killed(arguments, target, call, slot):
     pretrain_llama.main(arguments)
 
 
+def print_to_a_closed_pipe(slot):
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    print("A validation", flush=True)
+
+
 def train_unless_adamw(run, plan, corpus, slot):
     import pretrain_llama
 

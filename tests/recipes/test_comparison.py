@@ -6,13 +6,23 @@ import time
 
 import pytest
 from matplotlib.image import imread
-from recipe_helpers import LEAN, SCRIPT, assert_same_run, flags, metrics, strict_json, train_unless_adamw
+from recipe_helpers import (
+    LEAN,
+    SCRIPT,
+    assert_same_run,
+    flags,
+    metrics,
+    print_to_a_closed_pipe,
+    strict_json,
+    train_unless_adamw,
+)
 
 from common.plots import plot_loss
 from common.run_folder import RunFolder
 from pretrain_llama import main, pretrain
 from pretraining.comparison import compare, folder_names, plot_comparison
 from pretraining.preparation import open_run
+from pretraining.processes import run_in_processes
 from pretraining.summary import format_table
 
 
@@ -75,6 +85,10 @@ def test_the_script_stopped_in_mid_comparison(micro, tmp_path, no_plots, number,
     assert main(["--resume", "--out", str(tmp_path / "run"), "--checkpoint-every", "0"]) == 0
     pretrain(tmp_path / "whole", **settings | {"optimizer": LEAN, "checkpoint_every": 0})
     assert_same_run(tmp_path / "run" / "LeanAdamW", tmp_path / "whole")
+
+
+def test_a_compared_run_outlasts_the_reader_of_its_output():
+    assert run_in_processes(print_to_a_closed_pipe, [()], jobs=1) == [None]
 
 
 def test_one_class_at_two_rates_gets_two_folders():
