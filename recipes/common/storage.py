@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from .errors import RESTORE_OR_MOVE, InputError, explained
 
 PARTIAL = ".partial"
@@ -22,7 +24,8 @@ PROBE = ".frugal-opt-probe-"  # begins the name of the file by which ranks check
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a path to make a file or folder at, and move it to `target`, its caller's alone, once it is on disk."""
-    with staging(target) as partial:
+    remedy = "Check the disk, then repeat the command with --resume."
+    with explained(f"Cannot write {target}", remedy, (OSError, SafetensorError)), staging(target) as partial:
         yield partial
         publish(partial, target)
 

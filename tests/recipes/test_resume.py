@@ -2,11 +2,13 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from recipe_helpers import LEAN, assert_same_run, flags, metrics, run_until_killed
+from safetensors import SafetensorError
 
 from common.precision import LossScaler
 from common.run_folder import RunFolder
@@ -87,6 +89,23 @@ def test_a_full_disk_keeps_the_older_checkpoint(micro, unbroken, stop, tmp_path,
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000004"]
     assert resume(tmp_path) == 0
     assert_same_run(tmp_path, unbroken("AdamW"))
+
+
+@pytest.mark.parametrize(
+    ("target", "error", "place"),
+    [
+        ("corpus.token_cache._encode", OSError, "cache"),
+        ("transformers.LlamaForCausalLM.save_pretrained", SafetensorError, "run/model"),
+    ],
+)
+def test_a_full_disk_is_named_wherever_it_is_met(micro, unbroken, tmp_path, monkeypatch, capsys, target, error, place):
+    command = flags(micro | {"out": tmp_path / "run", "cache_dir": tmp_path / "cache"})
+    with monkeypatch.context() as patch:
+        patch.setattr(target, Mock(side_effect=error("No space left on device")))
+        assert main(command) == 2
+    assert f"Cannot write {tmp_path / place}" in capsys.readouterr().err
+    assert main([*command, "--resume"]) == 0
+    assert_same_run(tmp_path / "run", unbroken("AdamW"))
 
 
 def test_weights_whose_content_has_changed_are_not_resumed(micro, stop, tmp_path, capsys):
