@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import pickle
 
 import pytest
 import torch
@@ -89,3 +90,14 @@ def test_torchs_loading_is_patched_only_from_a_state_dict_to_the_next_step():
     del optimizer
     gc.collect()
     assert patched() == before
+
+
+def test_ddp_is_watched_only_while_blocks_are_frozen_also_in_an_unpickled_run():
+    stored = pickle.dumps((model := new_model(), frugal_opt.BAdam(model, freeze_inactive=True)))
+    frugal_opt.unfreeze(model)
+    assert "ddp_forward" not in patched()
+    run = pickle.loads(stored)
+    assert "ddp_forward" in patched()
+    del run
+    gc.collect()
+    assert "ddp_forward" not in patched()

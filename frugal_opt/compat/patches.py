@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # It returns False, and changes nothing, if someone else has since patched the same place.
@@ -33,15 +34,10 @@ TARGETS = {
     "accelerate_prepare": Target("accelerate", "Accelerator.prepare", "it may swap the optimizer's parameters"),
     # Then too, and while `BAdam(freeze_inactive=True)` has frozen blocks.
     "ddp_forward": Target(_DDP, "DistributedDataParallel._pre_forward", "its averaging would miss gradients"),
-    # Only while it has.
-    "backward": Target("torch.autograd", "backward", "its error for a loss with no graph names no remedy"),
     # From when an optimizer's state dict may be a template, until its next step. Other optimizers' state passes.
     "dcp_plan": Target(f"{_DCP}.default_planner", "DefaultLoadPlanner.create_local_plan", "it refuses an older folder"),
     "dcp_unflatten": Target(f"{_DCP}.state_dict", "_unflatten_optim_state_dict", "it looks up today's keys"),
-    "dcp_flatten": Target(f"{_DCP}.state_dict", "_flatten_state_dict", "each small value must be in the template too"),
-    "dcp_broadcast": Target("torch.distributed._state_dict_utils", "_distribute_tensors", "it needs today's shapes"),
-    # Once the user has loaded the plugin for ms-swift.
-    "swift_optimizers": Target("swift.trainers.mixin", "optimizers_map", "a name that it lacks is a bare KeyError"),
+    "dcp_flatten": Target(f"{_DCP}.state_dict", "_flatten_state_dict", "its broadcast needs today's keys and shapes"),
 }
 
 
@@ -57,15 +53,16 @@ def exists(name: str) -> bool:
     return hasattr(owner_of(name), TARGETS[name].path.rpartition(".")[2])
 
 
-def replace(name: str, make: Callable[[Any], Any], instance: Any = None) -> Undo:
-    """Puts `make(original)` in the target's place: everywhere, or for one instance of its class."""
+def wrap(name: str, around: Callable[..., Any], instance: Any = None) -> Undo:
+    """Turns each call of the target into `around(original, *args, **kwargs)`: everywhere, or for one instance."""
     owner, attribute = owner_of(name) if instance is None else instance, TARGETS[name].path.rpartition(".")[2]
     if TARGETS[name].module == _CLIP_GRAD and len(cells := getattr(owner, attribute).__closure__ or ()) == 1:
         # Their decorator's closure holds the body. A patch there also reaches those who imported them by name.
         owner, attribute = next(iter(cells)), "cell_contents"
     original = getattr(owner, attribute)
+    replacement = functools.wraps(original, updated=())(lambda *args, **kwargs: around(original, *args, **kwargs))
     # A cell has no dict, and an instance may have the attribute from its class alone.
-    stored, replacement = getattr(owner, "__dict__", {attribute: original}).get(attribute), make(original)
+    stored = getattr(owner, "__dict__", {attribute: original}).get(attribute)
     setattr(owner, attribute, staticmethod(replacement) if isinstance(stored, staticmethod) else replacement)
 
     def undo() -> bool:
@@ -80,31 +77,30 @@ def replace(name: str, make: Callable[[Any], Any], instance: Any = None) -> Undo
     return undo
 
 
-def wrap(name: str, around: Callable[..., Any], instance: Any = None) -> Undo:
-    """Turns each call of the target into `around(original, *args, **kwargs)`."""
-
-    def make(original: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(original, updated=())(lambda *args, **kwargs: around(original, *args, **kwargs))
-
-    return replace(name, make, instance)
-
-
 class Shared:
-    """Wrappers that are in place for as long as anyone holds them."""
+    """Wrappers that are in place until each of their holders has released them, or is gone."""
 
     def __init__(self, **arounds: Callable[..., Any]) -> None:
         self._arounds = arounds
-        self._holders: set[Hashable] = set()
+        self._holders: dict[int, weakref.finalize] = {}
         self._undo: dict[str, Undo] = {}
 
-    def hold(self, holder: Hashable) -> None:
+    def holders(self) -> list[Any]:
+        return [alive[0] for each in [*self._holders.values()] if (alive := each.peek())]
+
+    def hold(self, holder: object) -> None:
         """A library that has not been imported is left for the next call."""
-        self._holders.add(holder)
+        if id(holder) not in self._holders:
+            self._holders[id(holder)] = weakref.finalize(holder, self._forget, id(holder))
         for name in self._arounds.keys() - self._undo.keys():
             if exists(name):
                 self._undo[name] = wrap(name, self._arounds[name])
 
-    def release(self, holder: Hashable) -> None:
-        self._holders.discard(holder)
+    def release(self, holder: object) -> None:
+        self._forget(id(holder))
+
+    def _forget(self, key: int) -> None:
+        if finalizer := self._holders.pop(key, None):
+            finalizer.detach()  # a tensor with a weak reference cannot be packed
         if self._undo and not self._holders:  # one that someone else has wrapped stays, which is harmless
             self._undo = {name: undo for name, undo in self._undo.items() if not undo()}

@@ -1,15 +1,14 @@
 """The plugin for ms-swift. Importing it lets `optimizer` name one of frugal_opt's classes. This imports swift."""
 
-import importlib
-from collections import defaultdict
 from typing import Any
 
 from swift.callbacks import TrainerCallback, callbacks_map
-from swift.optimizers import OptimizerCallback
+from swift.optimizers import OptimizerCallback, optimizers_map
 
-from frugal_opt.compat import patches, wrappers
+from frugal_opt.compat import wrappers
 from frugal_opt.interop import by_name
 from frugal_opt.interop.trainer import configure_trainer
+from frugal_opt.presets import CLASSES
 
 _CALLBACK = "frugal_opt"
 _ONE_RATE = "Remove it: every module gets `learning_rate`."
@@ -52,5 +51,6 @@ def _settings(args: Any, model: Any) -> list[str]:
 
 
 callbacks_map[_CALLBACK] = _Configure
-importlib.import_module(patches.TARGETS["swift_optimizers"].module)
-patches.replace("swift_optimizers", lambda _: defaultdict(lambda: _Optimizer))
+# A name that its table lacks is a bare KeyError. So it gets ours as `lean_adamw` too, and we answer for its own.
+_SPELLINGS = {(name[:at] + "_" + name[at:]).lstrip("_") for name in CLASSES for at in range(len(name))}
+optimizers_map.update(dict.fromkeys((*optimizers_map, *_SPELLINGS, *map(str.lower, _SPELLINGS)), _Optimizer))

@@ -2,14 +2,13 @@
 
 torch takes the loading optimizer's state dict for a template, and needs each of its keys and shapes in the checkpoint.
 It makes that template before it sees the checkpoint, and shows the optimizer none of it until all has been read. So
-four of its functions are patched, from when a template may have been made until the optimizer's next step. They only
+three of its functions are patched, from when a template may have been made until the optimizer's next step. They only
 get the stored values as far as `load_state_dict`, which checks them.
 """
 
 import re
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,20 +25,6 @@ _VERSION_KEY = re.compile(r"(?P<group>(?P<root>.*?)param_groups\..+\.)format_ver
 _NOTES = ("has_head", *handle.NOTES)
 _OPTIONAL = (*ADDED_OPTIONS, *_NOTES)
 _ABSENT = object()
-
-_releases: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
-
-
-def expect_load(optimizer: Any) -> None:
-    """It patches only a program that has imported torch's loading functions."""
-    _PATCHES.hold(id(optimizer))
-    if optimizer not in _releases:
-        _releases[optimizer] = weakref.finalize(optimizer, _PATCHES.release, id(optimizer))
-
-
-def expect_no_load(optimizer: Any) -> None:
-    if release := _releases.pop(optimizer, None):
-        release()
 
 
 def _our_groups(flat: Flat) -> dict[str, str]:
@@ -60,45 +45,39 @@ def _by_owner(flat: Flat, start: str) -> dict[str, Flat]:
 
 def _plan(original: Callable[[Any], Any], planner: Any) -> Any:
     """Fits the template to the folder. The planner has a flat copy of it, and the caller the nested original."""
-    template, groups = planner.state_dict, _our_groups(planner.state_dict)
+    groups, changes = _our_groups(planner.state_dict), []
     if not groups or planner.metadata is None:
         return original(planner)
-    stored, refitted = planner.metadata.state_dict_metadata, []
-    notes = {group + name for group in groups for name in _NOTES}
-    unread = [_path_of(planner, key) for key in notes & (template.keys() - stored.keys())]
-    for group in groups:
-        for key in {group + name for name in _OPTIONAL} - stored.keys():
-            template.pop(key, None)
-        *path, key = _path_of(planner, f"{group}format_version")
-        for name in [name for name in _NOTES if group + name in stored]:
-            template[group + name] = None
-            planner.mappings[group + name] = (*path, key.removesuffix("format_version") + name)
-    weights = {id(state.get("step")): param for each in _releases for param, state in each.state.items()}
-    for root in {root for group, root in groups.items() if f"{group}format_version" in stored}:
-        saved = _by_owner(stored, f"{root}state.")
-        for owner, own in _by_owner(template, f"{root}state.").items():
-            if "step" in own and (fitted := _like(saved[owner], own, weights.get(id(own["step"])))):
-                _refit(template, owner, own, fitted)
-                refitted.append((_path_of(planner, f"{owner}step"), own, fitted))
+    for start, known, values in [*_misfits(planner.state_dict, planner.metadata.state_dict_metadata, groups)]:
+        *path, last = planner.mappings.get(start + known, (start + known,))
+        changes.append((path, inner_start := last.removesuffix(known), values))
+        planner.mappings.update({start + name: (*path, inner_start + name) for name in values})
+        _put(planner.state_dict, start, values)
     plan = original(planner)  # if this refuses the checkpoint, the caller's state dict is as it was
-    for *path, key in unread:
-        del _follow(planner.original_state_dict, path)[key]
-    for (*path, key), own, fitted in refitted:
-        _refit(_follow(planner.original_state_dict, path), key.removesuffix("step"), own, fitted)
+    for path, start, values in changes:
+        _put(_follow(planner.original_state_dict, path), start, values)
     return plan
 
 
-def _path_of(planner: Any, key: str) -> tuple[Any, ...]:
-    """Where a key of the flat copy lies in the original."""
-    return planner.mappings.get(key, (key,))
+def _misfits(template: Flat, stored: Flat, groups: dict[str, str]) -> Iterator[tuple[str, str, Flat]]:
+    """For each group and parameter: how its keys begin, one that it has, and the values that must change."""
+    for group in groups:
+        lacking = {name: _ABSENT for name in _OPTIONAL if group + name not in stored}
+        yield group, "format_version", lacking | {name: None for name in _NOTES if name not in lacking}
+    weights = {id(state.get("step")): param for each in _PATCHES.holders() for param, state in each.state.items()}
+    for root in {root for group, root in groups.items() if f"{group}format_version" in stored}:
+        saved = _by_owner(stored, f"{root}state.")
+        for owner, own in _by_owner(template, f"{root}state.").items():
+            if "step" in own and owner in saved:
+                lacking = dict.fromkeys(own.keys() - saved[owner].keys(), _ABSENT)
+                yield owner, "step", lacking | dict(_as_stored(saved[owner], own, weights.get(id(own["step"]))))
 
 
-def _like(saved: Flat, own: Flat, weight: Tensor | None) -> Flat:
-    """A parameter's template with the stored keys, shapes and dtypes.
+def _as_stored(saved: Flat, own: Flat, weight: Tensor | None) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a parameter's template lacks, or has in another shape or dtype.
 
-    What it lacks is sharded like the weight if it has that shape, as a block's moments do, or else read whole.
+    Each is sharded like the weight if it has that shape, as a block's moments do, or else read whole.
     """
-    fitted = {name: value for name, value in own.items() if name in saved}
     for name, entry in saved.items():
         if not hasattr(entry, "size"):
             continue
@@ -106,16 +85,17 @@ def _like(saved: Flat, own: Flat, weight: Tensor | None) -> Flat:
         dtype = entry.properties.dtype
         like = next((each for each in (ours, weight) if isinstance(each, Tensor) and each.shape == entry.size), None)
         if like is None:
-            fitted[name] = torch.empty(entry.size, dtype=dtype, device="cpu")
+            yield name, torch.empty(entry.size, dtype=dtype, device="cpu")
         elif like is not ours or ours.dtype != dtype:
-            fitted[name] = torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
-    return fitted
+            yield name, torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _refit(holder: Flat, start: str, own: Flat, fitted: Flat) -> None:
-    for name in own.keys() - fitted.keys():
-        del holder[start + name]
-    holder.update({start + name: value for name, value in fitted.items() if value is not own.get(name)})
+def _put(holder: Flat, start: str, values: Flat) -> None:
+    for name, value in values.items():
+        if value is _ABSENT:
+            holder.pop(start + name, None)
+        else:
+            holder[start + name] = value
 
 
 def _follow(node: Any, path: list[Any]) -> Any:
@@ -162,16 +142,16 @@ def _flatten(original: Callable[[Any], tuple[Flat, Flat]], nested: dict[str, Any
             else:
                 counts[name] = value.cpu() if isinstance(value, Tensor) else value
     paths = {".".join(map(str, path)): path for path in values}
-    return {key: values[path] for key, path in paths.items()}, paths
+    return _TakingAnyShape({key: values[path] for key, path in paths.items()}), paths
 
 
-def _take_broadcast(original: Callable[..., None], local: Flat, keys: list[str], *rest: Any, **named: Any) -> None:
-    """`local` pairs each shard with the whole tensor that has just been broadcast. A lone tensor is left as it is."""
-    for key in keys:
-        pair = local.get(key)
-        if isinstance(pair, tuple) and pair[0].shape != pair[1].shape and _are_ours(local.get("param_groups")):
-            local[key] = pair[1]
-    original(local, keys, *rest, **named)
+class _TakingAnyShape(Flat):
+    """torch pairs a shard with the whole tensor that it has broadcast, to cut that. A lone tensor it leaves whole."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value[1] if isinstance(value, tuple) and value[0].shape != value[1].shape else value)
 
 
-_PATCHES = patches.Shared(dcp_plan=_plan, dcp_unflatten=_unflatten, dcp_flatten=_flatten, dcp_broadcast=_take_broadcast)
+# They reach only a program that has imported torch's loading functions.
+_PATCHES = patches.Shared(dcp_plan=_plan, dcp_unflatten=_unflatten, dcp_flatten=_flatten)
+expect_load, expect_no_load = _PATCHES.hold, _PATCHES.release

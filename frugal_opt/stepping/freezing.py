@@ -1,7 +1,6 @@
 """BAdam's `freeze_inactive`. Only this module sets `requires_grad`."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,7 +16,6 @@ from frugal_opt.stepping.entry import ParamEntry
 
 # A managed parameter carries the `requires_grad` that we gave it, so that a later optimizer knows whose doing it is.
 _MARK = "_frugal_opt_requires_grad"
-_held: dict[int, weakref.finalize] = {}  # by a marked parameter's id
 
 NEEDS_ONE_RANK = (
     "freeze_inactive=True cannot work with DDP or FSDP2: they settle which gradients to synchronise when they wrap the "
@@ -52,20 +50,8 @@ def freeze(entries: list[ParamEntry]) -> None:
 
 
 def _set(param: Tensor, requires_grad: bool) -> None:
-    _hold(param)
+    _while_frozen.hold(param)
     setattr(param.requires_grad_(requires_grad), _MARK, requires_grad)
-
-
-def _hold(param: Tensor) -> None:
-    if (key := id(param)) not in _held:
-        _held[key] = weakref.finalize(param, _release, key)
-        _while_frozen.hold(key)
-
-
-def _release(key: int) -> None:
-    if finalizer := _held.pop(key, None):
-        finalizer.detach()  # a tensor with a weak reference cannot be packed
-        _while_frozen.release(key)
 
 
 @torch._disable_dynamo
@@ -75,30 +61,19 @@ def _refuse_ddp(prepare: Callable[..., Any], wrapper: Any, /, *args: Any, **kwar
     return prepare(wrapper, *args, **kwargs)
 
 
-def _name_the_remedy(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    try:
-        backward(*args, **kwargs)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-        raise RuntimeError(
-            f"{error}. BAdam(freeze_inactive=True) has frozen all but one block, and the loss has no gradient for that "
-            "one. Reentrant activation checkpointing does this: checkpoint with use_reentrant=False. If the loss does "
-            "not use the block, freeze it before you build the optimizer. freeze_inactive=False serves in either case."
-        ) from None
-
-
-_while_frozen = patches.Shared(ddp_forward=_refuse_ddp, backward=_name_the_remedy)
+_while_frozen = patches.Shared(ddp_forward=_refuse_ddp)
 
 
 def note_unpickled(groups: Iterable[Group]) -> None:
     for param in (param for group in groups if group.get("freeze_inactive") for param in group["params"]):
         if is_marked(param):
-            _hold(param)
+            _while_frozen.hold(param)
 
 
 def thaw(groups: list[Group]) -> None:
-    _thaw(group["params"][position] for group, position in layout.members(groups) if _manages(group, position))
+    for group, position in layout.members(groups):
+        if _manages(group, position):
+            _unmark(group["params"][position])
 
 
 def thaw_turned_off(groups: list[Group]) -> None:
@@ -111,17 +86,13 @@ def is_marked(param: Tensor) -> bool:
 
 
 def thaw_marked(params: Iterable[Tensor]) -> None:
-    _thaw(filter(is_marked, params))
+    for param in filter(is_marked, params):
+        _unmark(param)
 
 
-def _thaw(params: Iterable[Tensor]) -> None:
-    for param in params:
-        _unmark(param.requires_grad_(True))
-
-
-def _unmark(param: Tensor) -> None:
-    vars(param).pop(_MARK, None)
-    _release(id(param))
+def _unmark(param: Tensor, requires_grad: bool = True) -> None:
+    vars(param.requires_grad_(requires_grad)).pop(_MARK, None)
+    _while_frozen.release(param)
 
 
 def take_over(groups: list[Group]) -> None:
@@ -139,7 +110,7 @@ def take_over(groups: list[Group]) -> None:
             stacklevel=5,
         )
         for param in marked:
-            _unmark(param.requires_grad_(is_as_left or param.requires_grad))
+            _unmark(param, is_as_left or param.requires_grad)
     for group in groups:
         if "freeze_inactive" in group:
             group["param_trained"] = [param.requires_grad for param in group["params"]]

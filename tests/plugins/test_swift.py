@@ -58,6 +58,6 @@ def test_keys_that_would_be_ignored_stop_the_run(folder):
     assert [key for key in unused if f"`{key}` does not work with LeanAdamW" not in printed] == []
 
 
-def test_an_unknown_name_lists_the_known_ones(folder):
-    printed = train(folder, succeeds=False, output_dir="refused", optimizer="LeanAdam")
-    assert "no optimizer 'LeanAdam'. Choose from SGDSM" in printed
+def test_an_optimizer_of_swifts_own_lists_ours(folder):
+    printed = train(folder, succeeds=False, output_dir="refused", optimizer="muon")
+    assert "no optimizer 'muon'. Choose from SGDSM" in printed

@@ -21,8 +21,7 @@ def load(monkeypatch):
     stand_ins = {
         "axolotl.integrations.base": {"BasePlugin": Holder},
         "swift.callbacks": {"TrainerCallback": Holder, "callbacks_map": {}},
-        "swift.optimizers": {"OptimizerCallback": Holder},
-        "swift.trainers.mixin": {"optimizers_map": {}},
+        "swift.optimizers": {"OptimizerCallback": Holder, "optimizers_map": {"default": Holder, "muon": Holder}},
     }
     for name, members in stand_ins.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(__spec__=None, **members))
@@ -46,7 +45,7 @@ def configure(request, load, tmp_path):
         load(examples.block("ms-swift", "sh").split('"')[1].removeprefix("import "))
         trainer = new_trainer(tmp_path)
         vars(args := trainer.args).update(settings, callbacks=[])
-        sys.modules["swift.trainers.mixin"].optimizers_map[args.optimizer or "default"](args, trainer)
+        sys.modules["swift.optimizers"].optimizers_map[args.optimizer or "default"](args, trainer)
         for name in args.callbacks:
             sys.modules["swift.callbacks"].callbacks_map[name](args, trainer).on_init_end(args)
         return trainer
@@ -62,6 +61,11 @@ def test_the_yaml_chooses_class_and_options(configure):
         assert type(optimizer) is frugal_opt.GaLore and optimizer.defaults["rank"] == 3
 
 
+@pytest.mark.parametrize("name", ["LeanMuon", "leanmuon", "lean_muon"])
+def test_the_usual_spellings_of_a_name(configure, name):
+    assert type(configure(optimizer=name, optim_args="").create_optimizer()) is frugal_opt.LeanMuon
+
+
 def test_the_examples_step_in_backward(configure):
     assert "StepInBackward" in configure().callback_handler.callback_list
 
@@ -69,7 +73,7 @@ def test_the_examples_step_in_backward(configure):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"optimizer": "adamw_bnb_8bit"}, "no optimizer 'adamw_bnb_8bit'. Choose from .*LeanAdamW.*plugin out"),
+        ({"optimizer": "muon"}, "no optimizer 'muon'. Choose from .*LeanAdamW.*plugin out"),
         ({"optimizer": None}, "Choose from .*LeanAdamW"),
         ({"optim_args": "rnak=3"}, "Did you mean 'rank'.*update_gap"),
         ({"optim_target_modules": ["mlp"]}, "`optim_target_modules` does not work with LeanAdamW"),
