@@ -9,6 +9,7 @@ be trained. So neither serves.
 
 import math
 import traceback
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,7 +41,15 @@ _REPLACED = (
 )
 _SHARDED = "Packed weights cannot be sharded, as FSDP2 would. Use DDP, or do without pack_weights."
 
-_hooks: list[Any] = []
+_watches: weakref.WeakSet["_Watch"] = weakref.WeakSet()
+
+
+class _Watch:
+    """Checks every optimizer's step while it lives. All packed weights hold the same one."""
+
+    def __init__(self) -> None:
+        _watches.add(self)
+        weakref.finalize(self, register_optimizer_step_pre_hook(_check_optimizer).remove)
 
 
 class PackedWeight(Tensor):
@@ -48,14 +57,13 @@ class PackedWeight(Tensor):
 
     parts: Parts
     bits: int  # of the correction
+    _watch: _Watch
     is_replaced = False  # in its model, by an unpacked one
 
     def __new__(cls, parts: Parts, bits: int, like: Tensor) -> "PackedWeight":
         layout = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
         self = Tensor._make_wrapper_subclass(cls, like.shape, **layout, device=parts.visible.device)  # type: ignore[arg-type]
-        self.parts, self.bits = parts, bits
-        if not _hooks:
-            _hooks.append(register_optimizer_step_pre_hook(_check_optimizer))
+        self.parts, self.bits, self._watch = parts, bits, next(iter(_watches), None) or _Watch()
         return self
 
     @classmethod
@@ -109,7 +117,7 @@ class PackedWeight(Tensor):
     @property
     def attributes(self) -> dict[str, Any]:
         """Those that others have set, such as the mark of BAdam's freezing."""
-        return {name: value for name, value in vars(self).items() if name not in ("parts", "bits", "_is_param")}
+        return {key: value for key, value in vars(self).items() if key not in ("parts", "bits", "_watch", "_is_param")}
 
     @property
     def _is_whole(self) -> bool:

@@ -13,6 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import frugal_opt
@@ -515,3 +516,54 @@ def test_leanmuon_sees_whether_a_packed_matrix_is_trained(spread, boost):
     optimizer, weight.grad = frugal_opt.LeanMuon([weight]), torch.ones_like(weight)
     optimizer.step()
     assert optimizer.state[weight]["boost"] == boost
+
+
+def test_save_pretrained_takes_its_arguments_by_position(tmp_path):
+    model = frugal_opt.pack_weights(llama())
+    for size in ("1GB", "50KB"):
+        model.save_pretrained(tmp_path, True, model.state_dict(), False, size, "tuned")
+    assert len([*tmp_path.glob("model.tuned-*.safetensors")]) > 1 and not [*tmp_path.glob("*tuned.safetensors")]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_resized_ends_stay_packed(tied):
+    model = frugal_opt.pack_weights(llama(tied=tied), bits=16)
+    before = model.lm_head.weight.detach().clone()
+    assert model.resize_token_embeddings(210, mean_resizing=False) is model.model.embed_tokens
+    table, head = model.model.embed_tokens.weight, model.lm_head.weight
+    assert [(each.bits, len(each.parts.visible)) for each in (table, head)] == [(8, 210)] * 2
+    assert (table is head) == tied
+    torch.testing.assert_close(head[:200].clone(), before, rtol=0, atol=1e-5)
+    assert train(model, optimizer := frugal_opt.LeanAdamW(model), 1) > train(model, optimizer, 2)
+    assert "resize_token_embeddings" not in vars(frugal_opt.unpack_weights(model))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_refusal_leaves_a_pending_backward_pass_as_it_was(in_backward):
+    def stepped(is_refused):
+        optimizer = frugal_opt.LeanAdamW(model := layers(), step_in_backward=in_backward and {"micro_batches": 2})
+        for _ in range(2):
+            loss = model(torch.ones(64, dtype=BF16)).sum()
+            if is_refused:
+                with pytest.raises(ValueError, match="in use"):
+                    frugal_opt.pack_weights(model)
+            loss.backward()
+        optimizer.step()
+        return values(model)
+
+    assert all(map(torch.equal, stepped(True), stepped(False)))
+
+
+def test_a_loss_that_has_had_its_backward_pass_does_not_hinder_packing():
+    (loss := (model := layers())(torch.ones(64, dtype=BF16)).sum()).backward()
+    assert hasattr(frugal_opt.pack_weights(model)[2].weight, "parts") and loss.grad_fn
+
+
+def test_other_optimizers_are_watched_only_while_a_packed_weight_lives(monkeypatch):
+    monkeypatch.setattr("frugal_opt.packed_weight._watches", weakref.WeakSet())  # other tests' weights may live on
+    before, twin = {*_global_optimizer_pre_hooks}, copy.deepcopy(layer())
+    assert len(_global_optimizer_pre_hooks.keys() - before) == 1
+    frugal_opt.unpack_weights(twin)
+    assert not _global_optimizer_pre_hooks.keys() - before
+    with pytest.raises(TypeError, match="SGD cannot train"):
+        torch.optim.SGD(frugal_opt.pack_weights(twin).parameters()).step()

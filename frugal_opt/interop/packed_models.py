@@ -1,5 +1,6 @@
 """Packs a model's matrices, and unpacks them."""
 
+import inspect
 import warnings
 import weakref
 from pathlib import Path
@@ -54,14 +55,18 @@ def pack_weights(model: Model, bits: int = 12) -> Model:
         )
     if ddp.wrappers_in(model):
         raise ValueError("Call pack_weights before wrapping the model in DistributedDataParallel.")
+    if any(map(_is_in_use, weights)):
+        raise ValueError(
+            "A weight is in use, as by DDP, by BAdam's freezing or by a forward pass whose result is still held. "
+            "Call pack_weights right after building the model."
+        )
     with hooked_anew(model):
-        _refuse_used(weights)
         for weight in weights:  # the same objects, so that an optimizer that has them goes on training them
             packed, attached = packed_parameter(weight, kept), _attached_to(weight)
             torch.utils.swap_tensors(weight, packed)
             _attach(weight, attached)
     for part in (part for part in model.modules() if is_kind_of(part, "PreTrainedModel")):
-        vars(part)["save_pretrained"] = _SaveInShards(part)
+        vars(part).update(save_pretrained=_SaveInShards(part), resize_token_embeddings=_ResizePacked(part))
     sizes = [(param.numel(), isinstance(param, PackedWeight)) for param in model.parameters() if param.requires_grad]
     if (share := sum(size * is_packed for size, is_packed in sizes) / max(1, sum(size for size, _ in sizes))) < 0.5:
         warnings.warn(
@@ -80,17 +85,10 @@ def _attach(weight: Tensor, attached: dict[str, Any]) -> None:
         setattr(weight, name, value)
 
 
-def _refuse_used(weights: list[nn.Parameter]) -> None:
-    """Swaps each out and back, which fails where packing it would. So no model is left half packed."""
-    for weight, blank in ((weight, nn.Parameter()) for weight in weights):
-        try:
-            torch.utils.swap_tensors(weight, blank)
-        except RuntimeError as error:
-            raise ValueError(
-                "A weight is in use, as by DDP, by BAdam's freezing or by a forward pass whose result is still held. "
-                "Call pack_weights right after building the model."
-            ) from error
-        torch.utils.swap_tensors(weight, blank)
+def _is_in_use(weight: Tensor) -> bool:
+    """Whether `swap_tensors` would refuse it. Trying that would spoil a pending backward pass."""
+    _edge = torch.autograd.graph.get_gradient_edge(weight)  # the one other user that it allows
+    return bool(weakref.getweakrefs(weight)) or weight._use_count() > 2
 
 
 @torch.no_grad()
@@ -111,8 +109,8 @@ def unpack_weights(model: Model, optimizer: Any = None) -> Model:
     entries = {id(entry.param): entry for entry in table.entries} if table else {}
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for layer in model.modules():
-        if isinstance(vars(layer).get("save_pretrained"), _SaveInShards):
-            del layer.save_pretrained
+        for name in [name for name, value in vars(layer).items() if isinstance(value, _Method)]:
+            delattr(layer, name)
         for key, param in layer.named_parameters(recurse=False, remove_duplicate=False):
             if isinstance(param, PackedWeight):
                 owners.setdefault(id(param), []).append((layer, key))
@@ -174,20 +172,40 @@ def packed_parameter(weight: Tensor, bits: int, device: Any = None) -> nn.Parame
     return packed
 
 
-class _SaveInShards:
-    """Stands for a model's `save_pretrained`, which expands all the weights of one file at once. Pickles name it."""
+class _Method:
+    """Stands for a method of one model of transformers. Pickles name its subclasses."""
 
     def __init__(self, model: Any) -> None:
         self._model: Any = weakref.ref(model)  # or `del model` would not free the card
 
-    def __call__(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
-        model, options = self._model(), {"max_shard_size": "1GB"} | options
-        type(model).save_pretrained(model, save_directory, is_main_process=is_main_process, **options)
+    def __reduce__(self) -> Any:
+        return type(self), (self._model(),)
+
+
+class _SaveInShards(_Method):
+    """`save_pretrained` expands all the weights of one file at once."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        from transformers import PreTrainedModel
+
+        model = self._model()
+        given = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *arguments, **keywords).arguments
+        size = {} if "max_shard_size" in given else {"max_shard_size": "1GB"}
+        type(model).save_pretrained(model, *arguments, **keywords, **size)
         # transformers removes an earlier save's shards, but not its single file, which it would then load instead.
-        stem, folder = ".".join(filter(None, ("model", options.get("variant")))), Path(save_directory)
-        has_written = is_main_process and not (dist.is_available() and dist.is_initialized() and dist.get_rank())
-        if has_written and any(folder.glob(f"{stem}-*-of-*.safetensors")):
+        stem, folder = ".".join(filter(None, ("model", given.get("variant")))), Path(given["save_directory"])
+        is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+        if given.get("is_main_process", True) and is_first_rank and any(folder.glob(f"{stem}-*-of-*.safetensors")):
             (folder / f"{stem}.safetensors").unlink(missing_ok=True)
 
-    def __reduce__(self) -> Any:
-        return _SaveInShards, (self._model(),)
+
+class _ResizePacked(_Method):
+    """`resize_token_embeddings` keeps the table's parameter, but builds a new head."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        model = self._model()
+        earlier = getattr(model.get_output_embeddings(), "weight", None)
+        table = type(model).resize_token_embeddings(model, *arguments, **keywords)
+        if isinstance(earlier, PackedWeight) and can_pack(head := model.get_output_embeddings(), head.weight):
+            head.weight = packed_parameter(head.weight, earlier.bits)
+        return table
