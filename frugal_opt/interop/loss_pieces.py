@@ -8,6 +8,7 @@ torch's `linear_cross_entropy` (2.13) does not serve. It holds the head's gradie
 that gradient and the loss in 16 bits, copies a 16-bit head to float32 on a CPU, and has no soft cap.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, squash: Squash) -> 
     """The cross-entropy of `hidden` (tokens, width) for `targets` (tokens,), summed in float32."""
     dtype = head.dtype
     hidden, targets = hidden.to(dtype), targets[:, None]
-    with torch.no_grad():
+    with torch.no_grad(), torch._C._DisableAutocast():  # the head may have run outside it
         weight, bias = seen_as(head.weight, dtype), None if head.bias is None else head.bias.to(dtype)
         losses, log_sums = (torch.empty_like(targets, dtype=torch.float32) for _ in range(2))
         gradient = torch.empty_like(hidden) if hidden.requires_grad else None
@@ -78,59 +79,49 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, squash: Squash) -> 
                 torch.mm(squash.slopes(logits, log_sums[rows], targets[rows]).to(dtype), weight, out=gradient[rows])
             del logits  # or two pieces would be alive at once
 
-    zero = _HeadGradient.apply(head.weight, head.bias, hidden.detach(), targets, log_sums, squash)
+    kept = head.weight, head.bias, hidden.detach(), targets, log_sums
+    zero = _Zero.apply(functools.partial(_head_gradients, squash), kept, head.weight, head.bias)
     if zero.grad_fn and head.can_wait:
         zero.grad_fn._set_sequence_nr(0)  # of the nodes that are ready, autograd runs the highest number first
-    return losses.sum() + _KnownGradient.apply(hidden, gradient) + zero
+    return losses.sum() + _Zero.apply(_known_gradient, (gradient,), hidden) + zero
 
 
-def _refuse_second_order() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "The gradient of a chunked loss cannot be differentiated, as create_graph=True asks. Do without "
-            "chunk_loss, or call the model without labels and compute this loss from its logits."
-        )
-
-
-class _KnownGradient(torch.autograd.Function):
-    """Adds nothing to the loss, and gives a tensor the gradient that was worked out for it."""
+class _Zero(torch.autograd.Function):
+    """Adds nothing to the loss, and gives its inputs the gradients that `derive` makes of `kept`."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, gradient: Tensor | None) -> Tensor:
-        ctx.save_for_backward(gradient)
-        return tensor.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        _refuse_second_order()
-        (gradient,) = ctx.saved_tensors
-        return gradient.to(torch.float32, copy=True).mul_(upstream).to(gradient.dtype), None
-
-
-class _HeadGradient(torch.autograd.Function):
-    """Adds nothing to the loss, and computes the logits again to give the head its gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, bias: Tensor | None, hidden: Tensor, targets: Tensor, log_sums: Tensor, squash: Squash
-    ) -> Tensor:
-        ctx.save_for_backward(weight, bias, hidden, targets, log_sums)
-        ctx.squash = squash
-        return log_sums.new_zeros(())
+    def forward(ctx: Any, derive: Callable[..., Any], kept: tuple[Tensor | None, ...], *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*kept)
+        ctx.derive = derive
+        return torch.zeros((), dtype=torch.float32, device=inputs[0].device)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_order()
-        weight, bias, hidden, targets, log_sums = ctx.saved_tensors
-        of_weight = torch.empty_like(weight) if ctx.needs_input_grad[0] else None
-        of_bias = torch.empty_like(bias) if ctx.needs_input_grad[1] else None
-        for rows in _pieces(weight, ENTRIES_IN_A_PIECE):
-            piece = (seen_as(each[rows], hidden.dtype) for each in (weight, bias) if each is not None)
-            logits = ctx.squash.logits(torch.nn.functional.linear(hidden, *piece))
-            slopes = ctx.squash.slopes(logits, log_sums, targets - rows.start).mul_(upstream).to(hidden.dtype)
-            if of_weight is not None:
-                of_weight[rows] = slopes.T @ hidden
-            if of_bias is not None:
-                of_bias[rows] = slopes.sum(0)
-            del logits, slopes
-        return of_weight, of_bias, None, None, None, None
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The gradient of a chunked loss cannot be differentiated, as create_graph=True asks. Do without "
+                "chunk_loss, or call the model without labels and compute this loss from its logits."
+            )
+        with torch._C._DisableAutocast():
+            return None, None, *ctx.derive(upstream, ctx.needs_input_grad[2:], *ctx.saved_tensors)
+
+
+def _known_gradient(upstream: Tensor, _needed: Any, gradient: Tensor) -> tuple[Tensor]:
+    return (gradient.to(torch.float32, copy=True).mul_(upstream).to(gradient.dtype),)
+
+
+def _head_gradients(squash: Squash, upstream: Tensor, needed: Any, *kept: Any) -> tuple[Tensor | None, ...]:
+    """Computes the logits again."""
+    weight, bias, hidden, targets, log_sums = kept
+    of_weight = torch.empty_like(weight) if needed[0] else None
+    of_bias = torch.empty_like(bias) if needed[1] else None
+    for rows in _pieces(weight, ENTRIES_IN_A_PIECE):
+        piece = (seen_as(each[rows], hidden.dtype) for each in (weight, bias) if each is not None)
+        logits = squash.logits(torch.nn.functional.linear(hidden, *piece))
+        slopes = squash.slopes(logits, log_sums, targets - rows.start).mul_(upstream).to(hidden.dtype)
+        if of_weight is not None:
+            of_weight[rows] = slopes.T @ hidden
+        if of_bias is not None:
+            of_bias[rows] = slopes.sum(0)
+        del logits, slopes
+    return of_weight, of_bias

@@ -313,3 +313,16 @@ def test_a_gradient_of_the_gradient_is_refused():
     chunk_loss(model)
     with pytest.raises(RuntimeError, match="create_graph=True"):
         torch.autograd.grad(model(tokens, labels=tokens).loss, model.model.norm.weight, create_graph=True)
+
+
+@pytest.mark.parametrize("is_backward_inside", [False, True])
+def test_a_head_that_is_kept_out_of_autocast_stays_in_float32(is_backward_inside):
+    def loss_and_heads_gradient(model):
+        model.lm_head.forward = torch.autocast("cpu", enabled=False)(model.lm_head.forward)
+        with torch.autocast("cpu"):
+            loss = model(**batch()).loss
+        with torch.autocast("cpu", enabled=is_backward_inside and model is not plain):
+            return loss, torch.autograd.grad(loss, model.lm_head.weight)
+
+    plain = build(*MODELS["plain"])
+    torch.testing.assert_close(loss_and_heads_gradient(chunked(plain)), loss_and_heads_gradient(plain))
