@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -35,12 +35,12 @@ _ALONE = (
     "DDP. accelerate leaves that out once evaluate() or predict() has run on the model. Call them after train(), and "
     "set eval_on_start=True for a score before training."
 )
+_NOT_OURS = (
+    "configure_trainer has chosen {name}, but this Trainer would train with another optimizer. Do not assign "
+    "trainer.optimizer, and let a subclass's create_optimizer call that of Trainer."
+)
 
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object  # so that it comes before every base of the user's class
+_Base: Any = object  # and not Trainer, so that a mixin comes before every base of the user's class
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Configured(_Base):
     def mix_into(cls, trainer: Any) -> None:
         if not isinstance(trainer, cls):
             trainer.__class__ = type(type(trainer).__name__, (cls, type(trainer)), {})
-            trainer.add_callback(_RanksTrainTogether(trainer))
+            trainer.add_callback(_TrainsAsConfigured(trainer))
 
     @property
     def _our_factory(self) -> Factory | None:
@@ -84,16 +84,13 @@ class Configured(_Base):
         with self._under_our_name(), callback.training() if callback else contextlib.nullcontext():
             return super().train(*args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self._under_our_name():
-            super().save_model(*args, **kwargs)
-
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Trainer hands a plain module's tensors to safetensors as they are, which a packed one cannot be."""
         model: Any = self.model
         if state_dict is None and is_packed(model) and not hasattr(model, "save_pretrained"):
             state_dict = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-        super()._save(output_dir, state_dict)
+        with self._under_our_name():
+            super()._save(output_dir, state_dict)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         with self._under_our_name():
@@ -107,14 +104,17 @@ class Configured(_Base):
             return super()._load_optimizer_and_scheduler(checkpoint)
         # The state holds the packed weights too. Trainer would read a second copy of them, under DDP onto the card.
         for part, name in ((self.optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
-            cast(Any, part).load_state_dict(torch.load(Path(checkpoint, name), "cpu", weights_only=True, mmap=True))
+            part.load_state_dict(torch.load(Path(checkpoint, name), "cpu", weights_only=True, mmap=True))
 
 
-class _RanksTrainTogether(TrainerCallback):
+class _TrainsAsConfigured(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        factory, groups = self._trainer._our_factory, self._trainer.optimizer.param_groups
+        if factory and not any("format_version" in group for group in groups):
+            raise RuntimeError(_NOT_OURS.format(name=factory.name))
         accelerator, model = self._trainer.accelerator, self._trainer.model_wrapped
         is_split = any(map(sharding.is_sharded, model.parameters())) or (getattr(model, "tp_size", None) or 1) > 1
         needs_ddp = accelerator.num_processes > 1 and accelerator.distributed_type.startswith("MULTI_") and not is_split

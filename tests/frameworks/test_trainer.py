@@ -316,3 +316,10 @@ def test_describe_shows_a_trainers_optimizer_before_training_and_changes_nothing
     assert [row.method for row in frugal_opt.describe(described).parameters] == [r.method for r in before.parameters]
     with pytest.raises(TypeError, match="but got AdamW"):
         frugal_opt.describe(new_trainer(tmp_path))
+
+
+def test_another_optimizer_does_not_train_under_our_name(tmp_path):
+    trainer = configured(tmp_path)
+    trainer.create_optimizer = lambda: setattr(trainer, "optimizer", torch.optim.AdamW(trainer.model.parameters()))
+    with pytest.raises(RuntimeError, match=r"chosen LeanAdamW.*create_optimizer"):
+        trainer.train()
