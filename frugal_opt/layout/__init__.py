@@ -70,7 +70,7 @@ def entries_by_group(groups: list[Group]) -> list[list[Entry]]:
     places, by_group = itertools.count(), []
     for number, group in enumerate(groups):
         names = itertools.chain(group.get("param_names", ()), itertools.repeat(None))
-        by_group.append([Entry(next(places), tuple(param.shape), next(names), number) for param in group["params"]])
+        by_group.append([Entry(next(places), tuple(each.shape), next(names), number, each) for each in group["params"]])
     return by_group
 
 

@@ -8,7 +8,6 @@ from itertools import groupby, pairwise
 from frugal_opt.layout.weights import (
     Attention,
     Entry,
-    Run,
     Weight,
     attentions,
     repeating_layers,
@@ -217,18 +216,18 @@ def _stacks_by_shape(body: list[Weight]) -> list[list[range]]:
     if not body:
         return []
     found, run = attentions(body), repeating_layers(body, 0)
-    if run and not any(attention.start >= run.end for attention in found):
+    if run and not any(attention.start >= run.stop for attention in found):
         return [_spans(run)]
     if found and len({weight.shape for weight in body}) > 1:
         # Cross-attention follows self-attention with no MLP between them.
         opening = [found[0], *(this for last, this in pairwise(found) if this.start - last.end >= 2)]
         spans = [range(this.start, following.start) for this, following in pairwise(opening)]
         return [[*spans, range(opening[-1].start, _end_of_last_layer(body, found[-1], spans))]]
-    return [_spans(run) for run in runs([weight.shape for weight in body]) if run.period > 1]
+    return [_spans(run) for run in runs([weight.shape for weight in body]) if run.step > 1]
 
 
-def _spans(run: Run) -> list[range]:
-    return [range(start, start + run.period) for start in range(run.start, run.end, run.period)]
+def _spans(run: range) -> list[range]:
+    return [range(start, start + run.step) for start in run]
 
 
 def _end_of_last_layer(body: list[Weight], attention: Attention, earlier: list[range]) -> int:

@@ -7,17 +7,11 @@ enough. So weak evidence finds nothing.
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from frugal_opt.layout.weights import (
-    Attention,
-    Entry,
-    Run,
-    Weight,
-    attention_at,
-    groups_of,
-    repeating_layers,
-    weights_in,
-)
+from torch._subclasses.fake_tensor import FakeTensor
+
+from frugal_opt.layout.weights import Attention, Entry, Weight, attention_at, groups_of, repeating_layers, weights_in
 from frugal_opt.specs import Group
 from frugal_opt.specs.view import matrix_shape
 
@@ -66,7 +60,15 @@ def ends_by_shape(entries: Sequence[Entry]) -> dict[int, str]:
         own = _from_shapes(weights_in(group))
         if "head" in own.values():
             return ends | own
-    return ends or dict.fromkeys(_lookup_tables(weights), "embedding")
+    tables = [] if ends else _lookup_tables(weights)
+    # LoRA's B matrices are as tall, but start as zeros.
+    return ends if all(_is_blank(entries[place].param) for place in tables) else dict.fromkeys(tables, "embedding")
+
+
+def _is_blank(param: Any) -> bool:
+    """Two rows tell, since only one can be padding. Reading a shard's own takes no collective call."""
+    own = getattr(param, "_local_tensor", param).detach()
+    return not (own.is_meta or isinstance(own, FakeTensor) or own[-2:].bool().any())
 
 
 def _lookup_tables(weights: list[Weight]) -> list[int]:
@@ -80,7 +82,7 @@ def _lookup_tables(weights: list[Weight]) -> list[int]:
 def ends_by_name(entries: Sequence[Entry], by_shape: dict[int, str]) -> dict[int, str]:
     """With "matrix" for a linear layer that its shape or a part of its name made a table."""
     ends, names = {}, {entry.name for entry in entries}
-    for place, shape, name, _ in entries:
+    for place, shape, name, *_ in entries:
         if name is None or len(shape) != 2:
             continue
         is_table = _TABLE_NAME.search(name)
@@ -148,10 +150,10 @@ def _first_attention(weights: list[Weight], latest: int) -> Attention | None:
     return None
 
 
-def _layers_within(weights: list[Weight], latest: int) -> Run | None:
+def _layers_within(weights: list[Weight], latest: int) -> range | None:
     """The longest stack that starts no later than this, and the latest of equals."""
     stacks = [stack for start in range(latest + 1) if (stack := repeating_layers(weights, start))]
-    return max(stacks, key=lambda stack: (stack.length, stack.start), default=None)
+    return max(stacks, key=lambda stack: (stack.stop - stack.start, stack.start), default=None)
 
 
 def _count_tables(weights: list[Weight], most: int, attention: Attention | None) -> int:
@@ -163,7 +165,7 @@ def _count_tables(weights: list[Weight], most: int, attention: Attention | None)
     if entries != width and (is_gate or second.shape[1] == entries):
         return 0
     layers = _layers_within(weights, most)
-    if layers and any(weight.shape[1:] == (width,) for weight in weights[layers.start : layers.end]):
+    if layers and any(weight.shape[1:] == (width,) for weight in weights[layers.start : layers.stop]):
         return layers.start
     if attention:
         return 0

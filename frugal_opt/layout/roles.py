@@ -123,7 +123,7 @@ def opens_pipeline(module: nn.Module, roles: list[str]) -> bool:
 
 
 def _entries_of(module: nn.Module) -> list[Entry]:
-    return [Entry(place, tuple(param.shape), name) for place, (name, param) in enumerate(module.named_parameters())]
+    return [Entry(at, tuple(param.shape), name, 0, param) for at, (name, param) in enumerate(module.named_parameters())]
 
 
 def _declared_head(module: nn.Module) -> nn.Parameter | None:

@@ -1,8 +1,8 @@
 """A list of parameters as inference sees it: weights with the vectors after them, and the patterns in their shapes."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -13,8 +13,9 @@ _LONGEST_PERIOD = 1024
 class Entry(NamedTuple):
     place: int  # in the optimizer
     shape: Shape
-    name: str | None = None
-    group: int = 0
+    name: str | None
+    group: int
+    param: Any
 
     @property
     def is_weight(self) -> bool:
@@ -39,10 +40,7 @@ class Weight(NamedTuple):
 
 
 def groups_of(entries: Sequence[Entry]) -> list[list[Entry]]:
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[entry.group].append(entry)
-    return list(groups.values())
+    return [list(group) for _, group in groupby(entries, lambda entry: entry.group)]
 
 
 def vector_groups(entries: Sequence[Entry]) -> list[list[Entry]]:
@@ -79,51 +77,37 @@ def weights_in(entries: Sequence[Entry]) -> list[Weight]:
     return weights
 
 
-class Run(NamedTuple):
-    start: int
-    period: int
-    repeats: int
-
-    @property
-    def length(self) -> int:
-        return self.period * self.repeats
-
-    @property
-    def end(self) -> int:
-        return self.start + self.length
-
-
-def longest_run(items: Sequence[Hashable], start: int) -> Run:
-    """The repeating pattern from `start` that covers most. If nothing repeats, it is the one item."""
-    best, size = Run(start, 1, 1), len(items)
-    for period in range(1, min((size - start) // 2, _LONGEST_PERIOD) + 1):
-        if period <= best.length // 2 and period % best.period == 0:
+def longest_run(items: Sequence[Hashable], start: int) -> range:
+    """Where each repeat begins, of the pattern from `start` that covers most. If nothing repeats, it is one item."""
+    best = range(start, start + 1)
+    for period in range(1, min((len(items) - start) // 2, _LONGEST_PERIOD) + 1):
+        if period <= (best.stop - start) // 2 and period % best.step == 0:
             continue  # a multiple of the best period ends where that does
         end = start + period
-        while end < size and items[end] == items[end - period]:
+        while end < len(items) and items[end] == items[end - period]:
             end += 1
-        repeats = (end - start) // period
-        if repeats > 1 and period * repeats > best.length:
-            best = Run(start, period, repeats)
+        run = range(start, end - (end - start) % period, period)
+        if len(run) > 1 and run.stop > best.stop:
+            best = run
     return best
 
 
-def runs(items: Sequence[Hashable]) -> list[Run]:
+def runs(items: Sequence[Hashable]) -> list[range]:
     """Cuts all of `items` into runs, from the front."""
-    found: list[Run] = []
-    while (start := found[-1].end if found else 0) < len(items):
+    found: list[range] = []
+    while (start := found[-1].stop if found else 0) < len(items):
         found.append(longest_run(items, start))
     return found
 
 
-def repeating_layers(weights: Sequence[Weight], start: int) -> Run | None:
+def repeating_layers(weights: Sequence[Weight], start: int) -> range | None:
     """The layers of several weights each that begin here and make up most of the model, if there are any."""
     fewest = min((len(weight.vectors) for weight in weights[start:-1]), default=0)
     shapes = [weight.shape for weight in weights]
     # Where all matrices are alike, only the norms between them show the layers.
     for items in (shapes, [(weight.shape, len(weight.vectors) > fewest) for weight in weights]):
         run = longest_run(items, start)
-        if run.period > 1 and 2 * run.length > len(weights):
+        if run.step > 1 and 2 * (run.stop - start) > len(weights):
             return run
     return None
 

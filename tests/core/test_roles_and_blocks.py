@@ -441,3 +441,20 @@ def test_with_the_ends_excluded_each_turn_is_a_layer(family):
     optimizer.step()
     moved = {name for name, param in model.named_parameters() if not torch.equal(param, before[name])}
     assert moved == {name for name in before if ".0." in name}
+
+
+@pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon"])
+def test_loras_b_matrices_alone_are_no_tables_also_when_resumed(name):
+    def roles(optimizer):
+        return {row.role for row in frugal_opt.describe(optimizer).parameters}
+
+    params = [nn.Parameter(torch.zeros(rows, 32)) for rows in (1024, 640) * 2]
+    optimizer = getattr(frugal_opt, name)(params)
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    assert roles(optimizer) == {"matrix"}
+    resumed = getattr(frugal_opt, name)(params)
+    assert roles(resumed) == {"embedding"}  # as for tables of those shapes
+    resumed.load_state_dict(optimizer.state_dict())
+    assert roles(resumed) == {"matrix"}
