@@ -3,7 +3,6 @@
 Groups with the same schedule share one window. Its cursor, `block_turn` and `block_age`, lies in each of them.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,9 +39,12 @@ class Window(NamedTuple):
         return self.members[0].group["block_age"]
 
     def active(self, turn: int) -> set[int]:
-        units = sorted(self.units)
-        chosen = _chosen_units(len(units), self.width, turn, self.order, self.seed)
-        return self.always | {place for index in chosen for place in self.units[units[index]]}
+        """The window moves by its own width and wraps around. A random order is drawn anew for each lap."""
+        if not (units := sorted(self.units)):
+            return self.always
+        lap, first = divmod(turn * self.width, len(units))
+        twice = 2 * ring(len(units), self.order, self.seed, lap)
+        return self.always.union(*(self.units[units[index]] for index in twice[first : first + self.width]))
 
     def idle_reason(self) -> str | None:
         """Why taking turns comes to nothing, as in an optimizer that holds one parameter."""
@@ -156,16 +158,6 @@ def windows_of(entries: list[ParamEntry]) -> list[Window]:
         always = {entry.index_in_optimizer for entry in trained if entry.block == EVERY_BLOCK}
         windows.append(Window(pool, units, 1 if by_layer else round(density * len(units)), order, seed, gap, always))
     return windows
-
-
-@functools.lru_cache(maxsize=64)
-def _chosen_units(count: int, width: int, turn: int, order: str, seed: int) -> tuple[int, ...]:
-    """The window moves by its own width and wraps around. A random order is drawn anew for each lap."""
-    if not count:
-        return ()
-    lap, first = divmod(turn * width, count)
-    sequence = ring(count, order, seed, lap)
-    return tuple(sequence[(first + offset) % count] for offset in range(width))
 
 
 def _layers(members: list[ParamEntry]) -> dict[int, list[int]]:
