@@ -85,7 +85,7 @@ def _attach(weight: Tensor, attached: dict[str, Any]) -> None:
         setattr(weight, name, value)
 
 
-def _is_in_use(weight: Tensor) -> bool:
+def _is_in_use(weight: Any) -> bool:
     """Whether `swap_tensors` would refuse it. Trying that would spoil a pending backward pass."""
     _edge = torch.autograd.graph.get_gradient_edge(weight)  # the one other user that it allows
     return bool(weakref.getweakrefs(weight)) or weight._use_count() > 2
