@@ -1,14 +1,13 @@
 """The bytes that an optimizer sends under FSDP2, per step and per refresh.
 
-    python benchmarks/communication.py --model llama-7b --ranks 8 64
+    python benchmarks/communication.py --model llama-7b --ranks 8
 
 A figure is the payload that rank 0 hands to collective calls. A ring all-reduce puts about twice that on the wire.
 It is computed from the shapes, and the tests hold it equal to what `measure` counts in real steps.
 """
 
 import argparse
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -19,18 +18,11 @@ import frugal_opt
 from frugal_opt.interop.model_shapes import PRESETS
 from frugal_opt.optimizer import param_table_of
 from frugal_opt.projections.traits import LowRank
+from frugal_opt.reports.estimate.models import Llama, Shapes
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import batched_refresh, column_guard
 
-SETTINGS: dict[str, tuple[type[frugal_opt.PartitionedOptimizer], dict[str, Any]]] = {
-    "LeanAdamW": (frugal_opt.LeanAdamW, {}),
-    "AdamSN": (frugal_opt.AdamSN, {}),
-    "AdamSNSM": (frugal_opt.AdamSNSM, {}),
-    "GaLore": (frugal_opt.GaLore, {}),
-    "Frugal": (frugal_opt.Frugal, {}),
-    "Frugal, columns": (frugal_opt.Frugal, {"projection": "columns"}),
-    "BAdam": (frugal_opt.BAdam, {}),
-}
+SETTINGS = ("LeanAdamW", "AdamSN", "AdamSNSM", "GaLore", "Frugal", "Frugal-columns", "BAdam")
 
 
 class Traffic(NamedTuple):
@@ -40,16 +32,13 @@ class Traffic(NamedTuple):
 
 def llama_parameters(preset: str, device: str) -> nn.ParameterList:
     """A LLaMA's float32 parameters in their order. Only the shapes matter here."""
-    config = PRESETS[preset]
-    width, mlp, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    layer = [*[(width, width)] * 4, (mlp, width), (mlp, width), (width, mlp), (width,), (width,)]
-    shapes = [(vocabulary, width), *layer * config["num_hidden_layers"], (width,), (vocabulary, width)]
-    return nn.ParameterList(torch.zeros(shape, device=device) for shape in shapes)
+    model = Llama(Shapes(**PRESETS[preset]), torch.float32)  # type: ignore[arg-type]
+    return nn.ParameterList(torch.zeros_like(param, device=device) for param in model.parameters())
 
 
 def build(name: str, params: nn.ParameterList) -> frugal_opt.PartitionedOptimizer:
-    cls, options = SETTINGS[name]
-    return cls(list(params), **options)
+    cls, _, projection = name.partition("-")
+    return getattr(frugal_opt, cls)(list(params), **({"projection": projection} if projection else {}))
 
 
 def compute(name: str, preset: str, ranks: int) -> Traffic:
@@ -103,15 +92,10 @@ def measure(name: str, preset: str) -> Traffic:
     return Traffic(ordinary, bytes_sent_in_step(optimizer) - ordinary)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=list(PRESETS), default="llama-tiny")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64])
-    arguments = parser.parse_args(argv)
-    rows = {name: [compute(name, arguments.model, ranks) for ranks in arguments.ranks] for name in SETTINGS}
-    header = ["optimizer", *(f"{what}, {ranks} ranks" for ranks in arguments.ranks for what in Traffic._fields)]
-    print(table(header, [[name, *(format_bytes(size) for cell in row for size in cell)] for name, row in rows.items()]))
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=PRESETS, default="llama-7b")
+    parser.add_argument("--ranks", type=int, default=8)
+    args = parser.parse_args()
+    rows = [[name, *map(format_bytes, compute(name, args.model, args.ranks))] for name in SETTINGS]
+    print(table(["optimizer", *Traffic._fields], rows))

@@ -1,13 +1,15 @@
-"""Times optimizer steps beside torch's optimizers and any installed peers, on a CPU or a GPU.
+"""Times optimizer steps on a CPU, beside torch's optimizers and any installed peers. gpu_check.py is for a GPU.
 
-python benchmarks/step_time.py --shapes 50m 500m --optimizers AdamW-fused LeanAdamW
-python benchmarks/step_time.py --device cuda --dtype bfloat16 --shapes llama-1b
+python benchmarks/step_time.py --shapes llama-60m --optimizers AdamW-fused LeanAdamW
 """
 
 import argparse
+import gc
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,48 +17,48 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # last, so that an installed frugal_opt and its compiled kernels come first
 
 from benchmarks.common import pages  # noqa: E402
-from benchmarks.step_timing import measure, report  # noqa: E402
-from benchmarks.step_timing.contenders import OURS, PEERS  # noqa: E402
-from benchmarks.step_timing.shapes import SHAPES  # noqa: E402
+from benchmarks.step_timing import contenders, measure, report, shapes  # noqa: E402
 
-PAGE = ROOT / "docs" / "speed.md"
+PAGE, RESULTS = ROOT / "docs" / "speed.md", ROOT / "benchmarks" / "results"
+_LR = 1e-5  # small enough that the weights stay ordinary numbers under a gradient that never changes
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def time_optimizer(name: str, named: shapes.NamedParameters, watch: measure.Stopwatch) -> measure.Record:
+    print(name, file=sys.stderr, flush=True)
+    gc.collect()  # of the optimizer before
+    try:
+        optimizers = contenders.build(name, named, _LR)
+    except (ImportError, AttributeError) as error:  # a peer, or torch's Muon, is not installed
+        return {"skipped": str(error)}
+    return measure.time_steps(lambda: [each.step() for each in optimizers], optimizers[0], watch)
+
+
+def page_text() -> str:
+    names = r"step_time\.json|host_cost\.json"
+    return pages.filled_page(PAGE, lambda name: report.render(json.loads((RESULTS / name).read_bytes())), names)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add = parser.add_argument
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: a GPU if there is one")
+    add, names = parser.add_argument, contenders.PEERS + contenders.OURS
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of weights and gradients")
-    add("--shapes", nargs="+", default=["50m"], choices=SHAPES, help="a table for each (default: 50m)")
-    add("--optimizers", nargs="+", default=PEERS + OURS, choices=PEERS + OURS, help="default: all")
+    add("--shapes", default="50m", choices=shapes.SHAPES, help="default: 50m")
+    add("--optimizers", nargs="+", default=names, choices=names, help="default: all")
     add("--seconds", type=float, default=2.0, help="to sample each figure for, beyond three steps (default: 2)")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
     add("--update-docs", action="store_true", help="time nothing, and fill docs/speed.md from benchmarks/results/")
     args = parser.parse_args(argv)
-    try:
-        args.device = torch.empty(0, device=args.device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        parser.error(f"--device {args.device} cannot be used: {error}")
-    if args.json and args.json.is_dir():
-        parser.error(f"--json {args.json} is a folder. Name a file.")
-    return args
-
-
-def page_text() -> str:
-    results, names = ROOT / "benchmarks" / "results", r"step_time\.json|host_cost\.json"
-    return pages.filled_page(PAGE, lambda name: report.render(report.read(results / name)), names)
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parse(argv)
     if args.update_docs:
         PAGE.write_text(page_text(), encoding="utf-8")
-        return 0
-    watch, dtype = measure.Stopwatch(args.device, args.seconds), getattr(torch, args.dtype)
-    runs = [measure.time_shapes(shapes, dtype, args.optimizers, watch) for shapes in args.shapes]
-    report.publish({"dtype": args.dtype, "runs": runs}, args.device, args.json)
-    return 0
+        return
+    watch = measure.Stopwatch(torch.device("cpu"), args.seconds)
+    named: Any = shapes.make_parameters(args.shapes, watch.device, getattr(torch, args.dtype))
+    weights, grads = [param.detach() for _, param in named], [param.grad for _, param in named]
+    floor = watch.sample(lambda: torch._foreach_add_(weights, grads, alpha=_LR))  # the least that a step can move
+    times = {name: time_optimizer(name, named, watch) for name in args.optimizers}
+    run = {"shapes": args.shapes, "floor": floor, "optimizers": times}
+    report.publish({"dtype": args.dtype, "runs": [run]}, watch.device, args.json)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

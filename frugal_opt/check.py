@@ -4,6 +4,7 @@ import argparse
 import copy
 import importlib.util
 import platform
+import re
 import statistics
 import time
 import traceback
@@ -19,15 +20,18 @@ import frugal_opt
 from frugal_opt.backends import problems, proof
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
 from frugal_opt.packed_weight import PackedWeight
+from frugal_opt.presets import CLASSES
+from frugal_opt.reports.estimate.models import Llama, Shapes
 from frugal_opt.reports.render.text import table
 
-_MODELS = PRESETS | PUBLISHED
+_MODELS, _DTYPES = PRESETS | PUBLISHED, ("bfloat16", "float16", "float32")
 # Rows, columns and rank. A GPU's problem fills a large card several times over, and a CPU's is shared among threads.
 _SIZES = {"cuda": (2056, 2120, 264), "cpu": (136, 264, 40)}
 _REPEATS = {"cuda": 100, "cpu": 5}
 # Rounding sets two backends' steps apart by some hundredths, and a job that goes astray by its whole length.
 _CLASS_TOLERANCE = 0.1
 _LR = 0.02
+_REPEATED = re.compile(r"([kvo]|gate)_proj|layernorm")
 _TIMED_LAYERS, _TIMED_STEPS = 4, 10
 
 Named = list[tuple[str, nn.Parameter]]
@@ -56,43 +60,39 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def machine_of(device: torch.device) -> str:
-    versions = [
-        f"Python {platform.python_version()}",
-        f"torch {torch.__version__}",
-        f"frugal_opt {frugal_opt.__version__}",
-    ]
-    if device.type != "cuda":
-        return ", ".join([proof.name_of(device), f"{torch.get_num_threads()} threads", platform.platform(), *versions])
-    card = torch.cuda.get_device_properties(device)
-    if importlib.util.find_spec("triton"):
-        versions.append(f"Triton {importlib.import_module('triton').__version__}")
-    name = f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
-    return ", ".join([name, platform.platform(), *versions])
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}, frugal_opt {frugal_opt.__version__}"
+    details = f"{torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        details = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        if importlib.util.find_spec("triton"):
+            versions += f", Triton {importlib.import_module('triton').__version__}"
+    return f"{proof.name_of(device)}, {details}, {platform.platform()}, {versions}"
+
+
+def random_parameters(shapes: dict[str, tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> Named:
+    """Seeded weights, each with a gradient of full rank."""
+    generator = torch.Generator(device).manual_seed(0)
+    named = [(name, nn.Parameter(torch.empty(shape, dtype=dtype, device=device))) for name, shape in shapes.items()]
+    for _, param in named:
+        param.detach().normal_(std=0.02, generator=generator)
+        param.grad = torch.empty_like(param).normal_(generator=generator)
+    return named
 
 
 def _parameters(setting: Setting, layers: int, is_whole: bool) -> Named:
-    """A LLaMA's, with gradients. Unless it `is_whole`, a layer has each shape once and the vocabulary is small."""
+    """A LLaMA's. Unless it `is_whole`, a layer has each shape of matrix once and the vocabulary is small."""
     width, mlp, words = (_MODELS[setting.model][name] for name in ("hidden_size", "intermediate_size", "vocab_size"))
-    layer = {"self_attn.q_proj": (width, width), "mlp.up_proj": (mlp, width), "mlp.down_proj": (width, mlp)}
-    if is_whole:
-        layer |= {f"self_attn.{letter}_proj": (width, width) for letter in "kvo"} | {"mlp.gate_proj": (mlp, width)}
-    vocabulary = min(words, 32_000 if is_whole else 4 * width), width
-    shapes = {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
-    generator, named = torch.Generator(setting.device).manual_seed(0), []
-    for name, shape in {"embed_tokens": vocabulary, **shapes, "norm": (width,), "lm_head": vocabulary}.items():
-        param = nn.Parameter(torch.empty(shape, dtype=setting.dtype, device=setting.device))
-        param.detach().normal_(std=0.02, generator=generator)
-        param.grad = torch.empty_like(param).normal_(generator=generator)
-        named.append((f"{name}.weight", param))
-    return named
+    model = Llama(Shapes(width, mlp, 1, layers, min(words, 32_000 if is_whole else 4 * width)), setting.dtype)
+    shapes = {name: (*each.shape,) for name, each in model.named_parameters() if is_whole or not _REPEATED.search(name)}
+    return random_parameters(shapes, setting.device, setting.dtype)
 
 
 def _classes(setting: Setting) -> Iterator[Row]:
     """Each kernel proves itself as it is first launched. Beyond that, this shows that each job reaches its tensors."""
-    names = [name for name in frugal_opt.__all__ if isinstance(getattr(frugal_opt, name), type)]
-    for name in names:
+    for name in CLASSES:
         yield _compared(name, _parameters(setting, layers=2, is_whole=False), name)
-    for name in [name for name in names if name.startswith("Lean")]:
+    for name in [name for name in CLASSES if name.startswith("Lean")]:
         if setting.dtype != torch.float32:
             yield _compared(name, _parameters(setting, layers=1, is_whole=False), f"{name}, corrected", first_lr=1e-5)
         yield _compared(name, [*map(_packed, _parameters(setting, layers=1, is_whole=False))], f"{name}, packed")
@@ -106,7 +106,7 @@ def _packed(named: tuple[str, nn.Parameter]) -> tuple[str, nn.Parameter]:
 
 
 def _compared(name: str, named: Named, label: str, first_lr: float = _LR) -> Row:
-    chosen = getattr(frugal_opt, name)
+    chosen = CLASSES[name]
     optimizer = chosen(named, lr=first_lr)
     optimizer.step()
     optimizer.param_groups[0]["lr"] = _LR
@@ -148,16 +148,12 @@ def _kernels(setting: Setting) -> Iterator[Row]:
 
 def _times(setting: Setting) -> Iterator[Row]:
     named, times = _parameters(setting, _TIMED_LAYERS, is_whole=True), []
+    count = sum(param.numel() for _, param in named)
     classes: list[Any] = [torch.optim.AdamW, frugal_opt.LeanAdamW, frugal_opt.LeanMuon]
     for chosen in classes:
         optimizer = chosen(named, lr=1e-5, fused=True)
         times.append(statistics.median(seconds_of(optimizer.step, setting.device) for _ in range(_TIMED_STEPS)))
-        cells = [
-            f"{sum(param.numel() for _, param in named):,}",
-            f"{1000 * times[-1]:.2f}",
-            f"{times[-1] / times[0]:.2f}",
-        ]
-        yield [chosen.__name__, *cells], True
+        yield [chosen.__name__, f"{count:,}", f"{1000 * times[-1]:.2f}", f"{times[-1] / times[0]:.2f}"], True
 
 
 _PARTS = {
@@ -185,7 +181,7 @@ def _report(setting: Setting) -> Iterator[tuple[str, bool]]:
                 yield f"```\n{text.strip()}\n```", text != fault
 
 
-def device_named(name: str) -> torch.device:
+def _device(name: str) -> torch.device:
     kind, _, index = name.lower().partition(":")
     if kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count())):
         return torch.device("cuda", int(index or 0))
@@ -199,18 +195,9 @@ def device_named(name: str) -> torch.device:
 def main(arguments: Sequence[str] | None = None, prog: str | None = None) -> int:
     parser = argparse.ArgumentParser(prog, description=__doc__)
     add, usual = parser.add_argument, "cuda" if torch.cuda.is_available() else "cpu"
-    add("--device", type=device_named, default=usual, help="cpu, cuda or cuda:N (default: %(default)s)")
-    add(
-        "--dtype",
-        choices=("bfloat16", "float16", "float32"),
-        help="of the weights (default: a GPU's 16 bits, or float32)",
-    )
-    add(
-        "--model",
-        choices=_MODELS,
-        metavar="NAME",
-        help="whose widths to take (default: llama-1b, or llama-60m on a CPU)",
-    )
+    add("--device", type=_device, default=usual, help="cpu, cuda or cuda:N (default: %(default)s)")
+    add("--dtype", choices=_DTYPES, help="of the weights (default: a GPU's 16 bits, or float32)")
+    add("--model", choices=_MODELS, metavar="NAME", help="whose widths (default: llama-1b, or llama-60m on a CPU)")
     add("--out", type=Path, default="frugal-opt-check.md", metavar="FILE", help="the report (default: %(default)s)")
     options = parser.parse_args(arguments)
     device = options.device

@@ -1,7 +1,6 @@
 """The hardware and versions that a result belongs to."""
 
 import contextlib
-import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 
 import frugal_opt
 
-_PEERS = ("triton", "galore-torch", "bitsandbytes", "torchao", "flashoptim")
+_PEERS = ("triton", "galore-torch", "bitsandbytes")
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -23,7 +22,6 @@ def describe(device: torch.device) -> dict[str, Any]:
         "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
         "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "load_before": round(os.getloadavg()[0], 2) if hasattr(os, "getloadavg") else None,
         "versions": versions,
     }
 

@@ -1,1 +1,1 @@
-"""The parts of benchmarks/step_time.py."""
+"""The parameters and optimizers that the benchmarks measure, and the timing of their steps."""

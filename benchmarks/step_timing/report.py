@@ -1,15 +1,13 @@
 """Stores the results of step_time.py and host_cost.py, and turns them into Markdown."""
 
 import json
+from itertools import starmap
 from pathlib import Path
 
 import torch
 
-from benchmarks.common import machine
+from benchmarks.common import machine, pages
 from benchmarks.step_timing.measure import Record
-from frugal_opt.reports.render.text import table
-
-FORMAT_VERSION = 1
 
 HOST_COSTS = {
     "step": "An ordinary step on 219 tiny tensors, over fused AdamW's",
@@ -25,36 +23,27 @@ HOST_COSTS = {
 
 
 def publish(measured: Record, device: torch.device, path: Path | None) -> None:
-    results = {"format_version": FORMAT_VERSION, "device": device.type, "machine": machine.describe(device)} | measured
+    results = {"machine": machine.describe(device)} | measured
     print(render(results))
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
-def read(path: Path) -> Record:
-    results = json.loads(path.read_bytes())
-    if results.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"{path} is not in results format {FORMAT_VERSION}. Run the benchmark again to replace it.")
-    return results
-
-
 def render(results: Record) -> str:
     tables = [_host_costs(results)] if "host_cost" in results else map(_times, results["runs"])
     host = results["machine"]
-    cpu = f", {host['cpu_instructions']}, threads: {host['threads']}" if results["device"] == "cpu" else ""
+    cpu = f"{host['processor']}, {host['cpu_instructions']}, threads: {host['threads']}"
     versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
-    return "\n\n".join([*tables, f"{host['processor']}{cpu}, {results['dtype']}. {versions}."])
+    return "\n\n".join([*tables, f"{cpu}, {results['dtype']}. {versions}."])
 
 
 def _host_costs(results: Record) -> str:
     costs = {key: f"{cost:,}" if isinstance(cost, int) else f"{cost:.2f}" for key, cost in results["host_cost"].items()}
-    rows = [[label, costs[key]] for key, label in HOST_COSTS.items()]
-    return table(["", "Measured"], rows, markdown=True)
+    return pages.table_of([{"": label, "Measured": costs[key]} for key, label in HOST_COSTS.items()])
 
 
 def _times(run: Record) -> str:
-    """A column that no row fills is left out."""
     fused = run["optimizers"].get("AdamW-fused", {}).get("average_ms")
 
     def cells(name: str, record: Record) -> dict[str, str]:
@@ -71,9 +60,7 @@ def _times(run: Record) -> str:
             "Skipped": record.get("skipped", ""),
         }
 
-    rows = [cells(*each) for each in ({"`w += g`": {"step": run["floor"]}} | run["optimizers"]).items()]
-    header = [title for title in rows[0] if any(row[title] for row in rows)]
-    return table(header, [[row[title] for title in header] for row in rows], markdown=True)
+    return pages.table_of([cells("`w += g`", {"step": run["floor"]}), *starmap(cells, run["optimizers"].items())])
 
 
 def _ms(value: float | None) -> str:

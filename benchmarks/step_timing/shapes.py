@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from frugal_opt.check import random_parameters
 from frugal_opt.interop.model_shapes import LLAMA_SIZES, PRESETS
 
 NamedParameters = list[tuple[str, nn.Parameter]]
@@ -10,7 +11,6 @@ NamedParameters = list[tuple[str, nn.Parameter]]
 # With no vocabulary there is no embedding and no head.
 SHAPES: dict[str, dict[str, int]] = {
     "50m": dict(zip(LLAMA_SIZES, (1024, 2736, 16, 4), strict=True), vocab_size=0),
-    "500m": dict(zip(LLAMA_SIZES, (1024, 2736, 16, 40), strict=True), vocab_size=0),
     **PRESETS,
 }
 
@@ -35,14 +35,7 @@ def named_shapes(sizes: dict[str, int]) -> dict[str, tuple[int, ...]]:
 
 
 def make_parameters(name: str, device: torch.device, dtype: torch.dtype) -> NamedParameters:
-    """Seeded weights, each with a gradient of full rank."""
-    generator = torch.Generator(device).manual_seed(0)
-    named = []
-    for key, shape in named_shapes(SHAPES[name]).items():
-        param = nn.Parameter(torch.empty(shape, device=device, dtype=dtype).uniform_(-0.03, 0.03, generator=generator))
-        param.grad = torch.empty_like(param).uniform_(-0.01, 0.01, generator=generator)
-        named.append((key, param))
-    return named
+    return random_parameters(named_shapes(SHAPES[name]), device, dtype)
 
 
 def is_layer_matrix(name: str, param: nn.Parameter) -> bool:

@@ -1,5 +1,6 @@
 """The step benchmark's bookkeeping. No test here depends on how long anything takes."""
 
+import json
 import subprocess
 import sys
 from unittest import mock
@@ -8,16 +9,16 @@ import pytest
 import torch
 
 from benchmarks import step_time
-from benchmarks.step_timing import contenders, measure, report, shapes
+from benchmarks.step_timing import contenders, shapes
 
 
 @pytest.fixture
 def timed(tmp_path, monkeypatch):
     def run(*names, dtype="float32"):
         path = tmp_path / "a folder" / "results.json"
-        flags = ["--device", "cpu", "--seconds", "0", "--shapes", "small", "--dtype", dtype, "--json", str(path)]
-        assert step_time.main([*flags, "--optimizers", *names]) == 0
-        return report.read(path)["runs"][0]["optimizers"]
+        flags = ["--seconds", "0", "--shapes", "small", "--dtype", dtype, "--json", str(path)]
+        step_time.main([*flags, "--optimizers", *names])
+        return json.loads(path.read_bytes())["runs"][0]["optimizers"]
 
     monkeypatch.setitem(
         shapes.SHAPES, "small", dict(zip(shapes.LLAMA_SIZES, (32, 40, 2, 1), strict=True), vocab_size=50)
@@ -36,28 +37,20 @@ def test_ours_are_timed_on_their_kernels(timed, dtype):
 @pytest.mark.parametrize("name", contenders.PEERS)
 def test_a_peer_runs_if_it_is_installed(timed, name):
     record = timed(name)[name]
-    assert "average_ms" in record or record["skipped"].startswith(("ModuleNotFoundError", "AttributeError"))
+    assert "average_ms" in record or record["skipped"].startswith(("No module named", "module 'torch.optim' has no"))
 
 
 def test_refreshes_are_timed_apart_and_averaged_over_the_gap(timed, monkeypatch):
     monkeypatch.setattr(torch.linalg, "eigh", eigh := mock.Mock(wraps=torch.linalg.eigh))
-    monkeypatch.setattr(measure, "perf_counter", lambda: eigh.call_count)  # only a decomposition takes time
+    monkeypatch.setattr("time.perf_counter", lambda: eigh.call_count)  # only a decomposition takes time
     record = timed("AdamSNSM")["AdamSNSM"]
     assert record["step"]["ms"] == 0 < record["average_ms"] == record["refresh_step"]["ms"] / 200
 
 
-def test_a_failing_peer_is_skipped_and_a_fault_of_ours_is_not(timed, capsys, monkeypatch):
-    monkeypatch.setattr(contenders, "build", mock.Mock(side_effect=RuntimeError("no kernel\nand a long trace")))
-    assert timed("Muon") == {"Muon": {"skipped": "RuntimeError: no kernel"}} and "no kernel" in capsys.readouterr().out
-    with pytest.raises(RuntimeError, match="no kernel"):
-        timed("AdamSN")
-
-
-@pytest.mark.parametrize("arguments", [["--device", "abacus"], ["--json", "."]], ids=" ".join)
-def test_a_bad_argument_stops_it_before_any_timing(arguments, capsys):
-    with pytest.raises(SystemExit):
-        step_time.main(arguments)
-    assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
+def test_a_peer_that_is_not_installed_is_skipped(timed, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "galore_torch", None)
+    records = timed("galore-torch", "AdamSN")
+    assert records["galore-torch"]["skipped"] in capsys.readouterr().out and records["AdamSN"]["average_ms"] > 0
 
 
 def test_the_page_shows_the_stored_results():
@@ -68,5 +61,5 @@ def test_it_runs_from_any_folder_with_the_package_not_installed(tmp_path):
     # Without `site`, no .pth file is read, and so no editable install is seen.
     libraries = [path for path in sys.path if path.endswith("-packages")]
     start = f"import runpy, sys; sys.path += {libraries}; runpy.run_path({step_time.__file__!r}, run_name='__main__')"
-    arguments = ["--device", "cpu", "--shapes", "llama-tiny", "--seconds", "0", "--optimizers", "AdamSN"]
+    arguments = ["--shapes", "llama-tiny", "--seconds", "0", "--optimizers", "AdamSN"]
     assert "| AdamSN" in subprocess.check_output([sys.executable, "-ISc", start, *arguments], cwd=tmp_path, text=True)

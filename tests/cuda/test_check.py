@@ -25,7 +25,7 @@ def run(tmp_path, monkeypatch, fresh_verdicts):
 def test_it_passes_on_a_card(run, cuda, card, monkeypatch):
     cuda(card, interpreted=True)
     if card == "sm_75":  # the interpreter takes a minute for them all
-        monkeypatch.setattr(frugal_opt, "__all__", ["RMSPropSN"])
+        monkeypatch.setattr(check, "CLASSES", {"RMSPropSN": frugal_opt.RMSPropSN})
         monkeypatch.delitem(check._PARTS, check._times)
     code, report = run()
     assert code == 0 and f"Stand-in {card}" in report and "row_norm_kernel" in report, report
@@ -50,7 +50,7 @@ def test_a_kernel_that_leaves_out_a_row_fails_it(run, is_hit, finding, monkeypat
         return struct
 
     monkeypatch.setattr(cpu_jobs, "pack", wrong)
-    monkeypatch.setattr(frugal_opt, "__all__", ["RMSPropSN"])
+    monkeypatch.setattr(check, "CLASSES", {"RMSPropSN": frugal_opt.RMSPropSN})
     monkeypatch.delitem(check._PARTS, check._times)
     code, report = run()
     assert code == 1 and finding in report and "FAILED" in report, report
