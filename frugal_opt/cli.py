@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -123,7 +124,7 @@ def _memory(options: argparse.Namespace) -> None:
         return _list_models(workload, budget, options.json)
     if options.html is not None:
         page.check_destination(options.html)
-        model = Path(options.model).expanduser()
+        model = Path(os.path.expanduser(options.model))
         if Path(options.html).resolve() in (model.resolve(), (model / "config.json").resolve()):
             raise ValueError(f"--html {options.html} would overwrite the model's config. Name another file.")
 

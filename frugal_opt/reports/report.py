@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 
 PASSES, UPDATE = "forward and backward", "optimizer step"
+PACKED = 1  # as `Setup.weight_bytes`: the code, without its correction
 _SLICES_A_STEP = 100
 
 

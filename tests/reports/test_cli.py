@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from benchmarks.memory import FAMILIES
 from frugal_opt.cli import main, parse_size
 from frugal_opt.interop.model_shapes import PRESETS, PUBLISHED
 from frugal_opt.presets import CLASSES
 from frugal_opt.reports.estimate.estimator import Estimator
+from tests.reports.families import FAMILIES
 
 KEPT = functools.cache(Estimator)  # so that tests share their traces
 OPTIMIZERS = ["AdamW", *CLASSES]
@@ -77,6 +77,21 @@ def test_torchs_adamw_is_credited_with_no_saving_that_it_lacks(rows, run):
     flags = ["--step-in-backward", "--state-dtype", "8bit"]
     assert rows("llama-tiny", *flags)["AdamW"] == rows("llama-tiny")["AdamW"]
     assert "torch's AdamW cannot" in run("llama-tiny", *flags, "--all")[1]
+
+
+def test_a_llama_is_estimated_with_the_head_that_its_config_names(rows, config_file, tiny_fields):
+    causal, classifier = (
+        rows(config_file(**tiny_fields, architectures=[f"LlamaFor{use}"]), "--seq-len", 8)["AdamW"]["parameters"]
+        for use in ("CausalLM", "SequenceClassification")
+    )
+    assert causal - classifier == (tiny_fields["vocab_size"] - 2) * tiny_fields["hidden_size"]
+
+
+def test_the_flags_that_are_advised_are_taken(run):
+    flags = ["llama-130m", "--seq-len", 8, "--device", "cpu", "--budget", "250MB"]
+    text = run(*flags, "--pack-weights", "--state-dtype", "8bit")[1]
+    shards = re.search(r"add --shards (\d+), and leave out --pack-weights and --state-dtype", text)[1]
+    assert "It fits" in run(*flags, "--shards", shards)[1]
 
 
 def test_a_file_a_folder_and_a_preset_agree(rows, tmp_path):
@@ -153,6 +168,7 @@ def test_sizes(text, size):
         ("--seq-len 8", "Name a model"),
         ("--budget 24GB --html page.html", "no --html"),
         ("missing.json", "a file or a folder"),
+        ("~no-slash/model --html page.html", "a file or a folder"),
         ("llama-tiny --budget 24", "with a unit"),
         ("llama-tiny --budget 0GB", "above zero"),
         ("llama-tiny --shards 0", "1 or more"),

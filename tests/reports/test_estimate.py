@@ -15,6 +15,9 @@ from frugal_opt.reports.estimate.costs import FUSED_ADAMW, LORA, LORA_RANK, QLOR
 from frugal_opt.reports.estimate.estimator import Estimator
 from frugal_opt.reports.estimate.models import builder_of
 from frugal_opt.reports.estimate.workload import Workload
+from frugal_opt.reports.render.advice import advice
+from frugal_opt.reports.report import PASSES, Moment, Step, Usage
+from tests.reports.families import FAMILIES
 
 
 def build(name, model, **options):
@@ -147,6 +150,39 @@ def test_the_chunked_peak_is_within_a_twentieth_whatever_sets_it(settings, field
     measured = profile("LeanAdamW", make_llama(workload.weight_dtype, **fields), workload)
     estimate = estimator_of(**fields).estimate("LeanAdamW", workload)
     assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.05)
+
+
+QUICK = ("qwen3_moe", "gpt_oss", "deepseek_v3", "gemma3")
+SAVINGS = ({}, LEANEST, {"dtype": "bfloat16"}, {"dtype": "bfloat16", **LEANEST})
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param(family, settings, marks=() if family in QUICK and not settings else pytest.mark.slow)
+        for family in FAMILIES
+        for settings in SAVINGS
+    ],
+    ids=str,
+)
+def test_a_familys_estimate_is_within_a_twentieth(family, settings, tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    (config := transformers.AutoConfig.for_model(family, **FAMILIES[family])).save_pretrained(tmp_path)
+    kind = getattr(transformers, f"AutoModelFor{'ImageTextToText' if hasattr(config, 'vision_config') else 'CausalLM'}")
+    batch_size, seq_len = (2, 512) if settings else (1, 160)
+    workload = Workload(device="cpu", batch_size=batch_size, seq_len=seq_len, lr=1e-3, **settings)
+    torch.manual_seed(0)
+    measured = profile("LeanAdamW", kind.from_config(config, dtype=workload.weight_dtype).train(), workload)
+    estimate = Estimator(str(tmp_path)).estimate("LeanAdamW", workload)
+    assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.05)
+
+
+def test_packed_weights_are_not_advised_to_shrink_or_to_shard(estimator_of, make_llama):
+    workload = Workload(device="cpu", seq_len=8, pack_weights=True, step_in_backward=True)
+    measured = profile("LeanAdamW", frugal_opt.pack_weights(make_llama()), workload)
+    for report in (measured, estimator_of().estimate("LeanAdamW", workload)):
+        report.steps = [Step(1, "", (Moment(0, PASSES, Usage(weights=100)),))]
+        assert advice(report).endswith("No further setting would lower it much.")
 
 
 @pytest.mark.parametrize("name", ["LeanAdamW", "AdamSN", "Frugal", "GaLore"])

@@ -6,6 +6,7 @@ transformers takes a misspelt size for an extra field and uses its default, and 
 import dataclasses
 import difflib
 import json
+import os
 import re
 import textwrap
 from collections.abc import Collection, Iterator
@@ -82,7 +83,7 @@ def checked_fields(model: str) -> dict[str, Any] | None:
     """The content of a preset or a config file, or None if `model` is neither. A LLaMA needs no transformers."""
     if model.lower() in PRESETS:
         return PRESETS[model.lower()] | {"tie_word_embeddings": False}
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if not path.exists():
         return None
     path = path / "config.json" if path.is_dir() else path

@@ -16,7 +16,7 @@ from frugal_opt.backward import clipping
 from frugal_opt.interop.packed_models import packable_weights
 from frugal_opt.numerics import newton_schulz
 from frugal_opt.optimizer import param_table_of
-from frugal_opt.plan import Plan, make_plan
+from frugal_opt.plan import Plan
 from frugal_opt.presets import CLASSES
 from frugal_opt.projections import LOW_RANK
 from frugal_opt.reports.estimate.workload import Workload
@@ -62,11 +62,11 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         return _peers_costs(name, list(model.parameters()), workload)
     if name not in CLASSES:
         raise ValueError(f"There is no estimate for the optimizer {name}.")
-    options = {"lr": workload.lr} | workload.options() | options
+    # Given to the constructor, "8bit" would need bitsandbytes to be installed.
+    options = {"lr": workload.lr} | {key: value for key, value in options.items() if key != "state_dtype"}
     with warnings.catch_warnings():  # nothing is trained here
         warnings.simplefilter("ignore")
-        # Given to the constructor, "8bit" would need bitsandbytes to be installed.
-        optimizer = CLASSES[name](model, **{key: value for key, value in options.items() if key != "state_dtype"})
+        optimizer = CLASSES[name](model, **options)
     groups = [group | {"state_dtype": workload.state_dtype} for group in optimizer.param_groups]
     packed = {*packable_weights(model)} if workload.pack_weights else set()
     lineup = [
@@ -148,10 +148,9 @@ def triton_scratch(plan: Plan, dtype: torch.dtype) -> int:
 
 def _step_scratch(entry: ParamEntry, workload: Workload) -> int:
     """For a block method, in the parameter's turn."""
-    plan = make_plan(entry.options.state, tuple(entry.param.shape), entry.param.dtype)
+    plan, dtype = entry.in_turn(True).plan, entry.param.dtype
     batch, rows, columns = plan.view.whole
     basis = 0 if plan.rule.ranks else _FLOAT * batch * columns * plan.rule.rank  # those of the modes are small
-    dtype = entry.param.dtype
     rule = plan.rule._replace(orthogonal=False)
     signature = Signature(rule, torch.device("cpu"), dtype, dtype, plan.working_dtypes)
     if workload.device == "cpu" and backends.choose(workload.backend, signature).name == "cpu":
@@ -203,8 +202,7 @@ def _refresh_scratch(entries: list[ParamEntry], workload: Workload) -> int:
         is_scaled = entry.plan.rule.column_guard and entry.param.numel() > piece_size(workload.device)
         alone = max(alone, _FLOAT * values + (projection.gradient_copies + is_scaled) * _piece(entry, workload))
         side_by_side += values * projection.shares_scratch
-        in_batches += (
-            [batched_refresh.scratch_values(entry, workload.device)] if batched_refresh.can_take(entry) else []
-        )
+        if batched_refresh.can_take(entry):
+            in_batches.append(batched_refresh.scratch_values(entry, workload.device))
     batch = min(max(budget, batched_refresh.LEAST_BUDGET), sum(in_batches))
     return max(alone, _FLOAT * max(min(budget, side_by_side), batch, *in_batches))

@@ -15,7 +15,7 @@ from frugal_opt.reports.estimate import models
 from frugal_opt.reports.estimate.costs import LORA, LORA_RANK, PEERS, QLORA, Costs, costs_of, local_size
 from frugal_opt.reports.estimate.tracing import Point, make_fake, trace
 from frugal_opt.reports.estimate.workload import Workload
-from frugal_opt.reports.report import PASSES, UPDATE, Report, Setup, TensorUsage, Usage, largest_tensors
+from frugal_opt.reports.report import PACKED, PASSES, UPDATE, Report, Setup, TensorUsage, Usage, largest_tensors
 from frugal_opt.specs.view import piece_size
 from frugal_opt.stepping import corrections
 
@@ -38,7 +38,7 @@ class Estimator:
     def __init__(self, model: str, is_classifier: bool = False, options: dict[str, Any] | None = None) -> None:
         self._builder, self._options = models.builder_of(model, is_classifier), options or {}
         self._model, self._trace = functools.cache(self._build), functools.cache(self._new_trace)
-        self._known_costs: dict[tuple[str, Workload], Costs] = {}
+        self._known_costs = functools.cache(self._new_costs)
         sample = self._model("float32", 0, False)
         is_ours = isinstance(sample, models.Llama)
         self.model_class = "AutoModelForCausalLM" if is_ours else type(sample).__name__
@@ -63,22 +63,19 @@ class Estimator:
             self.left_out += ("activations",)
         return [Point(0, 0, 0, place) for place, each in enumerate(model.parameters()) if each.requires_grad][::-1]
 
-    def _costs(self, optimizer: str, workload: Workload) -> Costs:
+    def _new_costs(self, optimizer: str, workload: Workload) -> Costs:
+        return costs_of(optimizer, self._model(workload.dtype, workload.lora_rank, False), workload, **self._options)
+
+    def costs(self, optimizer: str, workload: Workload) -> Costs:
         shaping = workload.keeping(*_SHAPES_STEP)._replace(grad_accumulation=workload.micro_batches)
-        if (key := (optimizer, shaping)) not in self._known_costs:
-            model = self._model(workload.dtype, workload.lora_rank, False)
-            self._known_costs[key] = costs_of(optimizer, model, workload, **self._options)
-        return self._known_costs[key]
+        return self._known_costs(optimizer, shaping)
 
     def allows(self, optimizer: str, workload: Workload) -> bool:
         """Whether these settings would run, and train something."""
         if optimizer in PEERS:
             params = self._model(workload.dtype, LORA_RANK * (optimizer in (LORA, QLORA)), False).parameters()
             return any(each.requires_grad for each in params) and workload == workload.without_our_savings()
-        return workload.micro_batches == 1 or self._costs(optimizer, workload).allows_micro_steps
-
-    def keeps_corrections(self, optimizer: str, workload: Workload) -> bool:
-        return self._costs(optimizer, workload).keeps_corrections
+        return workload.micro_batches == 1 or self.costs(optimizer, workload).allows_micro_steps
 
     def floor(self, optimizer: str, workload: Workload) -> float:
         """No peak is lower, and it needs no trace."""
@@ -98,11 +95,12 @@ class Estimator:
         elif not self.allows(optimizer, workload):
             workload = workload._replace(step_in_backward=False)
         model = self._model(workload.dtype, workload.lora_rank, False)
-        points, costs = self._trace(workload.keeping(*_SHAPES_PASSES)), self._costs(optimizer, workload)
+        points, costs = self._trace(workload.keeping(*_SHAPES_PASSES)), self.costs(optimizer, workload)
         step = _Step(model, points, costs, workload, is_quantised=optimizer == QLORA)
         savings = workload.state_dtype, workload.step_in_backward, workload.activation_checkpointing
         source = f"estimated for {'a GPU' if workload.device == 'cuda' else 'a CPU'}"
-        report = Report(optimizer, source, Setup(optimizer, workload.weight_dtype.itemsize, *savings))
+        weight_bytes = PACKED if workload.pack_weights else workload.weight_dtype.itemsize
+        report = Report(optimizer, source, Setup(optimizer, weight_bytes, *savings))
         report.parameters, report.tensors = sum(param.numel() for param in step.params), largest_tensors(step.tensors)
         ordinary, refresh = list(step.usages(False)), list(step.usages(True))
         report.add_step(1, "", ordinary)

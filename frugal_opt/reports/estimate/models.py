@@ -30,8 +30,10 @@ def _plain_llama(fields: dict[str, Any]) -> dict[str, Any] | None:
     """None for all else. transformers then reads it, or says what is wrong."""
     given = {name: fields[name] for name in Shapes._fields if fields.get(name) is not None}
     is_llama = given.get("model_type", "llama") == "llama" and all(name in given for name in LLAMA_SIZES)
+    is_causal = "CausalLM" in str(fields.get("architectures") or "CausalLM")
     is_sound = all(type(value) is type(Shapes._field_defaults.get(name, 0)) for name, value in given.items())
-    return given if is_llama and is_sound and not given["hidden_size"] % given["num_attention_heads"] else None
+    is_plain = is_llama and is_causal and is_sound
+    return given if is_plain and not given["hidden_size"] % given["num_attention_heads"] else None
 
 
 def _from_transformers(name: str, config: Any, is_classifier: bool, dtype: torch.dtype) -> nn.Module:
@@ -151,12 +153,9 @@ class _Layer(nn.Module):
         self.self_attn["o_proj"] = nn.Linear(queries, width, shapes.attention_bias)
         for name in ("q_norm", "k_norm"):
             self.self_attn[name] = _Norm(self.head_dim, shapes) if kind in ("qwen3", "gemma3_text") else nn.Identity()
-        for name, sizes in {
-            "gate_proj": (width, inner),
-            "up_proj": (width, inner),
-            "down_proj": (inner, width),
-        }.items():
-            self.mlp[name] = nn.Linear(*sizes, shapes.mlp_bias)
+        for name in ("gate_proj", "up_proj"):
+            self.mlp[name] = nn.Linear(width, inner, shapes.mlp_bias)
+        self.mlp["down_proj"] = nn.Linear(inner, width, shapes.mlp_bias)
         places = ("input", "post_attention", *("pre_feedforward", "post_feedforward") * kind.startswith("gemma"))
         self.norms: Any = [_Norm(width, shapes) for _ in places]
         for place, norm in zip(places, self.norms, strict=True):

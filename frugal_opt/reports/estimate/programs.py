@@ -33,7 +33,7 @@ def _joined(lines: dict[str, bool]) -> str:
 
 
 def _keywords(workload: Workload) -> str:
-    return "".join(f', {name}="{value}"' for name, value in workload.options().items())
+    return f', state_dtype="{workload.state_dtype}"' if workload.state_dtype else ""
 
 
 def _loop(option: Option) -> dict[str, bool]:

@@ -18,6 +18,7 @@ from frugal_opt.reports.report import Budget, Findings, Report, Row
 RECOMMENDED = "LeanAdamW"
 _COMPARED = (RECOMMENDED, "LeanMuon", FUSED_ADAMW, EIGHT_BIT_ADAMW, LORA, QLORA)
 _CHOICES = ([FUSED_ADAMW, RECOMMENDED], ["BAdam"], ["RMSPropSN"])  # the last may hold even less, at AdamW's rate
+_SAVINGS = ("dtype", "activation_checkpointing", "step_in_backward", "chunked_loss", "batch_size", "pack_weights")
 _SHARDS = (2, 4, 8, 16, 32, 64)
 _TOWER = "The tower's weights count, but not its activations, gradients or state. frugal_opt.profile measures them."
 _UNTRACED = "This model takes no tokens, or cannot run without their values. frugal_opt.profile measures a real run."
@@ -133,18 +134,22 @@ def _row(estimator: Estimator, option: Option, given: Workload) -> Row:
 
 def _one_by_one(estimator: Estimator, chosen: Option, given: Workload) -> list[Option]:
     """The way from the given settings to the chosen ones."""
-    steps, batch = [given], ("batch_size", "grad_accumulation")
-    for names in (
-        ["dtype"],
-        ["activation_checkpointing"],
-        ["step_in_backward"],
-        ["chunked_loss"],
-        batch,
-        ["pack_weights"],
-        ["state_dtype"],
-    ):
-        steps.append(steps[-1]._replace(**{name: getattr(chosen.workload, name) for name in names}))
+    steps, sequences = [given], given.batch_size * given.grad_accumulation
+    for name in (*_SAVINGS, "state_dtype"):
+        step = steps[-1]._replace(**{name: getattr(chosen.workload, name)})
+        steps.append(step._replace(grad_accumulation=sequences // step.batch_size))
     return [estimator.option(chosen.optimizer, step) for step in dict.fromkeys(steps)]
+
+
+def _remedy(estimator: Estimator, chosen: Option, given: Workload, limit: int) -> str:
+    """Packed weights and 8-bit state cannot be sharded."""
+    refused = ["--pack-weights"] * given.pack_weights + ["--state-dtype"] * (given.state_dtype == "8bit")
+    workload = chosen.workload._replace(state_dtype=None if "--state-dtype" in refused else given.state_dtype)
+    for count in _SHARDS:
+        if estimator.option(chosen.optimizer, workload._replace(shards=count, pack_weights=False)).peak <= limit:
+            without = f", and leave out {' and '.join(refused)}" * bool(refused)
+            return f"It needs {count} such devices: add --shards {count}{without}."
+    return "Try a smaller --seq-len."
 
 
 def _verdict(estimator: Estimator, chosen: Option, given: Workload, limit: Budget) -> list[str]:
@@ -153,18 +158,13 @@ def _verdict(estimator: Estimator, chosen: Option, given: Workload, limit: Budge
     purpose = " for the CUDA context and fragmentation" * (given.device == "cuda")
     headroom = f"{format_bytes(limit.headroom)} of the budget is kept as headroom{purpose}."
     if chosen.peak > limit.usable:
-        workload = workload._replace(
-            state_dtype=None if given.state_dtype == "8bit" else given.state_dtype, pack_weights=False
-        )
-        sharded = (estimator.option(chosen.optimizer, workload._replace(shards=count)) for count in _SHARDS)
-        shards = next((each.workload.shards for each in sharded if each.peak <= limit.usable), None)
-        remedy = f"It needs {shards} such devices: add --shards {shards}." if shards else "Try a smaller --seq-len."
+        remedy = _remedy(estimator, chosen, given, limit.usable)
         least = f"Here the smallest peak is {format_bytes(chosen.peak)}: {what}."
         return [f"Nothing fits {size} if every weight is trained.", remedy, least, headroom, *_caveats(estimator)]
 
     spare = format_bytes(limit.usable - chosen.peak)
     gradients = format_bytes(estimator.parameters * workload.weight_dtype.itemsize)
-    is_corrected = estimator.keeps_corrections(chosen.optimizer, workload)
+    is_corrected = estimator.costs(chosen.optimizer, workload).keeps_corrections
     remarks = {
         f"The estimated peak is {format_bytes(chosen.peak)}, with {spare} to spare. {headroom}": True,
         "Each pass takes a part of the step at once. That is another algorithm than accumulating the gradients.": (

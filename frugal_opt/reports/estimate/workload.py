@@ -39,10 +39,6 @@ class Workload(NamedTuple):
     def without_our_savings(self) -> "Workload":
         return self._replace(step_in_backward=False, state_dtype=None, pack_weights=False)
 
-    def options(self) -> dict[str, str]:
-        """For our classes."""
-        return {"state_dtype": self.state_dtype} if self.state_dtype else {}
-
     def keeping(self, *names: str) -> "Workload":
         """With all other fields at their defaults, as the key of a cache."""
         return Workload(**{name: getattr(self, name) for name in names})

@@ -248,7 +248,8 @@ class _Watcher:
         report.tensors = largest_tensors(tensors)
         recomputes = any(vars(part).get("gradient_checkpointing") is True for part in self.model.modules())
         savings = self.optimizer.defaults.get("state_dtype"), self.freed_in_backward, recomputes
-        report.setup = Setup(type(self.optimizer).__name__, max(params, key=Tensor.numel).element_size(), *savings)
+        largest = sharding.local(max(params, key=Tensor.numel))  # of a packed weight, its codes
+        report.setup = Setup(type(self.optimizer).__name__, largest.element_size(), *savings)
 
     def _warn(self, note: str) -> None:
         self.report.notes.append(note)

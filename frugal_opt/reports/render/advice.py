@@ -2,7 +2,7 @@
 
 from frugal_opt.presets import CLASSES
 from frugal_opt.reports.render.text import format_bytes
-from frugal_opt.reports.report import PASSES, Report, Setup
+from frugal_opt.reports.report import PACKED, PASSES, Report, Setup
 
 _SUBJECTS = {"state": "optimizer state takes", "scratch": "scratch space takes", "other": "other tensors take"}
 _ALREADY_LEAN = ("LeanAdamW", "RMSPropSN", "AdaGradSN", "Adafactor")
@@ -28,7 +28,9 @@ def advice(report: Report) -> str:
         if remedy and sizes[part] >= _WORTH_LOWERING * total:
             lead = "" if part == parts[0] else f" Of the rest, {share(part)}."
             return f"{text}{lead} To lower that, {remedy}."
-    return f"{text} Only sharding over more devices, with FSDP2, would lower it much."
+    if report.setup.weight_bytes == PACKED:  # which cannot be sharded
+        return f"{text} No further setting would lower it much."
+    return f"{text} Only sharding over more devices, with FSDP2, or frugal_opt.pack_weights would lower it much."
 
 
 def _remedy(part: str, setup: Setup, in_refresh: bool) -> str | None:

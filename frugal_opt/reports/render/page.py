@@ -22,8 +22,6 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 
 def write_page(path: str | os.PathLike[str], reports: Sequence[Report], title: str, subtitle: str = "") -> None:
-    if not reports:
-        raise ValueError("A memory page needs at least one report.")
     _write(path, "page.html", title=title, subtitle=subtitle, reports=reports, rows=list(map(Row, reports)))
 
 
