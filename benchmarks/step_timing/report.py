@@ -13,8 +13,6 @@ HOST_COSTS = {
     "step": "An ordinary step on 219 tiny tensors, over fused AdamW's",
     "backward": "What stepping in backward adds to a pass there, over an ordinary step",
     "clipped": "The same with `max_grad_norm`, over an ordinary step that clips nothing",
-    "whole": "Ten steps with their refresh at `50m`, over default AdamW's",
-    "products": "The same, over their two products alone",
     "step_launches": "Launches on a GPU for Llama-3-8B in bfloat16: an ordinary step",
     "refresh_launches": "A step with a refresh",
     "pass_launches": "A step in backward, with clipping",

@@ -45,10 +45,6 @@ class TopSingular(_Basis):
     def scratch(self, rows: int, columns: int, rank: int) -> int:
         return 8 * min(rows, columns) ** 2 + (super().scratch(rows, columns, rank) if rows < columns else 0)
 
-    def traffic(self, rows: int, columns: int, rank: int, shards: int, columns_are_cut: bool) -> int:
-        all_to_all = 4 * rows * math.ceil(columns / shards) + shards * columns
-        return 8 * columns**2 + columns_are_cut * all_to_all
-
     def _eigenvectors(self, gradient: Gradient, rank: int) -> Task[tuple[Tensor, Tensor]]:
         whole_rows = gradient.with_whole_rows()
         gram = to_float64(gradient.zeros(1, 1)).repeat(1, gradient.columns, gradient.columns)
@@ -89,9 +85,6 @@ class PowerIteration(_Basis):
         for _ in range(self.first_iterations if previous is None else 1):
             basis = yield from orthonormalize((yield from gradient.gram_times(basis)), spare=basis)
         return {"basis": basis}
-
-    def traffic(self, rows: int, columns: int, rank: int, shards: int, columns_are_cut: bool) -> int:
-        return 4 * rank * (columns + columns_are_cut * rows)
 
 
 class Tracking(PowerIteration, Batched):

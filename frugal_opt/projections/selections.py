@@ -32,9 +32,6 @@ class LargestColumns(_Selection):
         squares = yield from gradient.shard.sum(squares, ROWS, COLUMNS)
         return self._slots(squares.argsort(dim=1, descending=True, stable=True), rank)
 
-    def traffic(self, rows: int, columns: int, rank: int, shards: int, columns_are_cut: bool) -> int:
-        return 4 * columns
-
 
 class RandomColumns(_Selection):
     def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:

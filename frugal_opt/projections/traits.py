@@ -41,10 +41,6 @@ class LowRank(Projection):
         """Roughly how many float32 values `choose` holds at once."""
         raise NotImplementedError
 
-    def traffic(self, rows: int, columns: int, rank: int, shards: int, columns_are_cut: bool) -> int:
-        """The bytes that one rank sends in `choose`, once there is a subspace."""
-        return 0
-
     def is_transposed(self, side: str, rows: int, columns: int) -> bool:
         """Whether the view is the transpose of a stored matrix of this shape."""
         return {"long": rows >= columns, "left": True, "right": False, "input": False}.get(side, rows < columns)

@@ -313,10 +313,33 @@ def freezing_is_refused():
         toy.train(DistributedDataParallel(inner), optimizer, range(1))
 
 
+def _bytes_sent_in_step(optimizer):
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all,
+    ):
+        optimizer.step()
+    payloads = [call.args[0] for call in all_reduce.mock_calls] + [call.args[1] for call in all_to_all.mock_calls]
+    return sum(payload.nbytes for payload in payloads)
+
+
 def traffic_is_as_computed(name):
-    measured = communication.measure(name, "llama-tiny")
+    holder = torch.nn.Module()
+    holder.params = params = communication.llama_parameters("llama-tiny", "cpu")
+    fully_shard(holder, mesh=mesh_for("fsdp"))
+    optimizer = communication.build(name, params)
+    for param in params:
+        param.grad = torch.zeros_like(param)
+        param.grad.to_local().normal_()
+    optimizer.step()
+    ordinary = _bytes_sent_in_step(optimizer)
+    if "update_gap" in optimizer.defaults:
+        optimizer.param_groups[0]["update_gap"] = 2
+    for state in optimizer.state.values():
+        state["step"].fill_(10)  # when the column guard measures
+    refresh = _bytes_sent_in_step(optimizer) - ordinary
     if dist.get_rank() == 0:
-        assert measured == communication.compute(name, "llama-tiny", dist.get_world_size())
+        assert (ordinary, refresh) == communication.compute(name, "llama-tiny", dist.get_world_size())
 
 
 def stepping_in_backward_matches_ordinary_steps(name, offload, device="cpu"):
