@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensor
+from torch import Tensor
 
 from frugal_opt.layout.weights import Attention, Entry, Weight, attention_at, groups_of, repeating_layers, weights_in
 from frugal_opt.specs import Group
@@ -66,9 +66,8 @@ def ends_by_shape(entries: Sequence[Entry]) -> dict[int, str]:
 
 
 def _is_blank(param: Any) -> bool:
-    """Two rows tell, since only one can be padding. Reading a shard's own takes no collective call."""
-    own = getattr(param, "_local_tensor", param).detach()
-    return not (own.is_meta or isinstance(own, FakeTensor) or own[-2:].bool().any())
+    """Two rows tell, since only one can be padding. A subclass may be a shard, on which the ranks would not agree."""
+    return type(own := param.detach()) is Tensor and not own.is_meta and not own[-2:].any()
 
 
 def _lookup_tables(weights: list[Weight]) -> list[int]:

@@ -39,6 +39,7 @@ def _runs(tensor: Tensor, owner: int) -> Tensor:
             table[:, 1] += (size - 1) * stride * width
             length *= size
         else:
+            size = size if stride else min(size, 2)  # which shows an expanded tensor's overlap as well as all would
             moves = torch.arange(size, device="cpu")[:, None, None] * table.new_tensor([stride, stride, 0]) * width
             table = (table + moves).flatten(0, 1)
     return table
