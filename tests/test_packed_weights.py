@@ -508,7 +508,7 @@ def test_trainer_saves_a_packed_module_of_the_users_own(tmp_path):
     assert torch.equal(load_file(tmp_path / "checkpoint-1" / "model.safetensors")["0.weight"], model[0].weight.clone())
 
 
-@pytest.mark.parametrize(("spread", "boost"), [(0.0, 1), (0.5, 4)])
+@pytest.mark.parametrize(("spread", "boost"), [(0.0, 1), (0.5, 5)])
 def test_leanmuon_sees_whether_a_packed_matrix_is_trained(spread, boost):
     linear = torch.nn.Linear(128, 96)
     linear.weight.data *= torch.randn(128).mul(spread).exp()

@@ -36,7 +36,7 @@ class LeanMuon(WithLeanEnds):
 
     Args:
         state_bits: `None` is not allowed here.
-        update_rms: `"auto"` gives 0.25, and up to 4 times that early in fine-tuning. See docs/methods.md#the-boost.
+        update_rms: `"auto"` gives 0.25, and up to 5 times that early in fine-tuning. See docs/methods.md#the-boost.
 
     Example:
         >>> model = torch.nn.Linear(64, 64)

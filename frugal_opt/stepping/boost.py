@@ -20,7 +20,7 @@ from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.entry import ParamEntry
 
-MOST, OF_TRAINED = 8, 4
+MOST, OF_TRAINED = 8, 5
 # The layers' best rate falls with the width and a table's does not, so their ratio grows with it.
 _WIDTH_FOR_EACH = 16
 _FULL_STEPS = 200  # after these it fades, since in a long run its noise outweighs its head start

@@ -130,8 +130,8 @@ MATRICES = {
     "orthogonal": (lambda matrix: torch.linalg.qr(matrix).Q, 1),
     "zeros": (torch.zeros_like, 1),
     "constant": (lambda matrix: torch.full_like(matrix, 0.1), 1),
-    "rows of many lengths": (lambda matrix: matrix * noise((128, 1), 1).mul(0.25).exp(), 4),
-    "columns of many lengths": (lambda matrix: matrix * noise((96,), 1).mul(0.25).exp(), 4),
+    "rows of many lengths": (lambda matrix: matrix * noise((128, 1), 1).mul(0.25).exp(), 5),
+    "columns of many lengths": (lambda matrix: matrix * noise((96,), 1).mul(0.25).exp(), 5),
 }
 
 
@@ -143,7 +143,7 @@ def test_leanmuon_boosts_only_a_trained_matrix(kind):
     assert muons_move(auto) == pytest.approx(boost * muons_move(fixed, update_rms=0.25), rel=0.01)
 
 
-@pytest.mark.parametrize(("step", "boost"), [(200, 4), (800, 2), (5000, 1)])
+@pytest.mark.parametrize(("step", "boost"), [(200, 5), (800, 2.5), (6000, 1)])
 def test_leanmuons_boost_fades(step, boost):
     auto, fixed = (torch.nn.Parameter(noise((128, 96), 2) * noise((96,), 1)) for _ in range(2))
     assert muons_move(auto, step) == pytest.approx(boost * muons_move(fixed, step, update_rms=0.25), rel=0.01)
