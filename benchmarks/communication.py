@@ -16,6 +16,7 @@ from torch import nn
 import frugal_opt
 from frugal_opt.interop.model_shapes import PRESETS
 from frugal_opt.optimizer import param_table_of
+from frugal_opt.projections.bases import TopSingular, Tracking
 from frugal_opt.reports.estimate.models import Llama, Shapes
 from frugal_opt.reports.render.text import format_bytes, table
 from frugal_opt.stepping import batched_refresh
@@ -43,7 +44,7 @@ def compute(name: str, preset: str, ranks: int) -> Traffic:
     step = refresh = 0
     optimizer = build(name, llama_parameters(preset, "meta"))
     for entry in param_table_of(optimizer, "compute").entries:
-        rule, projection = entry.plan.rule, entry.options.state.projection
+        rule, projection = entry.plan.rule, entry.projection
         _, rows, columns = entry.plan.view.whole
         # FSDP2 cuts the stored rows, which in a transposed view are the side that gets contracted.
         columns_are_cut = entry.plan.view.transposed
@@ -53,9 +54,9 @@ def compute(name: str, preset: str, ranks: int) -> Traffic:
         if rule.rank:
             # A batch sends the gradient's size only where the rows are cut.
             refresh += 4 * (not columns_are_cut or not batched_refresh.can_take(entry))
-        if rule.rank and projection == "svd":  # the Gram matrix, after an all-to-all that makes the rows whole
+        if isinstance(projection, TopSingular):  # the Gram matrix, after an all-to-all that makes the rows whole
             refresh += 8 * columns**2 + columns_are_cut * (4 * rows * math.ceil(columns / ranks) + ranks * columns)
-        elif rule.rank and projection == "tracking":
+        elif isinstance(projection, Tracking):
             refresh += 4 * rule.rank * columns + columns_are_cut * low
         if columns_are_cut and entry.options.step.on_refresh == "carry":
             refresh += low

@@ -35,7 +35,7 @@ class Spec:
     subset_guard: bool = False
     max_step: float | None = None
     orthogonalize: bool = False
-    update_rms: float = 0.25
+    update_rms: float | str = 0.25
     state_bits: int | None = None
     tucker: bool = False
     masks_zeros: bool = False
@@ -102,7 +102,7 @@ def spec_for(name, role, options):
 
 
 def muon_spec(role, options):
-    own = {"state_bits": 4, "update_rms": 0.25, "nesterov": True, "column_guard": True}
+    own = {"state_bits": 4, "update_rms": "auto", "nesterov": True, "column_guard": True}
     if role == "matrix":
         return Spec(**(own | options), stateful="sgdm", bias_correction=False, orthogonalize=True)
     spec = spec_for("LeanAdamW", role, {key: value for key, value in options.items() if key not in own})
@@ -130,6 +130,11 @@ def largest_entry_positive(basis):
     return basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()
 
 
+def looks_trained(matrix):
+    sizes = matrix.abs()
+    return any(sizes.shape[dim] * sizes.mean(dim).var(correction=0) > 3 * sizes.var(correction=0) for dim in (0, 1))
+
+
 class Oracle:
     """One matrix. `basis` is (columns, rank), or (rows, columns, rank) where each row has a subspace of its own.
 
@@ -139,6 +144,8 @@ class Oracle:
     def __init__(self, weight, spec, modes=None):
         self.modes, self.factors, self.turns = modes, None, 0
         self.weight, self.spec = weight.detach().double().clone(), spec
+        self.rms = 0.25 if spec.update_rms == "auto" else spec.update_rms
+        self.boost = 5 if spec.update_rms == "auto" and looks_trained(self.weight) else 1  # no test runs until it fades
         self.basis = self.row_basis = None
         self.steps = self.age = 0
         self.transposed = (weight.shape[0] < weight.shape[1]) != (spec.side == "long" or spec.projection == "rows")
@@ -404,9 +411,9 @@ class Oracle:
             if spec.column_guard:
                 self.adapt(guarded, earlier, share)
             adams = update.abs() / (self.size * self.scales) if spec.column_guard and share else 0 * update
-            update = spec.update_rms * max(update.shape) ** 0.5 * orthogonalized(update)
+            update = self.boost * self.rms * max(update.shape) ** 0.5 * orthogonalized(update)
             update = update.where(grad != 0, update.clamp(-adams.nan_to_num(0, 0), adams.nan_to_num(0, 0))) * self.after
-            update = update.clamp(-16 * spec.update_rms, 16 * spec.update_rms)
+            update = update.clamp(-16 * self.rms, 16 * self.rms)
         if spec.max_step:
             update = update.clamp(-spec.max_step, spec.max_step)
         self.weight = self.weight * (1 - spec.lr * spec.weight_decay) - spec.lr * update

@@ -71,7 +71,7 @@ def test_a_checkpoint_is_plain_values_and_is_not_aliased(name, options):
     saved = train(build(name, new_model(), **options), 3).state_dict()
     assert all(is_plain(value) for group in saved["param_groups"] for value in group.values())
     assert all(type(value) is torch.Tensor for state in saved["state"].values() for value in state.values())
-    assert all(group["format_version"] == 3 for group in saved["param_groups"])
+    assert all(group["format_version"] == 4 for group in saved["param_groups"])
     before, optimizer = copy.deepcopy(saved), build(name, new_model())
     optimizer.load_state_dict(saved)
     train(optimizer, 5, 3)
