@@ -14,7 +14,7 @@ from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import NOT_NEGATIVE, Allowed, either, one_of
 from frugal_opt.stepping import boost
 
-_UPDATE_RMS = 0.25  # about AdamW's
+_AUTOMATIC = {"update_rms": 0.25, "most_boost": boost.OF_TRAINED}
 _OF_THE_ENDS = {
     name: option.default
     for name, option in inspect.signature(LeanAdamW).parameters.items()
@@ -77,7 +77,7 @@ class LeanMuon(WithLeanEnds):
         has_momentum = bool(group["betas"][0])
         if role == "matrix":
             rule: Group = {"projection": "whole", "stateful": "sgdm"} if has_momentum else {"projection": "empty"}
-            rule |= {"update_rms": _UPDATE_RMS, "most_boost": boost.OF_TRAINED} if group["update_rms"] == "auto" else {}
+            rule |= _AUTOMATIC if group["update_rms"] == "auto" else {"most_boost": 1}
             return RoleOptions.of(
                 group, state_free="sgd", bias_correction=False, orthogonalize=True, keeps_boost=True, **rule
             )

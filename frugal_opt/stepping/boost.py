@@ -61,11 +61,13 @@ def most_for(entry: ParamEntry) -> int:
 def first_boost(entry: ParamEntry) -> int:
     """It reads the weights, so every shard must ask."""
     most, needs_it = most_for(entry), _is_trained if entry.plan.rule.orthogonal else _is_noise
-    return most if most > 1 and lockstep.run([needs_it(entry)])[0] else 1
+    has_values = sharding.local(entry.param).untyped_storage().device.type != "meta"  # which a fake tensor's is too
+    return most if most > 1 and has_values and lockstep.run([needs_it(entry)])[0] else 1
 
 
 def faded(entry: ParamEntry, boost: int, step: int) -> float:
     """A table whose rate is not that of the layers has been tuned by the user, and keeps it."""
+    boost = min(boost, entry.options.step.most_boost or 1)  # an option may have ruled it out since
     if boost == 1 or not all(_have_one_rate(entry.group, group) for group in entry.options.step.layer_groups):
         return 1.0
     return max(1.0, boost * min(1.0, math.sqrt(_FULL_STEPS / step)))
@@ -76,7 +78,7 @@ def _have_one_rate(one: Group, other: Group) -> bool:
 
 
 def _matrices(entry: ParamEntry) -> Tensor:
-    return entry.shard.view.of(entry.param.detach() if entry.options.state.is_packed else sharding.local(entry.param))
+    return entry.shard.view.of((entry.param if entry.options.state.is_packed else sharding.local(entry.param)).detach())
 
 
 def _is_trained(entry: ParamEntry) -> Task[bool]:

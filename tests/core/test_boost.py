@@ -155,3 +155,24 @@ def test_a_pretraining_run_of_leanmuon_gets_no_boost_by_resuming():
     resumed = frugal_opt.LeanMuon([weight])
     resumed.load_state_dict(through_disk(saver.state_dict()))
     assert int(train(resumed, 2, 1).state[weight]["boost"]) == 1
+
+
+@pytest.mark.parametrize(("first", "then"), [(0.25, "auto"), ("auto", 0.25)])
+def test_a_number_for_update_rms_at_any_time_means_no_boost(first, then):
+    optimizer = frugal_opt.LeanMuon([torch.nn.Parameter(noise((128, 96), 2) * noise((96,), 1))], LR, update_rms=first)
+    train(optimizer, 1).param_groups[0]["update_rms"] = then
+    assert frugal_opt.describe(train(optimizer, 2, 1)).parameters[0].rate == LR / 4
+
+
+def test_describing_a_matrix_keeps_no_copy_of_it():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        frugal_opt.describe(frugal_opt.LeanMuon([parameter(128, 96)]))
+    assert not saved
+
+
+def test_weights_with_no_values_get_none():
+    weight = torch.zeros(64, 64, device="meta", requires_grad=True)
+    optimizer, weight.grad = frugal_opt.LeanMuon([weight]), torch.zeros_like(weight)
+    optimizer.step()
+    assert optimizer.state[weight]["boost"] == 1
