@@ -29,9 +29,9 @@ class Run:
     seed: int = 0
 
     def key(self, version: str) -> str:
-        """A run of our optimizers, or through our fine-tuning recipe, counts only for the version that made it."""
-        is_ours = self.optimizer in frugal_opt.__all__ or self.job.get("kind") == "finetuning"
-        return json.dumps([asdict(self), is_ours and version], sort_keys=True)
+        """The Lean rules and the recipe's cutting of text change between versions. The papers' rules do not."""
+        may_change = self.optimizer.startswith("Lean") or self.job.get("task") == "causal-lm"
+        return json.dumps([asdict(self), may_change and version], sort_keys=True)
 
 
 class Missing(Exception):

@@ -23,7 +23,7 @@ SHORT |= {"vocab_size": 1024, "steps": 600, "batch_size": 32, "mixed_precision":
 _LONG = _PRETRAINING | llama(64, 172, 2, 2)
 _LONG |= {"vocab_size": 512, "steps": 3200, "batch_size": 16, "mixed_precision": "no"}
 _TEXT = {"kind": "finetuning", "corpus": "novels", "task": "causal-lm"}
-_TEXT_SCHEDULE = {"steps": 40, "batch_size": 4, "seq_len": 64, "eval_tokens": 4096}
+_TEXT_SCHEDULE = {"steps": 200, "batch_size": 4, "seq_len": 64, "eval_tokens": 8192}
 _COLA = {"kind": "finetuning", "corpus": "cola", "task": "cola", "epochs": 1, "batch_size": 32, "seq_len": 128}
 
 
@@ -38,9 +38,8 @@ def _long(label: str, **changes: Any) -> dict[str, Setting]:
     }
 
 
-def _on_text(label: str, model: str, start: int) -> dict[str, Setting]:
-    job, tune = _TEXT | _TEXT_SCHEDULE | {"model": model}, partial(tuning.finetuning_rate, start=start)
-    return {label: Setting(job, tune, 2), f"{label} at twice the rate": Setting(job, partial(tune, factor=2), 2)}
+def _on_text(model: str, start: int) -> Setting:
+    return Setting(_TEXT | _TEXT_SCHEDULE | {"model": model}, partial(tuning.finetuning_rate, start=start), 1)
 
 
 def _a_step_below_width_256(results: Results, job: Job) -> tuning.Tuned:
@@ -57,7 +56,7 @@ def _beside_muon(settings: dict[str, Setting]) -> dict[str, Setting]:
 
 
 def _lean_adamw_with(*options: str) -> tuple[str, ...]:
-    return tuple(f"LeanAdamW:{option}" if option else "LeanAdamW" for option in options)
+    return tuple(f"LeanAdamW:{option}" for option in options)
 
 
 _NOVELS, _WIDE = _short(2, 3, 0.999, seeds=3), _short(0, 5, 0.95, seeds=1, **llama(256, 688, 4, 3))
@@ -69,10 +68,8 @@ _LARGER = {
     "Vocabulary 8,192": _short(1, 4, 0.999, seeds=1, vocab_size=8192),
     "Ten million parameters": Setting(SHORT | llama(384, 1024, 6, 5), _a_step_below_width_256, 1),
 }
-_DISTILGPT2 = _on_text("DistilGPT2", "distilbert/distilgpt2", start=0)
-_FINETUNING = _on_text("SmolLM2", "HuggingFaceTB/SmolLM2-135M-Instruct", start=1) | {
-    "CoLA": Setting(_COLA | {"model": "distilbert/distilbert-base-uncased"}, tuning.finetuning_rate, 3)
-}
+_ON_TEXT = {"DistilGPT2": _on_text("distilbert/distilgpt2", 1), "Pythia-70M": _on_text("EleutherAI/pythia-70m", -4)}
+_ON_COLA = {"CoLA": Setting(_COLA | {"model": "distilbert/distilbert-base-uncased"}, tuning.finetuning_rate, 5)}
 _SMALL = {
     f"{name}, {rate}": Setting({"kind": "small", "name": name, "schedule": rate}, partial(tuning.one_rate, seeds=3), 3)
     for name in SMALL_JOBS
@@ -81,9 +78,8 @@ _SMALL = {
 _GUARDED = {label: _SMALL[label] for label in ("tabular, decaying", "large-feature, decaying", "autoencoder, decaying")}
 
 _LEAN = ("LeanAdamW", "LeanMuon")
-_PAPERS = ("AdamSN", "AdamSN:state_bits=4", "AdamSNSM", "Frugal", "Frugal:density=0.0", "GaLore")
+_PAPERS = ("AdamSN", "AdamSNSM", "Frugal", "Frugal:density=0.0", "GaLore")
 _OTHERS = ("BAdam", "Muon", "Adafactor", "bitsandbytes", "galore-torch")
-_SAVINGS = _lean_adamw_with("", "step_in_backward=true", "step_in_backward=true,weights_dtype=bfloat16")
 _UNGUARDED = _lean_adamw_with(
     "side=short", "nesterov=false", "column_guard=false", "subset_guard=false", "max_step=none"
 )
@@ -143,13 +139,6 @@ _COPYING = Listed(
         "Copying at each tenth of the worst seed": _copying_of_worst_seed,
     },
 )
-_MUON_RATES = Listed(
-    {
-        label: [Run(_DISTILGPT2["DistilGPT2"].job, label.strip("`"), rate) for rate in rates]
-        for label, rates in {"AdamW": (2.5e-5, 5e-5, 1e-4), "`LeanMuon`": (2e-4, 4e-4, 8e-4)}.items()
-    },
-    {"Perplexity": lambda results, run: scores_of(results, run, 1).spread()},
-)
 
 Study = Comparison | Untuned | Listed
 COMPARISON = Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS))
@@ -159,15 +148,13 @@ STUDIES: dict[str, Study] = {
     "long": Untuned(_LONG_RUNS, _LEAN),
     "copying": _COPYING,
     "larger": Untuned(_LARGER, ("LeanAdamW",)),
-    "beside-muon": Untuned(_beside_muon(_SHORT_RUNS | _LONG_RUNS), ("LeanMuon",), aim=1.01),
-    "micro-batches": Untuned(_LARGE_BATCH, _lean_adamw_with(*(f"micro_batches={count}" for count in (2, 8, 32)))),
-    "savings": Untuned({"Novels, short": _NOVELS._replace(seeds=2)}, _SAVINGS),
-    "distilgpt2": Untuned(_DISTILGPT2, _LEAN),
-    "muon-rates": _MUON_RATES,
-    "finetuning": Untuned(_FINETUNING, ("LeanAdamW",)),
-    "finetuning-micro-batches": Untuned({"DistilGPT2": _DISTILGPT2["DistilGPT2"]}, ("LeanAdamW:micro_batches=4",)),
+    "beside-muon": Untuned(_beside_muon(_LONG_RUNS), ("LeanMuon",), aim=0.98),
+    "micro-batches": Untuned(_LARGE_BATCH, ("LeanAdamW:micro_batches=8",)),
+    "finetuning": Untuned(_ON_TEXT, _LEAN, aim=1.005),
+    "finetuning-micro-batches": Untuned({"DistilGPT2": _ON_TEXT["DistilGPT2"]}, ("LeanAdamW:micro_batches=4",), 1.005),
+    "cola": Untuned(_ON_COLA, ("LeanAdamW",), aim=0.97),  # the standard error of AdamW's mean is 3%
     "formats": _FORMATS,
     "small-jobs": Untuned(_SMALL, _LEAN, aim=1.1),
     "safeguards": Untuned(_GUARDED, ("LeanAdamW", *_UNGUARDED), aim=1.1),
-    "ablations": Untuned(_ABLATED, (*_CHANGED, *_UNGUARDED), aim=math.inf),
+    "ablations": Untuned(_ABLATED, _CHANGED, aim=math.inf),
 }

@@ -68,11 +68,10 @@ def two_rates_coarsely(results: Results, job: Job, start: int = 4) -> Tuned:
     return Tuned(best_of(results, [single, tripled, adamw(step_of(tripled.lr), 4)]), single)
 
 
-def finetuning_rate(results: Results, job: Job, start: int = 0, factor: int = 1) -> Tuned:
-    """`factor` times the best rate, on a ladder that doubles."""
+def finetuning_rate(results: Results, job: Job, start: int = 0) -> Tuned:
+    """On a ladder that doubles."""
     best = descend(results, lambda step: Run(job, "AdamW", 5e-5 * 2**step), start)
-    chosen = replace(best, lr=factor * best.lr)
-    return Tuned(chosen, chosen)
+    return Tuned(best, best)
 
 
 def muon(results: Results, job: Job, adamw: Search) -> Tuned:

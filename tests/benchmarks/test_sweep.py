@@ -96,7 +96,7 @@ def test_a_run_is_the_recipes_run(text, tmp_path):
 
 def test_every_published_kind_of_pretraining_run_trains(text):
     runs = [scores.run for scores in STORED.newest(STUDIES["comparison"].found).values()]
-    specs = [*STUDIES["savings"].optimizers, *STUDIES["ablations"].optimizers, "LeanAdamW:micro_batches=2"]
+    specs = [*STUDIES["ablations"].optimizers, "LeanAdamW:micro_batches=2"]
     for run in [*runs, *(Run(MICRO, name, 9e-3, options) for name, options in map(parse_spec, specs))]:
         if run.optimizer != "Muon" or hasattr(torch.optim, "Muon"):  # it came with torch 2.9
             assert llama.pretrain(replace(run, job=MICRO), text, compiled=False)["score"] < MODEL["vocab_size"], run
@@ -183,6 +183,6 @@ def test_an_emulated_product_is_float32s_rounded_once(rows, columns, turned, mon
     assert torch.equal(product, (left.float() @ right.float()).bfloat16())
 
 
-def test_a_baseline_that_ran_through_the_finetuning_recipe_counts_for_its_version_alone():
-    runs = (Run({"kind": kind}, "AdamW", 1e-3) for kind in ("pretraining", "finetuning"))
+def test_a_baseline_on_text_that_the_finetuning_recipe_cut_counts_for_its_version_alone():
+    runs = (Run({"task": task}, "AdamW", 1e-3) for task in ("cola", "causal-lm"))
     assert [run.key("0.1.0") == run.key("0.2.0") for run in runs] == [True, False]
