@@ -67,7 +67,8 @@ def first_boost(entry: ParamEntry) -> int:
 
 def faded(entry: ParamEntry, boost: int, step: int) -> float:
     """A table whose rate is not that of the layers has been tuned by the user, and keeps it."""
-    boost = min(boost, entry.options.step.most_boost or 1)  # an option may have ruled it out since
+    if entry.plan.rule.orthogonal:  # `update_rms` may have been given a number since
+        boost = min(boost, most_for(entry))
     if boost == 1 or not all(_have_one_rate(entry.group, group) for group in entry.options.step.layer_groups):
         return 1.0
     return max(1.0, boost * min(1.0, math.sqrt(_FULL_STEPS / step)))
