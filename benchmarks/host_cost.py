@@ -57,14 +57,13 @@ def time_tiny_steps(samples: int) -> dict[str, float]:
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    ordinary, fused = (
-        frugal_opt.LeanAdamW(parameters(TINY), update_gap=10**9),
-        torch.optim.AdamW(parameters(TINY), fused=True),
-    )
-    ratios = {"step": [ours / theirs for ours, theirs in rounds(ordinary.step, fused.step)]}
-    for key, max_grad_norm in (("backward", None), ("clipped", 1.0)):
-        passes = backward_pass(parameters(TINY)), stepping_pass(max_grad_norm)
-        ratios[key] = [(both - bare) / ours for ours, bare, both in rounds(ordinary.step, *passes)]
+    ordinary = frugal_opt.LeanAdamW(parameters(TINY), update_gap=10**9).step
+    fused, bare = torch.optim.AdamW(parameters(TINY), fused=True).step, backward_pass(parameters(TINY))
+    # All exist before any is timed: tensors that fill the holes left by an earlier contender are a tenth slower.
+    passes = {"backward": stepping_pass(None), "clipped": stepping_pass(1.0)}
+    ratios = {"step": [ours / theirs for ours, theirs in rounds(ordinary, fused)]}
+    for key, stepping in passes.items():
+        ratios[key] = [(both - alone) / ours for ours, alone, both in rounds(ordinary, bare, stepping)]
     torch.set_num_threads(threads)
     return {key: statistics.median(values) for key, values in ratios.items()}
 

@@ -8,7 +8,7 @@ from typing import Any
 import frugal_opt.kernels.cpu_jobs as cpu_jobs
 import frugal_opt.kernels.cpu_library as cpu_library
 import torch
-from frugal_opt.kernels.cpu_jobs import APPLY, PROJECT, STEP
+from frugal_opt.kernels.cpu_jobs import APPLY, MEASURE, PROJECT, STEP
 from torch import Tensor
 
 from frugal_opt.backends import proof
@@ -116,7 +116,8 @@ def _run_alone(job: Job, which_pass: int, between: dict[str, Any] | None = None)
 
 def _run(table: cpu_jobs.Table, which_pass: int, size: int, inputs: Inputs) -> None:
     table.fill(inputs)
-    cpu_library.run(table.jobs, which_pass, torch.get_num_threads() if size >= _PARALLEL_SIZE else 1)
+    passes = [MEASURE, which_pass] if table.clips else [which_pass]
+    cpu_library.run(table.jobs, passes, torch.get_num_threads() if size >= _PARALLEL_SIZE else 1)
 
 
 def _is_read_in_place(job: Job) -> bool:

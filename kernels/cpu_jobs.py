@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from ctypes import Structure, addressof, c_double, c_int64, c_uint64, sizeof
 
 import torch
@@ -13,7 +13,7 @@ from frugal_opt.backends.job import LOW_ADDRESSES, Inputs, Job, has_memory
 from frugal_opt.numerics import packing
 from frugal_opt.specs.view import View
 
-STEP, PROJECT, APPLY = range(3)
+STEP, PROJECT, APPLY, MEASURE = range(4)
 SUBSPACES = ("whole", "empty", "basis", "columns")
 SUBSETS = (None, "rows", "elements")
 DTYPES = (torch.float32, torch.bfloat16)
@@ -48,7 +48,7 @@ PackedJob = _struct(
     **_all(c_uint64, "codes", "code_scales", "correction", "weight_scales", "slots", "column_scale"),
     rule=_Rule,
     view=_View,
-    **_all(c_uint64, "scalars", "skip", "noise_key"),
+    **_all(c_uint64, "scalars", "skip", "clip", "noise_key"),
     moment_start=c_int64 * 3,
     between=_Between,
 )
@@ -61,6 +61,7 @@ class Table:
     def __init__(self, structs: Sequence[Structure]) -> None:
         self.jobs = (PackedJob * len(structs))(*structs)
         self._words = memoryview(self.jobs).cast("B").cast("Q")
+        self._written: dict[int, list[int]] = {}
 
     def fill(self, inputs: Inputs) -> None:
         """The table then points at the inputs' tensors, which the caller keeps alive."""
@@ -73,10 +74,13 @@ class Table:
         self._write(PackedJob.grad.offset + _Strided.tensor.offset + _Tensor.data.offset, grads)
         self._write(PackedJob.scalars.offset, [*map(addresses.get, keys)])
         self._write(PackedJob.skip.offset, [0 if skip is None else skip.data_ptr() for skip in inputs.skips])
+        self._write(PackedJob.clip.offset, clips := [0 if clip is None else clip.data_ptr() for clip in inputs.clips])
         self._write(PackedJob.noise_key.offset, inputs.noise_keys)
+        self.clips = any(clips)
 
-    def _write(self, offset: int, words: Iterable[int]) -> None:
-        self._words[offset // 8 :: JOB_BYTES // 8] = array("Q", words)
+    def _write(self, offset: int, words: list[int]) -> None:
+        if words != self._written.get(offset):
+            self._words[offset // 8 :: JOB_BYTES // 8], self._written[offset] = array("Q", words), words
 
 
 def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | None] | None = None) -> Structure:

@@ -63,17 +63,18 @@ def openmp_parallel() -> Callable[..., None] | None:
     return parallel
 
 
-def run(jobs: ctypes.Array, which_pass: int, threads: int) -> None:
+def run(jobs: ctypes.Array, passes: list[int], threads: int) -> None:
     variant = best_variant()
     # From torch's allocator, so that memory profiles count it, and a failure comes before anything is written.
     scratch = torch.empty(variant.scratch_bytes(jobs, len(jobs), threads), dtype=torch.uint8, device="cpu")
-    variant.begin(jobs, len(jobs), threads, which_pass, scratch.data_ptr())
-    if threads == 1:
-        variant.work(scratch.data_ptr())
-    elif parallel := openmp_parallel():
-        parallel(ctypes.cast(variant.work, c_void_p), scratch.data_ptr(), threads, 0)
-    else:
-        _on_new_threads(functools.partial(variant.work, scratch.data_ptr()), threads)
+    for each in passes:
+        variant.begin(jobs, len(jobs), threads, each, scratch.data_ptr())
+        if threads == 1:
+            variant.work(scratch.data_ptr())
+        elif parallel := openmp_parallel():
+            parallel(ctypes.cast(variant.work, c_void_p), scratch.data_ptr(), threads, 0)
+        else:
+            _on_new_threads(functools.partial(variant.work, scratch.data_ptr()), threads)
 
 
 def _on_new_threads(work: Callable[[], None], threads: int) -> None:

@@ -13,7 +13,6 @@ from frugal_opt.specs.view import Triple, View
 
 # Only an address below this can be a mere offset into memory that was freed.
 LOW_ADDRESSES = 2**40
-CLIPPING_BACKEND = "triton"  # the one that takes `Job.clip`. On a CPU, launches cost nothing
 
 
 @dataclass(slots=True)
@@ -29,8 +28,8 @@ class Job:
     noise_key: int = 0  # 32 bits
     moment_start: Triple = (0, 0, 0)  # where the local low-rank moments begin in the whole ones
     skip: Tensor | None = None  # one bool on the weight's device. Where it is set, no weight and no state is written
-    # In place of `skip`: float32 (unscale, cap, eps, most, norm). The step writes the norm of
-    # `unscale * grad` there. If that is finite, it steps along `unscale * grad * min(cap / (norm + eps), most)`.
+    # In place of `skip`, for kernels and a contiguous gradient: float32 (unscale, cap, eps, most, norm). The step
+    # writes the norm of G = `unscale * grad` there. If finite, it steps along `G * min(cap / (norm + eps), most)`.
     clip: Tensor | None = None
 
     @property

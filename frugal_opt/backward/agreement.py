@@ -15,7 +15,7 @@ from torch import Tensor
 
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.sharding import Shard
+from frugal_opt.sharding import Shard, local_grad
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
 from frugal_opt.stepping.entry import ParamEntry
@@ -31,9 +31,9 @@ class Agreement:
         self._squares: dict[int, Tensor] = {}
         self._shards: dict[int, Shard] = {}
 
-    def add(self, entries: list[ParamEntry], grads: list[Tensor]) -> None:
+    def add(self, entries: list[ParamEntry]) -> None:
         places = [entry.index_in_optimizer for entry in entries]
-        samples = [_sample_of(grad) for grad in grads]
+        samples = [_sample_of(local_grad(entry.param)) for entry in entries]
         for entry, place, sample in zip(entries, places, samples, strict=True):
             if place not in self._sums:
                 self._sums[place], self._squares[place] = torch.zeros_like(sample), sample.new_zeros(())

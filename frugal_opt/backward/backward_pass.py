@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -75,14 +75,12 @@ class State(enum.Enum):
     DONE = "the step's last pass has ended, and only optimizer.step() may follow"
 
 
-IDLE, RUNNING, DONE = State  # a member is slow to look up, and each gradient's hook does
+IDLE, RUNNING, DONE = State
+_graph_task = torch._C._current_graph_task_id
 
 
-class _Slot(NamedTuple):
-    entry: ParamEntry
-    reducer: Reducer
-    size: int
-    current_stream: Callable[[], Any] | None
+# A gradient's reducer, its bytes, and what tells its stream. A named tuple is slow to unpack, and each hook does.
+_Slot = tuple[Reducer, int, Callable[[], Any] | None]
 
 
 class BackwardPass:
@@ -94,6 +92,7 @@ class BackwardPass:
         self._lock = threading.RLock()  # autograd runs one thread a device
         self._hooks: dict[int, RemovableHandle] = {}
         self.params: list[Tensor] = []
+        self._entries: dict[int, ParamEntry] = {}
         self._slots: dict[int, _Slot] = {}
         self._buckets: list[Bucket] = []
         self._slots_for: object = None
@@ -112,7 +111,7 @@ class BackwardPass:
         if [*map(id, params)] != [*self._hooks]:
             for key in self._hooks.keys() - map(id, params):
                 self._hooks.pop(key).remove()
-                self._slots, self._slots_for = {}, None  # they would keep the optimizer's state alive
+                self._entries, self._slots_for = {}, None  # they would keep the optimizer's state alive
             self.params = [param for param in self.params if id(param) in self._hooks]
             self.watch(params)
 
@@ -141,7 +140,7 @@ class BackwardPass:
 
     def _open_pass(self) -> None:
         self.state = IDLE
-        self._arrived: set[int] = set()  # stepped, or waiting in a reducer
+        self._awaited: dict[int, _Slot] = {}
         self._streams: dict[Any, Callable[[], Any]] = {}
         # autograd's graph tasks that have not ended, each with the callback that it holds for that moment.
         self._tasks: dict[int, weakref.ref[Any]] = {}
@@ -150,26 +149,39 @@ class BackwardPass:
 
     @hidden_from_dynamo
     def _on_gradient(self, param: Tensor) -> None:
+        """Most gradients only join a bucket. That needs no lock, since a bucket belongs to one device."""
         key = id(param)
+        is_awaited = key in self._awaited and _graph_task() in self._tasks and self._is_stepping
+        if not ((is_awaited and param.grad is not None) or self._admits(param)):
+            return
+        reducer, size, current_stream = self._awaited[key]
+        if stream := current_stream and current_stream():
+            self._streams[stream], self._latest_stream = current_stream, stream
+        if self._has_segments and segments.still_need(param):
+            return  # it waits for the end of the pass
+        del self._awaited[key]
+        if batches := reducer.add(param, size, stream):
+            with self._lock:
+                for params in batches:
+                    self._step_early(params)
+
+    def _admits(self, param: Tensor) -> bool:
+        """Whether this gradient is to be stepped. The first that is begins the pass."""
         with self._lock:
-            if torch._C._current_graph_task_id() not in self._tasks:
-                self.follow_task()
-            if self.state is DONE or key in self._arrived:
+            self.follow_task()
+            if self.state is DONE or self._has_arrived(key := id(param)):
                 param.grad = None
-                raise RuntimeError(self._why_no_more(key))
+                raise RuntimeError(self._why_no_more(id(param)))
             if param.grad is None or not self._is_stepping:
                 self.stepped.discard(key)
-                return
+                return False
             if self.state is IDLE:
                 self._begin()
-            if slot := self._slots.get(key):
-                _, reducer, size, current_stream = slot
-                if stream := current_stream and current_stream():
-                    self._streams[stream], self._latest_stream = current_stream, stream
-                if not (self._has_segments and segments.still_need(param)):  # or it waits for the end of the pass
-                    self._arrived.add(key)
-                    for params in reducer.add(param, size, stream):
-                        self._step_early(params)
+            return key in self._awaited
+
+    def _has_arrived(self, key: int) -> bool:
+        """Whether it has been stepped in this pass, or waits in a reducer."""
+        return self.state is RUNNING and key in self._entries and key not in self._awaited
 
     @hidden_from_dynamo
     def _on_replicas_gradient(self, param: Tensor) -> None:
@@ -180,12 +192,12 @@ class BackwardPass:
 
     def _why_no_more(self, key: int) -> str:
         if self.state is RUNNING:
-            return _SECOND_GRADIENT.format(label=self._slots[key].entry.label)
+            return _SECOND_GRADIENT.format(label=self._entries[key].label)
         return _TOO_MANY_PASSES.format(count=self.micro.count) if self.micro.count > 1 else _SECOND_PASS
 
     def follow_task(self) -> None:
         """Has the running graph task call `_end`. Reentrant checkpointing runs inner tasks, which end inside a node."""
-        if (task := torch._C._current_graph_task_id()) not in self._tasks:
+        if (task := _graph_task()) not in self._tasks:
             self._recover()
             self._is_stepping, self._has_segments = self._may_step(), segments.are_open()
             if task >= 0:
@@ -205,26 +217,24 @@ class BackwardPass:
         self._on_begin()
         entries = self._core.sync()
         params = [entry.param for entry in entries]
-        marks = entries, self.ddp.served, [param.requires_grad for param in params], [param.device for param in params]
-        if marks != self._slots_for:
+        trained = [param.requires_grad for param in params]
+        if (marks := (entries, self.ddp.served, trained, [param.device for param in params])) != self._slots_for:
             if self.micro.count > 1:
                 refuse_micro_steps(entries)
-            buckets = buckets_for(params)
+            buckets, self._entries = buckets_for(params), dict(zip(map(id, params), entries, strict=True))
             self._slots = {
-                id(param): _Slot(
-                    entry, self.ddp if id(param) in self.ddp else bucket, gradient_bytes(param), _streams_of(param)
-                )
-                for param, entry, bucket in zip(params, entries, buckets, strict=True)
+                id(param): (self.ddp if id(param) in self.ddp else bucket, gradient_bytes(param), _streams_of(param))
+                for param, bucket in zip(params, buckets, strict=True)
             }
             self._large_on_cpu = {id(param) for param in params if param.is_cpu and gradient_bytes(param) >= 2**20}
             self._slots_for, self._buckets = marks, [*dict.fromkeys(buckets)]
-        self.clipper.open(entries)
-        self.state = RUNNING
+        self.clipper.open(entries, params)
+        self.state, self._awaited = RUNNING, self._slots.copy()
 
     def end_layer(self, params: list[Tensor], streams: Any) -> Any:
         """FSDP2's gradients are views of a layer's buffer, so none waits beyond it. Returns the stream that steps."""
         with self._lock:
-            if self._arrived.isdisjoint(map(id, params)):
+            if not any(map(self._has_arrived, map(id, params))):
                 return None
             with streams.stream(self._latest_stream):
                 for bucket in [bucket for bucket in self._buckets if bucket.stream == self._latest_stream]:
@@ -242,7 +252,7 @@ class BackwardPass:
                 for params in reducer.drain():
                     self._step_early(params)
             if self.state is RUNNING:
-                self._step_early([param for param in self.params if param.grad is not None])
+                self._step_early([self._entries[key].param for key in self._awaited])
                 self._core.finish_refreshes()
                 segments.outdate(param for param in self.params if id(param) in self.stepped)
                 self._open_pass()
@@ -254,10 +264,9 @@ class BackwardPass:
         if self.state is IDLE and self.watches(params):
             self._begin()
         # A later hook may have dropped a gradient.
-        slots = self._slots
-        if keys := [key for param in params if param.grad is not None and (key := id(param)) in slots]:
+        if keys := [key for param in params if param.grad is not None and (key := id(param)) in self._entries]:
             sharding.await_offload(params[-1])
-            self._step([slots[key].entry for key in keys])
+            self._step([*map(self._entries.__getitem__, keys)])
             self.stepped.update(keys)
             if not self._large_on_cpu.isdisjoint(keys) and (trim := _malloc_trim()):
                 trim(0)
@@ -287,7 +296,7 @@ class BackwardPass:
         rest = [entry for entry in entries if entry.param.grad is not None]
         allocation.check(rest)
         if rest and (self.stepped or not allocation.is_dry_run(rest)):
-            self.clipper.open(entries)
+            self.clipper.open(entries, [entry.param for entry in entries])
             self._step(rest)
             self.micro.end_pass()
         return _LATE_GRADIENT.format(label=late[0].label) if late else None

@@ -1,6 +1,7 @@
 """What earlier steps say about how `clip_grad_norm_` would clip this one, whose global norm is not yet known."""
 
 import math
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ _PEAK_DECAY = 0.99
 
 
 class ClipHistory:
-    """Remembers one vector: the latest global norm, the norm to scale by, and a peak for each parameter.
+    """Remembers the latest global norm, the norm to scale by, and a peak for each parameter.
 
     A peak is the most that exact clipping has lately left of that gradient. Unlike an average, it leaves room for a
     tensor that is rarely active. 0 stands for unknown.
@@ -22,56 +23,55 @@ class ClipHistory:
 
     def __init__(self, max_norm: float) -> None:
         self._max_norm = max_norm
-        self._memory: Tensor | None = None
-        self._first_caps: tuple[Any, Tensor] | None = None
+        self._memory: list[Tensor] = []
+        self._found_for: Any = None
+        self._limits: tuple[Tensor, Tensor] | None = None
 
     def limits(self, params: list[Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
-        """The factor for all gradients, and the largest norm that each may have after it."""
-        known = like.new_zeros(2) if self._memory is None else self._memory.to(like)
-        if len(known) != 2 + len(params):
-            # Added parameters come last. A longer list is another optimizer's, and its places mean nothing here.
-            known = known[:2] if len(known) > 2 + len(params) else known
-            known = torch.nn.functional.pad(known, (0, 2 + len(params) - len(known)))
-        self._memory = known
-        reference, peaks = known[1], known[2:]
-        # Far below the limit, all gradients may grow together until they reach it.
-        room = (self._max_norm / torch.linalg.vector_norm(peaks)).clamp_(min=_RISE)
-        caps = torch.where(peaks > 0, peaks * room, self._caps_by_size(params, like))
-        return self._exact_factor(reference), caps.clamp_(max=self._max_norm)
+        """The factor for all gradients, and the largest norm that each may have after it. A step finds them once."""
+        sizes, trained = [*map(Tensor.numel, params)], [param.requires_grad for param in params]
+        if (found_for := (sizes, trained, like.device, like.dtype)) != self._found_for:
+            self._found_for, self._limits = found_for, None
+            self._fit(sizes, sum(compress(sizes, trained)) or 1, like)
+        if not self._limits:
+            _, reference, peaks = self._memory
+            # Far below the limit, all gradients may grow together until they reach it.
+            room = self._limit.div(torch.linalg.vector_norm(peaks)).clamp_(min=_RISE)
+            caps = torch.where(peaks.bool(), peaks * room, self._first_caps).clamp_(max=self._max_norm)
+            self._limits = self._exact_factor(reference), caps
+        return self._limits
 
-    def _caps_by_size(self, params: list[Tensor], like: Tensor) -> Tensor:
-        """For a first gradient: as if all elements had one size. It is kept, since a copy to the device waits."""
-        sizes = [param.numel() for param in params]
-        trained = sum(size for size, param in zip(sizes, params, strict=True) if param.requires_grad) or 1
-        key = sizes, trained, like.device, like.dtype
-        if self._first_caps is None or self._first_caps[0] != key:
-            caps = [_RISE * self._max_norm * math.sqrt(size / trained) for size in sizes]
-            self._first_caps = key, torch.tensor(caps, dtype=like.dtype).to(like.device, non_blocking=True)
-        return self._first_caps[1]
+    def _fit(self, sizes: list[int], trained: int, like: Tensor) -> None:
+        """A first gradient's cap is as if all elements had one size."""
+        caps = [_RISE * self._max_norm * math.sqrt(size / trained) for size in sizes]
+        self._first_caps = torch.tensor(caps, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
+        self._limit = torch.full_like(like, self._max_norm)
+        latest, reference, peaks = [each.to(like) for each in self._memory] or [like, like, like.new_zeros(0)]
+        # Added parameters come last. A longer list is another optimizer's, and its places mean nothing here.
+        peaks = peaks[:0] if len(peaks) > len(sizes) else peaks
+        self._memory = [latest, reference, torch.nn.functional.pad(peaks, (0, len(sizes) - len(peaks)))]
 
     def _exact_factor(self, global_norm: Tensor) -> Tensor:
-        return (self._max_norm / (global_norm + EPS)).clamp_(max=1.0)
+        return self._limit.div(global_norm + EPS).clamp_(max=1.0)
 
     def learn(self, norms: Tensor, total: Tensor) -> None:
         """Follows `limits`. A gradient that is absent or zero tells nothing, nor does a step that is not finite."""
-        assert self._memory is not None
-        latest, reference, peaks = self._memory[0], self._memory[1], self._memory[2:]
-        exact = norms * self._exact_factor(total)
-        peaks = torch.where(norms > 0, torch.maximum(exact, _PEAK_DECAY * peaks), peaks)
+        (latest, reference, peaks), factor = self._memory, self._exact_factor(total)
+        exact = norms * factor  # which is 0 or NaN where it tells nothing
+        peaks = torch.where(exact > 0, exact.maximum(peaks * _PEAK_DECAY), peaks)
         # Scaling by a spike would wipe out the next gradient, so a jump counts only once a second step confirms it.
-        has_jumped = (reference > 0) & (total > _RISE * reference)
-        reference = torch.where(has_jumped, torch.minimum(total, latest), total)
-        learned = torch.cat([torch.stack([total, reference]), peaks])
-        self._memory = torch.where((total > 0) & (total < math.inf), learned, self._memory)
+        has_jumped = (total > reference * _RISE).logical_and_(reference)
+        confirmed, tells = torch.where(has_jumped, total.minimum(latest), total), factor.mul_(total) > 0
+        self._memory, self._limits = [total.where(tells, latest), confirmed.where(tells, reference), peaks], None
 
     def saved(self) -> list[float] | None:
         """Plain numbers, which torch.distributed.checkpoint stores as one value whatever their count."""
-        return None if self._memory is None else self._memory.tolist()
+        return torch.hstack(self._memory).tolist() if self._memory else None
 
     def restore(self, saved: Any) -> float | None:
         """Returns the latest global norm, if there was one."""
-        numbers = parse(saved)
-        self._memory = torch.tensor(numbers, dtype=torch.float64, device="cpu") if numbers else None
+        known = torch.tensor(numbers := parse(saved), dtype=torch.float64, device="cpu")
+        self._memory, self._found_for = [known[0], known[1], known[2:]] if numbers else [], None
         return (numbers[0] or None) if numbers else None
 
 

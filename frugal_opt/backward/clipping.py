@@ -3,15 +3,15 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from frugal_opt import sharding
-from frugal_opt.backends.job import CLIPPING_BACKEND
+from frugal_opt.backends import BackendChoice
 from frugal_opt.backward.agreement import Agreement
 from frugal_opt.backward.clip_history import EPS, ClipHistory
 from frugal_opt.backward.gradients import own_gradient, widen_gradient
@@ -20,11 +20,28 @@ from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
-from frugal_opt.stepping import allocation
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
 
-CPU_PIECE, _TINY = 2**18, 2**11
+CPU_PIECE = 2**18
+
+
+class _Clips:
+    """A `Job.clip` for each parameter and micro-step. It serves step after step, since its rows are slow to make."""
+
+    def __init__(self, device: torch.device, count: int, parts: int) -> None:
+        table = torch.zeros(count, parts, 5, dtype=torch.float32, device=device)
+        self.rows, self.norms = table.view(-1, 5).unbind(), table.view(-1, 5)[:, -1]
+        self._columns, self._values = table.permute(2, 1, 0).unbind(), [object()] * 4
+        self._divisors = 1, math.sqrt(parts), math.sqrt(parts), 1
+
+    def fill(self, *values: Any) -> None:
+        """Takes the first four columns, as they are for a whole step."""
+        for column, value, old, divisor in zip(self._columns, values, self._values, self._divisors, strict=False):
+            if value is not old:
+                value = value if divisor == 1 else value / divisor
+                column.copy_(value) if isinstance(value, Tensor) else column.fill_(value)
+        self._values = [*values]
 
 
 class Clipper:
@@ -44,80 +61,76 @@ class Clipper:
         self.history = ClipHistory(self._max_norm) if self._max_norm is not None and clip == "global" else None
         self.arguments = {"max_grad_norm": self._max_norm, "clip": clip}
         self.last_norm: Tensor | None = None
+        self.last_norms: Tensor | None = None  # of each gradient
         self.skips = Skips()
         self.loss_scale: LossScale | None = None
         self._norms: list[Tensor] = []
         self._places: list[int] = []  # of each value in `_norms`, in a table of parameters by micro-steps
-        self._clips: dict[Any, Tensor] = {}  # with the other norms, which kernels write
+        self._clips: dict[Any, _Clips] = {}  # with the other norms, which kernels write
+        self._last_clips: dict[Any, _Clips] = {}
         self._agreement, self._parts = Agreement(), 1
         self._entries: list[ParamEntry] = []
-        self._opened_for: Any = None
         self._zero = torch.zeros((), device="cpu")  # has the device and dtype in which the norms meet
         self._limits: tuple[Tensor, Tensor] | None = None
-        self._limits_found = 0
 
-    def open(self, entries: list[ParamEntry]) -> None:
+    def open(self, entries: list[ParamEntry], params: list[Tensor]) -> None:
         """Takes all of the optimizer's parameters."""
         self._entries = entries
-        self.find_limits([entry.param for entry in entries])
+        self.find_limits(params)
 
-    @torch.no_grad()
     def find_limits(self, params: list[Tensor]) -> None:
-        """Calling it again within a step does nothing unless they have changed."""
-        like = next((param for param in params if param.requires_grad), params[0])
-        opened_for = [param.requires_grad for param in params], like.dtype, sharding.local(like).device
-        if opened_for != self._opened_for:
-            self._opened_for, self._zero = opened_for, _zero_for(like)
-            self._limits = self.history.limits(params, self._zero) if self.history else None
-            self._limits_found += 1
+        self._zero = _zero_for(next((param for param in params if param.requires_grad), params[0]))
+        self._limits = self.history.limits(params, self._zero) if self.history else None
 
-    @torch.no_grad()
     def take(self, context: StepContext, micro_batches: int) -> None:
-        """Has these gradients measured, unscaled and clipped, or skipped: by their kernels, or else here, in place."""
-        self._parts, entries = micro_batches, context.entries
+        """Comes before their step, which calls `clip` once it knows its kernels."""
+        self._parts, entries, context.clipper = micro_batches, context.entries, self
         for entry in entries if self.loss_scale else ():
             if entry.param.grad is not None and entry.param.grad.dtype == torch.float16:
                 widen_gradient(entry.param)
-        grads = [sharding.local_grad(entry.param) for entry in entries]
-        if {grad.layout for grad in grads} != {torch.strided}:
-            allocation.check(entries)
-        if micro_batches > 1:
-            self._agreement.add(entries, grads)
-        here = dict(enumerate(grads))
-        # With no limit, only the ordinary kernels are sure to give the ordinary bits.
-        for at in () if self._max_norm is None else _with_clipping_backend(entries):
-            context.clips[at] = self._clips_on(here.pop(at).device)[self._place(context, at)]
-            context.clipper = self._take_in_place
-        self._take_in_place(context, here)
 
-    def _place(self, context: StepContext, at: int) -> int:
-        return context.entries[at].index_in_optimizer * self._parts + context.micro_steps[at].earlier
+    def clip(self, context: StepContext, by_kernels: dict[BackendChoice | None, list[int]]) -> None:
+        """Has these gradients measured, unscaled and clipped, or skipped: by their kernels, or else in place."""
+        if self._parts > 1:
+            self._agreement.add(context.entries)
+        places, rest = self._places_of(context), []
+        for kernels, own in by_kernels.items():
+            # Triton clips in kernels of its own, and with no limit a step must give the ordinary bits.
+            if not kernels or (kernels.backend == "triton" and self._max_norm is None):
+                rest += own
+                continue
+            rows, clips = self._clips_on(kernels.device).rows, context.clips
+            for at in own:
+                clips[at] = rows[places[at]]
+        if rest:
+            self.clip_in_place(context, sorted(rest))
+
+    def _places_of(self, context: StepContext) -> list[int]:
+        places = [entry.index_in_optimizer for entry in context.entries]
+        if self._parts == 1:
+            return places
+        return [at * self._parts + part.earlier for at, part in zip(places, context.micro_steps, strict=True)]
 
     @property
     def _inverse(self) -> Tensor | None:
         return self.loss_scale.inverse if self.loss_scale and not self.loss_scale.is_undone else None
 
-    def _clips_on(self, device: torch.device) -> Tensor:
-        """A `Job.clip` for each place, which says what `_factors` does."""
-        if (key := (device, self._inverse is None, len(self._entries), self._limits_found)) not in self._clips:
-            inverse, root = self._inverse, math.sqrt(self._parts)
-            scale, caps = self._limits or (1.0, self._max_norm or 0.0)
-            columns = 1.0 if inverse is None else inverse, caps / root, 0.0 if self._limits else EPS / root, scale
-            clips = torch.zeros(len(self._entries), self._parts, 5, dtype=torch.float32, device=device)
-            for column, value in zip(clips.permute(2, 1, 0), columns, strict=False):
-                column.copy_(value) if isinstance(value, Tensor) else column.fill_(value)
-            self._clips[key] = clips.view(-1, 5)
+    def _clips_on(self, device: torch.device) -> _Clips:
+        """They say what `_factors` does."""
+        if (key := (device, len(self._entries), self._parts)) not in self._clips:
+            self._clips[key] = self._last_clips.get(key) or _Clips(*key)
+        inverse, (scale, caps) = self._inverse, self._limits or (1.0, self._max_norm or math.inf)
+        self._clips[key].fill(1.0 if inverse is None else inverse, caps, 0.0 if self._limits else EPS, scale)
         return self._clips[key]
 
-    def _take_in_place(self, context: StepContext, grads: dict[int, Tensor]) -> None:
+    def clip_in_place(self, context: StepContext, places: list[int]) -> None:
         kinds: dict[Any, dict[int, Tensor]] = defaultdict(dict)
-        for at, grad in grads.items():
-            entry = context.entries[at]
-            # The whole shape, since every rank must group alike.
-            kinds[entry.param.shape if grad.is_cpu else grad.device, grad.dtype, entry.shard.groups][at] = grad
-        lockstep.run(self._take_alike(context, [*alike], [*alike.values()]) for alike in kinds.values())
+        for at in places:
+            grad = sharding.local_grad(context.entries[at].param)
+            kinds[grad.device, grad.dtype, context.entries[at].shard.groups][at] = grad
+        lockstep.run(self._clip_alike(context, [*alike], [*alike.values()]) for alike in kinds.values())
 
-    def _take_alike(self, context: StepContext, own: list[int], grads: list[Tensor]) -> Task[None]:
+    def _clip_alike(self, context: StepContext, own: list[int], grads: list[Tensor]) -> Task[None]:
         entries = [context.entries[at] for at in own]
         norms, shard = _norms_of(grads), entries[0].shard
         if any(shard.groups):  # every rank must clip and skip alike
@@ -126,7 +139,7 @@ class Clipper:
         norms = norms if inverse is None else norms * inverse
         places = tuple([entry.index_in_optimizer for entry in entries])
         self._norms.append(norms)
-        self._places += places if self._parts == 1 else [self._place(context, at) for at in own]
+        self._places += self._places_of(context.select(own))
         if self._parts > 1:
             norms = norms * math.sqrt(self._parts)
 
@@ -137,12 +150,8 @@ class Clipper:
         factors = self._factors(norms, places)
         if inverse is not None:
             factors = inverse.expand_as(norms) if factors is None else factors * inverse
-        if factors is None:
-            return
-        distinct = {*factors.tolist()} if norms.is_cpu else ()
-        if distinct != {1}:
-            grads = [own_gradient(entry.param) for entry in entries]
-            torch._foreach_mul_(grads, factors[0] if len(distinct) == 1 else factors.unbind())
+        if factors is not None and not (norms.is_cpu and {*factors.tolist()} == {1}):
+            torch._foreach_mul_([own_gradient(entry.param) for entry in entries], factors.unbind())
 
     def _factors(self, norms: Tensor, places: tuple[int, ...]) -> Tensor | None:
         if self._limits is None:
@@ -150,51 +159,51 @@ class Clipper:
         scale, caps = (limit.to(norms) for limit in self._limits)
         return torch.minimum(caps[_index(places, norms.device)] / norms, scale)
 
-    @torch.no_grad()
     def finish(self, is_whole: bool = True) -> None:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
-        entries, self._entries, self.skips.in_last_step = self._entries, [], None
+        entries, self._entries, self.last_norms = self._entries, [], None
         if not (self._norms or self._clips):
             return
-        found = self._zero.new_zeros(len(entries) * self._parts)
-        if self._norms:
-            places = _index(tuple(self._places), found.device)
-            found.index_copy_(0, places, torch.cat([norms.to(found) for norms in self._norms]))
-        for clips in self._clips.values():
-            found[: len(clips)].add_(clips[: len(found), -1].to(found))
-        agreement, self._agreement, self._norms, self._places, self._clips = self._agreement, Agreement(), [], [], {}
-        by_part = found.view(-1, self._parts)
-        self.skips.note(by_part.T, lambda place: entries[place].label)
+        norms = largest = self.last_norms = self._take_norms(len(entries) * self._parts)
+        agreement, self._agreement = self._agreement, Agreement()
+        self.skips.note(norms, entries)
         if not is_whole:
             return
-        norms = largest = by_part[:, 0]
         if self._parts > 1:
+            by_part = norms.view(-1, self._parts)
             largest = by_part.amax(1) * math.sqrt(self._parts)
-            norms = torch.linalg.vector_norm(by_part, dim=1) * agreement.factors(len(entries), found)
+            norms = torch.linalg.vector_norm(by_part, dim=1) * agreement.factors(len(entries), norms)
         self.last_norm = torch.linalg.vector_norm(norms)
         if self.history:
             self.history.learn(largest, self.last_norm)
-            self._opened_for = None
+
+    def _take_norms(self, count: int) -> Tensor:
+        """All of the step's, by their places."""
+        found = [clips.norms.to(self._zero, copy=True) for clips in self._clips.values()]
+        for clips in self._clips.values():
+            clips.norms.zero_()
+        if self._norms:
+            places, norms = tuple(self._places), torch.cat([norms.to(self._zero) for norms in self._norms])
+            found.append(norms.new_zeros(count).index_copy_(0, _index(places, norms.device), norms))
+        self._norms, self._places, self._clips, self._last_clips = [], [], {}, self._clips
+        # Groups may have been added within the step.
+        found = [each if len(each) == count else F.pad(each, (0, count - len(each))) for each in found]
+        return functools.reduce(torch.add, found)
 
     def restart(self, saved: Any, like: Tensor | None) -> None:
         """Goes on from what `history.saved()` gave."""
         self.finish(is_whole=False)
-        self._opened_for = None
         latest = self.history.restore(saved) if self.history else None
-        self.last_norm = None if latest is None or like is None else _zero_for(like).fill_(latest)
-
-
-def _with_clipping_backend(entries: list[ParamEntry]) -> Iterator[int]:
-    """Their places. The step may still call `clip_now`, and a gradient that is then copied must keep its strides."""
-    for at, entry in enumerate(entries):
-        name = entry.prepared.backend.backend if entry.prepared else entry.plan.moves and entry.backend().name
-        grad = entry.param.grad if name == CLIPPING_BACKEND and entry.plan.moves else None
-        if type(grad) is Tensor and grad.is_contiguous() and not grad.is_neg():
-            yield at
+        self.last_norm = None if latest is None or like is None else torch.full_like(_zero_for(like), latest)
 
 
 def _zero_for(param: Tensor) -> Tensor:
-    return torch.zeros((), dtype=arithmetic_dtype(param.dtype), device=sharding.local(param).device)
+    return _zero(arithmetic_dtype(param.dtype), sharding.local(param).device)
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -204,10 +213,7 @@ def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def _norms_of(grads: list[Tensor]) -> Tensor:
-    """On a CPU they have one shape. There `_foreach_norm` is a loop, which costs more than copying tiny tensors."""
-    dtype, size = arithmetic_dtype(grads[0].dtype), grads[0].numel()
-    if grads[0].is_cpu and size <= _TINY:
-        return torch.linalg.vector_norm(torch.stack(grads).reshape(len(grads), size), dim=1, dtype=dtype)
+    dtype = arithmetic_dtype(grads[0].dtype)
     return torch.stack([*map(norm_of, grads)] if grads[0].is_cpu else torch._foreach_norm(grads, 2, dtype))
 
 

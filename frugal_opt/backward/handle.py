@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from frugal_opt import sharding
 from frugal_opt.backward import clip_history, guards
 from frugal_opt.backward.backward_pass import BackwardPass, Core
 from frugal_opt.backward.clipping import Clipper
-from frugal_opt.backward.overflow import LossScale
+from frugal_opt.backward.overflow import LossScale, Skips
 from frugal_opt.compat import ddp, wrappers
 
 # The first group carries what the next step needs of earlier ones, since checkpoints keep nothing but groups and state:
@@ -94,7 +95,7 @@ class BackwardHandle:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._clipper, self._accumulating, self._finalizer = Clipper(None, "global"), False, None
-        self._clipper.last_norm, self._clipper.skips.steps = state["grad_norm"], state["skipped"]
+        self._clipper.last_norm, self._clipper.skips = state["grad_norm"], Skips(state["skipped"])
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -110,7 +111,7 @@ class BackwardHandle:
 
         `optimizer.step()` adds to it.
         """
-        return self._clipper.skips.steps
+        return self._clipper.skips.count()
 
     @property
     def micro_batches(self) -> int:
@@ -194,10 +195,10 @@ class BackwardHandle:
     def _on_scaled(self, scaler: Any) -> None:
         self._clipper.loss_scale = LossScale(scaler, self._optimizer())
 
-    def _end_scaled_step(self, has_overflowed: Tensor | None) -> None:
+    def _end_scaled_step(self, norms: Tensor | None) -> None:
         loss_scale, self._clipper.loss_scale = self._clipper.loss_scale, None
         if loss_scale and self._optimizer():
-            loss_scale.finish(has_overflowed)
+            loss_scale.finish(norms)
 
     def _may_step(self) -> bool:
         if self._accumulating or self._pass.micro.count > 1:
@@ -213,7 +214,7 @@ class BackwardHandle:
         self._pass.open_step()
         self._pass.watch_only(params := _params_of(self._optimizer()))
         # Ahead of the pass, since FSDP2 calls hooks on a stream of its own, which other hooks would not wait for.
-        if params and not any(param.is_meta for param in params):
+        if not sharding.are_plain(params) and not any(param.is_meta for param in params):
             self._clipper.find_limits(params)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -240,7 +241,7 @@ class BackwardHandle:
         try:
             self._clipper.finish()
         finally:  # its warning may have been made an error
-            self._end_scaled_step(self._clipper.skips.in_last_step)
+            self._end_scaled_step(self._clipper.last_norms)
             self._pass.micro.end_step()
             self._open_step()
         if self._complaint:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.numerics import lockstep
+from frugal_opt.stepping.entry import ParamEntry
 
 # The steps between two looks at which tensors have trained. The host reads each look at the next, and so does not wait.
 WINDOW = 32
@@ -25,25 +26,33 @@ def is_not_finite(norms: Tensor) -> Tensor:
 
 
 class Skips:
-    def __init__(self) -> None:
-        self.steps = torch.zeros((), dtype=torch.int64, device="cpu")
-        self.in_last_step: Tensor | None = None
-        self._norms: list[Tensor] = []
+    """It counts only when it is asked, or after a window of steps, which spares most steps some launches."""
+
+    def __init__(self, steps: Tensor | None = None) -> None:
+        self._steps = torch.zeros((), dtype=torch.int64, device="cpu") if steps is None else steps
+        self._uncounted: list[Tensor] = []
+        self._window: list[tuple[Tensor, int]] = []
         self._stuck: Callable[[], bytes] = bytes
 
-    def note(self, norms: Tensor, label: Callable[[int], str]) -> None:
-        """Takes a step's norms, as (micro-steps, parameters), with 0 where there was no gradient."""
-        self.in_last_step = is_not_finite(norms.amax())
-        self.steps = self.steps + self.in_last_step
-        self._norms.append(norms)
-        if len(self._norms) < WINDOW:
+    def count(self) -> Tensor:
+        if self._uncounted:
+            largest = torch.stack([norms.amax().to(self._uncounted[-1]) for norms in self._uncounted])
+            self._steps, self._uncounted = self._steps + is_not_finite(largest).sum(), []
+        return self._steps
+
+    def note(self, norms: Tensor, entries: list[ParamEntry]) -> None:
+        """Takes a step's norms, by parameter and then by micro-step, with 0 where there was no gradient."""
+        self._uncounted.append(norms)
+        self._window.append((norms, len(entries)))
+        if len(self._window) < WINDOW:
             return
+        self.count()
         # Groups may have been added, and the model moved.
-        seen = torch.cat([each.to(norms) for each in self._norms if each.shape[1] == norms.shape[1]])
+        seen = torch.cat([each.to(norms).view(count, -1) for each, count in self._window if count == len(entries)], 1).T
         skipped = is_not_finite(seen)
         stuck = (skipped.sum(0) > 1) & (skipped | (seen == 0)).all(0)
-        earlier, self._stuck, self._norms = self._stuck, lockstep.read_later(stuck), []
-        if labels := [label(place) for place, flag in enumerate(earlier()) if flag]:
+        earlier, self._stuck, self._window = self._stuck, lockstep.read_later(stuck), []
+        if labels := [entry.label for entry, flag in zip(entries, earlier(), strict=False) if flag]:
             named = ", ".join(labels[:5]) + f" and {len(labels) - 5} more" * (len(labels) > 5)
             warnings.warn(_NEVER_TRAINS.format(labels=named, steps=WINDOW), RuntimeWarning, stacklevel=2)
 
@@ -63,8 +72,8 @@ class LossScale:
         """Whether the loop has called `unscale_`."""
         return self._scaler._per_optimizer_states[self._key]["stage"].name == "UNSCALED"
 
-    def finish(self, has_overflowed: Tensor | None) -> None:
+    def finish(self, norms: Tensor | None) -> None:
         """The scaler's `update()` lowers the scale by what it is told here."""
         self._optimizer._step_supports_amp_scaling = False
-        flag = torch.zeros_like(self.inverse) if has_overflowed is None else has_overflowed.to(self.inverse)
+        flag = torch.zeros_like(self.inverse) if norms is None else is_not_finite(norms.amax()).to(self.inverse)
         self._scaler._per_optimizer_states[self._key]["found_inf_per_device"] = {flag.device: flag}

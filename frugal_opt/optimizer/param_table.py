@@ -185,11 +185,18 @@ class ParamTable:
         """Steps any entries that have gradients. `finish_step` follows once, after all of a step's entries."""
         allocation.refuse_capture()
         with torch._C._DisableAutocast():  # the step's arithmetic is float32 even inside a user's autocast block
-            if jobs := self._jobs.find(context.entries) or self._prepare(context.entries, may_be_dry_run):
+            jobs = self._jobs_for(context.entries, may_be_dry_run)
+            if jobs and context.clipper:
+                context.clipper.clip(context, jobs.by_clipping_kernels)
+                if jobs.has_strided_grads:  # one that was copied to be clipped may lie otherwise now
+                    jobs = self._jobs_for(context.entries, may_be_dry_run)
+            if jobs:
                 step.step(context, jobs, self._refresher)
 
-    def _prepare(self, entries: list[ParamEntry], may_be_dry_run: bool) -> job_cache.PackedJobs | None:
-        """Before a first step, and after a tensor has moved. Returns None if there is no real step to take."""
+    def _jobs_for(self, entries: list[ParamEntry], may_be_dry_run: bool) -> job_cache.PackedJobs | None:
+        """None if there is no real step to take. The cache misses in a first step, and after a tensor has moved."""
+        if jobs := self._jobs.find(entries):
+            return jobs
         unready = [entry for entry in entries if not job_cache.is_prepared(entry)]
         self.settle(unready)
         block_schedule.reshape_state(unready)

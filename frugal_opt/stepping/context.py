@@ -1,13 +1,14 @@
 """What belongs to one step, and is forgotten after it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from frugal_opt.backends import BackendChoice
 from frugal_opt.backends.job import Inputs, Job
 from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.stepping.entry import ParamEntry
@@ -27,8 +28,7 @@ class StepContext:
     grads: list[Tensor]
     scalars: list[StepScalars]
     noise_keys: list[int]
-    # Does in place what `clips` leaves to a kernel.
-    clipper: Callable[["StepContext", dict[int, Tensor]], None] | None = None
+    clipper: "Clipping | None" = None
 
     @classmethod
     def of(cls, entries: list[ParamEntry]) -> "StepContext":
@@ -48,8 +48,8 @@ class StepContext:
 
     def clip_now(self, places: Iterable[int]) -> None:
         """Comes before anything but a kernel that clips reads these gradients."""
-        if self.clipper and (waiting := {at: self.grads[at] for at in places if self.clips[at] is not None}):
-            self.clipper(self, waiting)
+        if self.clipper and (waiting := [at for at in places if self.clips[at] is not None]):
+            self.clipper.clip_in_place(self, waiting)
             for at in waiting:
                 self.clips[at], self.grads[at] = None, self.entries[at].param.grad  # type: ignore[assignment]
 
@@ -59,6 +59,13 @@ class StepContext:
 
     def job(self, at: int) -> Job:
         return self.entries[at].job(self.grads[at], self.scalars[at], self.noise_keys[at], self.skips[at])
+
+
+class Clipping(Protocol):
+    """What a step asks of the backward pass's `Clipper`."""
+
+    def clip(self, context: StepContext, by_kernels: dict[BackendChoice | None, list[int]]) -> None: ...
+    def clip_in_place(self, context: StepContext, places: list[int]) -> None: ...
 
 
 class Sample(NamedTuple):

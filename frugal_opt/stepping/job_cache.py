@@ -66,11 +66,17 @@ def prepare(entry: ParamEntry) -> None:
 
 
 class PackedJobs:
-    """Of prepared entries. `moving` has the places of those that move, and the other lists have places among these."""
+    """Of prepared entries. `moving` has the places of those that move, and the later lists have places among these."""
 
     def __init__(self, entries: list[ParamEntry]) -> None:
         self.all_params = [entry.param for entry in entries]
         self.signature = tensor_signature(self.all_params, entries[0].states)
+        grads: list[Any] = [param.grad for param in self.all_params]
+        self.has_strided_grads = not all(map(Tensor.is_contiguous, grads))
+        self.by_clipping_kernels: dict[backends.BackendChoice | None, list[int]] = defaultdict(list)
+        for at, (entry, grad) in enumerate(zip(entries, grads, strict=True)):
+            can_clip = entry.prepared.packed and type(grad) is Tensor and grad.is_contiguous()
+            self.by_clipping_kernels[entry.prepared.backend if can_clip else None].append(at)
         self.moving = [at for at, entry in enumerate(entries) if entry.plan.moves]
         entries = [entries[at] for at in self.moving]
         self.params = [entry.param for entry in entries]

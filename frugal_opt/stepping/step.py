@@ -6,7 +6,6 @@ import torch
 
 from frugal_opt import sharding
 from frugal_opt.backends import replicas
-from frugal_opt.backends.job import CLIPPING_BACKEND
 from frugal_opt.stepping import boost, counting, dispatch, orthogonal
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.job_cache import PackedJobs
@@ -24,8 +23,6 @@ def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
         context.noise_keys[at] = context.entries[at].random_key(-context.micro_steps[at].earlier) >> 32
 
     for backend, places, repeat in jobs.repeaters:
-        if backend.backend != CLIPPING_BACKEND:
-            context.clip_now(places)
         inputs = context.select(places).inputs
         backend.attempt(functools.partial(repeat, inputs), instead=functools.partial(_step_unpacked, context, places))
     if jobs.unpacked:
@@ -38,7 +35,7 @@ def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
 
 def _step_unpacked(context: StepContext, places: list[int]) -> None:
     """For jobs that have to be made anew in each step."""
-    context.clip_now(places)
+    context.clip_now(places)  # where a kernel has failed
     context = context.select(places)
     entries, budget = context.entries, dispatch.budget_for(context.entries)
     dispatch.run(

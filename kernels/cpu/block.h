@@ -4,6 +4,7 @@
 // is cut into blocks, and so none depends on the number of threads.
 #pragma once
 
+#include "clip.h"
 #include "correction.h"
 #include "rules.h"
 
@@ -34,6 +35,7 @@ struct Block {
     const Index ahead_rows;
     const WeightParts parts;
 
+    float factor = 1;  // of the gradient
     Matrix<storage> weight, grad, exp_avg, exp_avg_sq, subset_sq, compensation;
 
     // These hold the view rows that are being worked on, from `current` on.
@@ -69,6 +71,7 @@ struct Block {
     void open(Pass pass) {
         grad = Matrix<storage>(job.grad, batch, box);
         if (pass == Pass::project) return;
+        factor = clipping_factor(job.clip);
         auto writable = [&](const StridedTensor& whole, Stream stream, const Box& part, bool is_low_rank) {
             Matrix<storage> matrix(whole, batch, part);
             const bool stochastic = stream == Stream::weight ? job.rule.stochastic_weight : job.rule.stochastic_state;
@@ -128,12 +131,16 @@ struct Block {
         for (; row < box.rows; ++row) add_squares<1>(grad.line(row), column_scales(row), stride, count, squares, 0);
     }
 
+    // The guard may scale a finite spike up until its square overflows.
+    INLINE float clipped_squares(float sum) const { return (sum > __FLT_MAX__ ? __FLT_MAX__ : sum) * factor * factor; }
+
     // From `low` and `squares` to `delta` and `step_size`, through the state.
     INLINE void update(Index count) {
         const bool has_rows = rules.subsets == Subsets::rows;
         const bool clips = has_rows && job.rule.subspace == Subspace::basis && rules.state_free != StateFree::sign &&
                            (rules.subset_guard || rules.masks_zeros);
         if (has_rows) {
+            for (Index row = 0; factor != 1 && row < count; ++row) squares[row] = clipped_squares(squares[row]);
             const Line<Storage::float32> seconds = row_subsets();
             for_each_vector(count, [&](Index at, Index lanes) INLINE_LAMBDA {
                 const Floats old = seconds.read(at, lanes);
@@ -162,7 +169,7 @@ struct Block {
             for_each_vector(rank, [&](Index at, Index lanes) INLINE_LAMBDA {
                 prefetch(first.address(at) + ahead);
                 if (local.stateful == Stateful::adam) prefetch(second.address(at) + ahead);
-                const Floats value = saturated(load(low_row + at));
+                const Floats value = saturated(load(low_row + at) * factor);
                 const Floats direction = local.stateful_direction(value * share, first, second, at, lanes);
                 const bool has_sgd = local.state_free == StateFree::sgd;
                 store(low_row + at, value);
@@ -179,7 +186,7 @@ struct Block {
         for (Index row = 0; row < count; ++row) {
             const float own = matrix_squares[first_view_row + current + row];
             const float largest = own > mean_row ? own : mean_row;  // NaN anywhere gives NaN, through the mean
-            sign_floor[row] = __builtin_sqrtf(largest / job.view.columns) * float(job.rule.sign_tolerance);
+            sign_floor[row] = __builtin_sqrtf(largest / job.view.columns) * factor * float(job.rule.sign_tolerance);
         }
     }
 
@@ -231,12 +238,13 @@ struct Block {
         const Line<storage> seconds = subset_sq.line(row, column), errors = compensation.line(row, column);
         const AlongRow steps = local.subsets == Subsets::rows ? along_row(step_size, row, column) : AlongRow{};
         const Scales scales = scales_along(row, column);
+        const Floats clipping = splat(factor);
         const bool compensated = storage == Storage::any && compensation.data;
         // Where the gradient's next row is read whole before any of its weights, it is fetched a row further ahead.
         const Index weight_ahead = ahead(weight), grad_ahead = ahead(grad) + (reads_rows_first ? grad.row_stride : 0);
         for_each_vector(size, [&](Index at, Index count) INLINE_LAMBDA {
             if (prefetches) prefetch(weights.address(at) + weight_ahead), prefetch(grads.address(at) + grad_ahead);
-            const Floats value = grads.read(at, count) * scales.read(at, count);
+            const Floats value = grads.read(at, count) * clipping * scales.read(at, count);
             Floats change = change_of(value, at, count);
             if (local.subsets == Subsets::rows) change *= steps.read(at);
             if (local.subsets == Subsets::elements) change /= local.own_denominator(value * value, seconds, at, count);

@@ -6,7 +6,7 @@
 
 using Index = int64_t;
 
-enum class Pass : int64_t { step, project, apply };
+enum class Pass : int64_t { step, project, apply, measure };
 enum class Subspace : int64_t { whole, empty, basis, columns };
 enum class Stateful : int64_t { none, adam, sgdm, lion };
 enum class StateFree : int64_t { none, sgd, sign };
@@ -51,6 +51,11 @@ struct Between {
     const float *delta, *denominator, *sign_floor, *old_subset_sq;
 };
 
+// `Job.clip`. Pass::measure writes the norm, and Pass::step follows it.
+struct Clip {
+    float unscale, cap, eps, most, norm;
+};
+
 struct Job {
     StridedTensor weight, grad;
     Tensor exp_avg, exp_avg_sq, subset_sq, compensation, basis;
@@ -64,6 +69,7 @@ struct Job {
     View view;
     const Scalars* scalars;
     const bool* skip;  // where it is set, the job writes no weight and no state. It may be null
+    Clip* clip;        // it may be null, and is unless the gradient is contiguous
     int64_t noise_key;
     Index moment_start[3];
     Between between;

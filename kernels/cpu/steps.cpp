@@ -29,9 +29,9 @@ struct Run {
     alignas(CACHE_LINE) Index next_task, next_thread;
 };
 
-// Scratch space holds the Run, then the Progress, the packed bases in use, and each thread's own part.
+// Scratch space holds the Run, then the Progress, what the tasks of some matrices share, and each thread's own part.
 struct Layout {
-    Index matrices = 0, bases = 0, shared_size = 0, private_size = 0;
+    Index matrices = 0, sharing = 0, shared_size = 0, private_size = 0;
     Run* run;
     Progress* progress;
     char *shared, *private_scratch;
@@ -39,14 +39,14 @@ struct Layout {
     Layout(const Job* jobs, Index count, Index threads, Arena& arena) {
         for (const Job* job = jobs; job != jobs + count; ++job) {
             matrices += job->view.batch;
-            bases += job->rule.subspace == Subspace::basis ? job->view.batch : 0;
+            sharing += job->rule.subspace == Subspace::basis ? job->view.batch : job->clip != nullptr;
             shared_size = larger(shared_size, shared_bytes(*job));
             private_size = larger(private_size, private_bytes(*job, threads));
         }
-        bases = smaller(bases, smaller(threads, 2 + threads / 16));
+        sharing = smaller(sharing, smaller(threads, 2 + threads / 16));
         run = arena.take<Run>(1);
         progress = arena.take<Progress>(matrices);
-        shared = arena.take<char>(bases * shared_size);
+        shared = arena.take<char>(sharing * shared_size);
         private_scratch = arena.take<char>(threads * private_size);
     }
 };
@@ -80,17 +80,17 @@ void begin(const Job* jobs, Index count, Index threads, Pass pass, char* scratch
     Arena arena{aligned(scratch)};
     const Layout layout(jobs, count, threads, arena);
     Progress* matrix = layout.progress;
-    Index task_count = 0, bases = 0;
+    Index task_count = 0, sharing = 0;
     const Progress* oldest_owner = layout.progress;
     for (const Job* job = jobs; job != jobs + count; ++job) {
         const Tasks tasks(*job, threads, pass);
-        if (pass != Pass::project && job->skip && *job->skip) continue;
-        for (Index batch = 0; batch < job->view.batch; ++batch, ++matrix) {
+        if (pass == Pass::measure ? !job->clip : pass != Pass::project && is_skipped(*job)) continue;
+        for (Index batch = 0; batch < (pass == Pass::measure ? 1 : job->view.batch); ++batch, ++matrix) {
             *matrix = {job, batch, task_count, task_count + tasks.preparations + tasks.blocks, nullptr, nullptr, 0};
             task_count = matrix->end_task;
-            if (!tasks.packings) continue;
-            matrix->shared = layout.shared + bases % layout.bases * layout.shared_size;
-            if (++bases <= layout.bases) continue;
+            if (!tasks.preparations) continue;
+            matrix->shared = layout.shared + sharing % layout.sharing * layout.shared_size;
+            if (++sharing <= layout.sharing) continue;
             while (!oldest_owner->shared) ++oldest_owner;
             matrix->previous_owner = oldest_owner++;
         }

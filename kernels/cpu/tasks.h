@@ -42,11 +42,17 @@ Box first_block(const Job& job, Index threads) {
 }
 
 // A matrix's tasks, in order: pack a stretch of the basis, sum the squares of a block, step a block.
+// Those of Pass::measure are `Norm`'s, for all of a job's matrices at once.
 struct Tasks {
-    Box size;
-    Index blocks_across, blocks, packings, preparations;
+    Box size{};
+    Index blocks_across = 1, blocks = 1, packings = 0, preparations;
 
-    Tasks(const Job& job, Index threads, Pass pass) : size(first_block(job, threads)) {
+    Tasks(const Job& job, Index threads, Pass pass) {
+        if (pass == Pass::measure) {
+            preparations = Norm{job}.parts;
+            return;
+        }
+        size = first_block(job, threads);
         blocks_across = divide_up(stored_columns(job), size.columns);
         blocks = divide_up(stored_rows(job), size.rows) * blocks_across;
         packings = job.rule.subspace == Subspace::basis ? PackedBasis::stretches(job) : 0;
@@ -64,7 +70,7 @@ struct Tasks {
 Index shared_bytes(const Job& job) {
     Arena arena{0};
     if (job.rule.subspace == Subspace::basis) PackedBasis(job, arena);
-    return arena.next;
+    return larger(arena.next, job.clip ? Norm::MOST_PARTS * sizeof(double) : 0);
 }
 
 // Scratch space that a thread needs for any one task of this job.
@@ -96,6 +102,7 @@ struct Task {
     PackedBasis packed_basis() const { return {job, Arena{reinterpret_cast<uintptr_t>(shared)}}; }
 
     void run(const Tasks& tasks, Index task) const {
+        if (pass == Pass::measure) return Norm{job}.run(task, reinterpret_cast<double*>(shared));
         if (task < tasks.packings) return packed_basis().pack(job, batch, task, reinterpret_cast<float*>(scratch));
         const bool prepares = task < tasks.preparations;
         const Box box = tasks.box(job, task - (prepares ? tasks.packings : tasks.preparations));
