@@ -6,7 +6,6 @@ python benchmarks/host_cost.py
 import argparse
 import statistics
 import sys
-import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,9 @@ sys.path.append(str(ROOT))
 
 import frugal_opt  # noqa: E402
 from benchmarks.step_timing import launches, report  # noqa: E402
+from frugal_opt.check import seconds_of  # noqa: E402
 
+CPU = torch.device("cpu")
 TINY = [(32, 32)] * 170 + [(32,)] * 49  # as many tensors as LLaMA-1B has
 
 
@@ -53,7 +54,7 @@ def time_tiny_steps(samples: int) -> dict[str, float]:
     """On one thread, as medians over rounds in which the two sides take turns."""
 
     def rounds(*calls: Any) -> list[list[float]]:
-        return [[timeit.timeit(call, "gc.enable()", number=1) for call in calls] for _ in range(samples + 3)][3:]
+        return [[seconds_of(call, CPU) for call in calls] for _ in range(samples + 3)][3:]
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -79,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     args = parser.parse_args(argv)
     costs = time_tiny_steps(max(1, args.samples)) | count_launches()
-    report.publish({"dtype": "float32", "host_cost": costs}, torch.device("cpu"), args.json)
+    report.publish({"dtype": "float32", "host_cost": costs}, CPU, args.json)
     return 0
 
 

@@ -41,6 +41,13 @@ class StateOptions(NamedTuple):
     is_packed: bool = False
 
 
+class Boost(NamedTuple):
+    """Longer first steps, by at most this factor, for weights that start as noise or else for trained ones."""
+
+    most: int
+    is_for_noise: bool
+
+
 class StepOptions(NamedTuple):
     """The options that may change from one step to the next."""
 
@@ -58,7 +65,7 @@ class StepOptions(NamedTuple):
     update_rms: Annotated[float, NOT_NEGATIVE] = 0.25
     # Only a preset sets these three.
     masks_zeros: bool = False  # a basis spreads no step onto a weight whose gradient is zero
-    most_boost: int | None = None  # where the weights decide how long the first steps are
+    boost: Boost | None = None  # where the weights decide how long the first steps are
     layer_groups: tuple[Group, ...] = ()  # those whose rate a table must have, to be boosted
     update_gap: Annotated[int, COUNT] = 200
     on_refresh: Annotated[str, one_of("reset", "keep", "carry")] = "reset"

@@ -45,6 +45,11 @@ def local(tensor: Any) -> Tensor:
     )
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Unlike `is_meta`, this sees through a fake tensor."""
+    return local(tensor).untyped_storage().device.type != "meta"
+
+
 def local_grad(param: Any) -> Tensor:
     grad = param.grad
     if type(grad) in _PLAIN:

@@ -214,8 +214,8 @@ def _damage(entry: ParamEntry, saved: dict[str, Any]) -> str | None:
     for name in entry.plan.counters:
         if flaw := counters.flaw(name, saved[name]):
             return flaw
-    if saved.get("boost", 0) > boost.MOST:
-        return f"its 'boost' is above {boost.MOST}"
+    if saved.get("boost", 0) > boost.OF_TABLES.most:
+        return f"its 'boost' is above {boost.OF_TABLES.most}"
     for name in entry.plan.tensors:
         if flaw := _bad_values(name, sharding.local(saved[name])):
             return f"its {name!r} holds {flaw}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from frugal_opt.sharding import local
+from frugal_opt.sharding import has_values, local
 
 
 def find(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
@@ -26,8 +26,7 @@ def _has_memory(tensor: Tensor) -> bool:
     if tensor.layout is not torch.strided or not tensor.numel():
         return False
     # A subclass that only wraps other tensors has a storage with no address, and so has one whose memory was freed.
-    storage = tensor.untyped_storage()
-    return storage.device.type != "meta" and bool(tensor.data_ptr() and storage.nbytes())
+    return has_values(tensor) and bool(tensor.data_ptr() and tensor.untyped_storage().nbytes())
 
 
 def _runs(tensor: Tensor, owner: int) -> Tensor:

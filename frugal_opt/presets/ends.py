@@ -9,7 +9,7 @@ from torch import nn
 from frugal_opt.layout import entries_by_group, members
 from frugal_opt.layout.ends import ends_in_a_layer, feeds_layers
 from frugal_opt.layout.roles import opens_pipeline
-from frugal_opt.options import RoleOptions
+from frugal_opt.options import Boost, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
 from frugal_opt.stepping import boost
@@ -24,13 +24,14 @@ class WithLeanEnds(Preset):
 
     def _options_for_end(self, group: Group, role: str, has_momentum: bool = True) -> RoleOptions:
         """`group` has LeanAdamW's options. It may be a copy."""
-        factor, most_boost = group["embedding_lr_scale"], None
+        factor, automatic = group["embedding_lr_scale"], None
         if factor == "auto":
-            factor, most_boost = 1.0, boost.MOST if feeds_layers(self.param_groups) else 1
+            # With no layers in sight it starts none, but keeps one from a run that was split in another way.
+            factor, automatic = 1.0, boost.OF_TABLES if feeds_layers(self.param_groups) else Boost(1, is_for_noise=True)
         # A rare token has to make up in one step for all those in which it was absent, so it is held back less.
         limits = {"subset_guard": False, "max_step": group["max_step"] and _TABLE_STEP * group["max_step"]}
         # Scaling the step, and not the rate, leaves the weight decay as it is under AdamW.
-        scales = {"state_free_lr_scale": factor, "most_boost": most_boost, "layer_groups": self._layer_groups()}
+        scales = {"state_free_lr_scale": factor, "boost": automatic, "layer_groups": self._layer_groups()}
         tokens = PARTS | limits | scales | {"subset": "row", "side": "right", "keeps_boost": True}
         if not has_momentum or (role == "embedding" and self._has_head(group)):
             return RoleOptions.of(group, projection="empty", **tokens)

@@ -14,7 +14,7 @@ from frugal_opt.specs import Group
 from frugal_opt.specs.allowed import NOT_NEGATIVE, Allowed, either, one_of
 from frugal_opt.stepping import boost
 
-_AUTOMATIC = {"update_rms": 0.25, "most_boost": boost.OF_TRAINED}
+_AUTOMATIC = {"update_rms": 0.25, "boost": boost.OF_TRAINED}
 _OF_THE_ENDS = {
     name: option.default
     for name, option in inspect.signature(LeanAdamW).parameters.items()
@@ -77,7 +77,7 @@ class LeanMuon(WithLeanEnds):
         has_momentum = bool(group["betas"][0])
         if role == "matrix":
             rule: Group = {"projection": "whole", "stateful": "sgdm"} if has_momentum else {"projection": "empty"}
-            rule |= _AUTOMATIC if group["update_rms"] == "auto" else {"most_boost": 1}
+            rule |= _AUTOMATIC if group["update_rms"] == "auto" else {}
             return RoleOptions.of(
                 group, state_free="sgd", bias_correction=False, orthogonalize=True, keeps_boost=True, **rule
             )

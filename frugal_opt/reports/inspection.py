@@ -178,8 +178,7 @@ def _phrases(entry: ParamEntry) -> Iterator[str]:
         yield " and ".join(names) + " guard"
     if tuning.max_step and entry.plan.moves:
         yield f"up to {tuning.max_step:g} lr"
-    has_boost = (tuning.most_boost or 0) > rule.orthogonal  # a matrix's 1 stands for a number in `update_rms`
-    if has_boost and isinstance(boost := entry.state.get("boost"), Tensor) and boost > 1:
+    if tuning.boost and isinstance(boost := entry.state.get("boost"), Tensor) and boost > 1:
         yield f"boost {int(boost)}"
     if entry.plan.quantized:
         yield "8-bit"

@@ -21,16 +21,14 @@ class Rates(NamedTuple):
 
 def rates_of(entry: ParamEntry) -> Rates:
     rule, tuning, lr = entry.plan.rule, entry.options.step, float(entry.group["lr"])
-    if rule.subsets and not rule.subset_mean:
-        lr /= math.sqrt(rule.subset_size)
-    factor, is_a_bound = (1.0, False) if tuning.most_boost is None else _boost(entry)
-    stateful, remainder = (
-        tuning.scale * (factor if rule.subspace == "whole" else 1),
-        tuning.state_free_lr_scale * factor,
-    )
+    factor, is_a_bound = _boost(entry) if tuning.boost else (1.0, False)
     if rule.orthogonal:  # which leaves nothing of the other factors
-        lr, stateful, remainder = float(entry.group["lr"]) * tuning.update_rms, factor, factor
-    return Rates(lr * stateful if rule.stateful else None, lr * remainder if rule.state_free else None, is_a_bound)
+        stateful = remainder = lr * tuning.update_rms * factor
+    else:
+        lr /= math.sqrt(rule.subset_size) if rule.subsets and not rule.subset_mean else 1
+        stateful = lr * (tuning.scale * (factor if rule.subspace == "whole" else 1))
+        remainder = lr * (tuning.state_free_lr_scale * factor)
+    return Rates(stateful if rule.stateful else None, remainder if rule.state_free else None, is_a_bound)
 
 
 def _boost(entry: ParamEntry) -> tuple[float, bool]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from frugal_opt import sharding
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
+from frugal_opt.options import Boost
 from frugal_opt.specs import Group
 from frugal_opt.specs.rule import arithmetic_dtype
 from frugal_opt.specs.scalars import StepScalars
@@ -20,7 +21,7 @@ from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, pieces
 from frugal_opt.stepping import counters
 from frugal_opt.stepping.entry import ParamEntry
 
-MOST, OF_TRAINED = 8, 5
+OF_TABLES, OF_TRAINED = Boost(8, is_for_noise=True), Boost(5, is_for_noise=False)
 # The layers' best rate falls with the width and a table's does not, so their ratio grows with it.
 _WIDTH_FOR_EACH = 16
 _FULL_STEPS = 200  # after these it fades, since in a long run its noise outweighs its head start
@@ -38,7 +39,7 @@ _TRAINED = 3
 
 def factor_for(entry: ParamEntry) -> float:
     """Of the step that has just been counted. The first looks at the weights, and the state keeps what it found."""
-    if entry.options.step.most_boost is None:
+    if "boost" not in entry.plan.counters:
         return 1.0
     if not counters.read(entry.state, "boost"):
         counters.write(entry.state, "boost", first_boost(entry))
@@ -54,22 +55,20 @@ def boosted(entry: ParamEntry, scalars: StepScalars) -> StepScalars:
 
 
 def most_for(entry: ParamEntry) -> int:
-    most = entry.options.step.most_boost or 1
-    return most if entry.plan.rule.orthogonal else max(1, min(most, entry.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH))
+    most, is_for_noise = entry.options.step.boost or (1, False)
+    return max(1, min(most, entry.plan.view.whole[COLUMNS] // _WIDTH_FOR_EACH)) if is_for_noise else most
 
 
 def first_boost(entry: ParamEntry) -> int:
     """It reads the weights, so every shard must ask."""
-    most, needs_it = most_for(entry), _is_trained if entry.plan.rule.orthogonal else _is_noise
-    has_values = sharding.local(entry.param).untyped_storage().device.type != "meta"  # which a fake tensor's is too
-    return most if most > 1 and has_values and lockstep.run([needs_it(entry)])[0] else 1
+    most, needs_it = most_for(entry), _is_trained if entry.options.step.boost == OF_TRAINED else _is_noise
+    return most if most > 1 and sharding.has_values(entry.param) and lockstep.run([needs_it(entry)])[0] else 1
 
 
 def faded(entry: ParamEntry, boost: int, step: int) -> float:
     """A table whose rate is not that of the layers has been tuned by the user, and keeps it."""
-    if entry.plan.rule.orthogonal:  # `update_rms` may have been given a number since
-        boost = min(boost, most_for(entry))
-    if boost == 1 or not all(_have_one_rate(entry.group, group) for group in entry.options.step.layer_groups):
+    tuning = entry.options.step
+    if boost == 1 or not tuning.boost or not all(_have_one_rate(entry.group, group) for group in tuning.layer_groups):
         return 1.0
     return max(1.0, boost * min(1.0, math.sqrt(_FULL_STEPS / step)))
 

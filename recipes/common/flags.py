@@ -118,9 +118,8 @@ def _likely_flag(given: str, settings_class: Any) -> str:
 
 def resumed_settings(stored: Any, given: dict[str, Any], free: Collection[str]) -> Any:
     """The stored settings, after checking that nothing in `given` contradicts them, but for the `free` ones."""
-    given = {
-        name: value for name, value in given.items() if value is not None
-    }  # a default, which the run has filled in
+    # None stands for a default, which the run has filled in.
+    given = {name: value for name, value in given.items() if value is not None}
     merged = type(stored)(**{**vars(stored), **given})
     conflicts = [
         f"{flag(name)} {_show(getattr(merged, name))} (the run has {_show(getattr(stored, name))})"

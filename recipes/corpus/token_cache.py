@@ -17,7 +17,17 @@ from common.storage import hash_file
 
 from .passages import Passage
 from .sources import Source
-from .tokenization import batch_encoder, batched, separator_id, tokenizer_identity, train_bpe, vocabulary_size
+from .tokenization import (
+    adds_space,
+    batch_encoder,
+    batched,
+    load_tokenizer,
+    separator_id,
+    tokenizer_identity,
+    tokenizer_settings,
+    train_bpe,
+    vocabulary_size,
+)
 
 FORMAT_VERSION = 1  # part of every cache key. Raise it when the same files would give other tokens.
 SPLITS = ("train", "validation")
@@ -61,7 +71,11 @@ def tokenize_once(source: Source, tokenizer: Any, vocabulary: int, limits: dict[
     limits = limits if source.streamed else {}
     tokens = {"bpe": vocabulary} if tokenizer is None else tokenizer_identity(tokenizer)
     identity = [FORMAT_VERSION, source.identity(), limits, tokens]
-    folder = cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+    folder = _entry(cache, identity)
+    if tokenizer is not None and folder.exists():  # a base model and its chat model often differ in nothing else
+        kept = load_tokenizer(str(Corpus.load(folder).folder / "tokenizer"), "The token cache")
+        if tokenizer_settings(kept) != tokenizer_settings(tokenizer):
+            folder = _entry(cache, [*identity, tokenizer_settings(tokenizer)])
     if not folder.exists():
         storage.check_writable(cache, "--cache-dir")
         cache.mkdir(parents=True, exist_ok=True)
@@ -70,6 +84,10 @@ def tokenize_once(source: Source, tokenizer: Any, vocabulary: int, limits: dict[
                 with storage.atomic(folder) as partial:
                     _build(partial, source, train_bpe(source, vocabulary) if tokenizer is None else tokenizer, limits)
     return Corpus.load(folder)
+
+
+def _entry(cache: Path, identity: list[Any]) -> Path:
+    return cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def _build(folder: Path, source: Source, tokenizer: Any, limits: dict[str, int]) -> None:
@@ -95,7 +113,16 @@ def _build(folder: Path, source: Source, tokenizer: Any, limits: dict[str, int])
 
 
 def _encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[list[int]]:
+    """Within a document, a line end before each passage takes a space that the tokenizer adds, and is dropped."""
     encode, end = batch_encoder(tokenizer), [] if (separator := separator_id(tokenizer)) is None else [separator]
+    lead, goes_on = "\n" * adds_space(tokenizer), False
+    (lead_ids,) = encode([lead])
     for batch in batched(passages, lambda passage: len(passage.text), _BATCH_CHARACTERS):
-        pairs = zip(batch, encode([passage.text for passage in batch]), strict=True)
-        yield [token for passage, ids in pairs for token in ids + end * passage.ends_document]
+        *going_on, goes_on = goes_on, *(not passage.ends_document for passage in batch)
+        texts = [lead * has_lead + passage.text for has_lead, passage in zip(going_on, batch, strict=True)]
+        tokens: list[int] = []
+        for has_lead, passage, ids in zip(going_on, batch, encode(texts), strict=True):
+            if has_lead:  # a token may have joined the line end with what follows
+                ids = ids[len(lead_ids) :] if ids[: len(lead_ids)] == lead_ids else encode([passage.text])[0]
+            tokens += ids + end * passage.ends_document
+        yield tokens

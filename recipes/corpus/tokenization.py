@@ -43,7 +43,19 @@ def separator_id(tokenizer: Any) -> int | None:
 def tokenizer_identity(tokenizer: Any) -> Any:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     content = backend.to_str() if backend else [type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())]
-    return {"content": content, "separator": separator_id(tokenizer)}
+    return {"content": content, "separator": separator_id(tokenizer)} | (
+        {"adds space": True} if adds_space(tokenizer) else {}
+    )
+
+
+def tokenizer_settings(tokenizer: Any) -> Any:
+    """What changes no token of a text, and yet is saved with a model."""
+    return [tokenizer.chat_template, tokenizer.special_tokens_map]
+
+
+def adds_space(tokenizer: Any) -> bool:
+    """Before every text, as those of Llama 2 and Mistral do."""
+    return len(tokenizer.tokenize("\n")) > 1
 
 
 def train_bpe(source: Source, vocabulary: int) -> Any:

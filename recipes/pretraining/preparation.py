@@ -16,7 +16,7 @@ from common.run_folder import SETTINGS_VERSION, RunFolder, Summary, installed_ve
 from common.settings import with_absolute_paths
 from corpus.sources import Source, open_source
 from corpus.token_cache import Corpus, tokenize_once
-from corpus.tokenization import load_tokenizer
+from corpus.tokenization import adds_space, load_tokenizer
 
 from .model import build_skeleton, model_config
 from .optimizers import build_optimizer, check_savings, resolve_options, settings_of
@@ -152,7 +152,9 @@ def _tokens(plan: RunPlan, source: Source, tokenizer: Any) -> Corpus:
 def _tokenize(run: RunFolder, plan: RunPlan, source: Source, tokenizer: Any) -> tuple[RunPlan, Corpus]:
     print(f"Data: {source.description}", flush=True)
     settings, corpus = plan.settings, _tokens(plan, source, tokenizer)
-    if plan.tokens and plan.tokens["digest"] != corpus.digest:
+    if plan.format_version < 3 and tokenizer is not None and adds_space(tokenizer):
+        print("Note: the run goes on without the spaces that its first release added within documents.")
+    elif plan.tokens and plan.tokens["digest"] != corpus.digest:
         problem = f"Cannot resume: {source.name} or the tokenizer has changed since the run began"
         raise InputError(f"{problem}. Restore it, or point --cache-dir at the cache that holds the run's tokens.")
     train, validation = corpus.counts["train"], corpus.counts["validation"]

@@ -513,3 +513,36 @@ def test_products_and_row_squares_of_many_matrices(shape, transposed, dtype, set
         squares = backend.project(*square_jobs(tensors, view)).subset_squares
         torch.testing.assert_close(products, (matrices @ factors.double()).float())
         torch.testing.assert_close(squares, matrices.square().sum(2).float())
+
+
+def with_clip(job, unscale=0.5):
+    """The gradient comes 8 times as large. Unscaling takes back a half, and the cap the rest."""
+    clip = torch.tensor([unscale, job.grad.double().norm(), 0, 1, 0], dtype=F32)
+    return dataclasses.replace(copied(job), grad=8 * job.grad, clip=clip)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_clipped_step_is_that_of_the_clipped_gradient(variant, rule):
+    for shape, dtype in zip(SHAPES, itertools.cycle([F32, BF16])):
+        job = make_job(rule, shape, dtype)
+        cpu_backend.step([clipped := with_clip(job)])
+        assert clipped.clip[-1] == pytest.approx(4 * job.grad.double().norm().item(), rel=1e-6)
+        exact = with_clip(job)
+        exact.clip[1] = clipped.clip[-1] / 4  # the factor is then a power of two, which rounds nothing
+        cpu_backend.step([exact])
+        assert_identical(tensors(exact), stepped(cpu_backend, job) | {"grad": 8 * job.grad})
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 1e30])
+def test_a_gradient_that_is_not_finite_writes_nothing_and_threads_change_no_clipped_bit(set_threads, value):
+    jobs, results = mixed_jobs(), []
+    for count in (1, 7):
+        set_threads(count)
+        clipped = [*map(with_clip, jobs)]
+        for spoiled in clipped[::4]:
+            spoiled.grad.view(-1)[-1] = value
+        cpu_backend.step(clipped)
+        for job, spoiled in zip(jobs[::4], clipped[::4], strict=True):
+            assert_identical(tensors(spoiled) | {"grad": job.grad}, tensors(job))
+        results.append([tensors(job) | {"clip": job.clip} for at, job in enumerate(clipped) if at % 4])
+    assert_identical(*results)

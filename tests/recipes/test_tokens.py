@@ -126,3 +126,31 @@ def test_a_batch_depends_on_seed_and_step_alone(counting):
 def test_validation_is_spread_over_its_text_and_fits_a_short_one(counting):
     assert torch.cat(list(validation_batches(counting, 50, 2, 10)))[:, 0].tolist() == [0, 20, 40, 60, 80]
     assert [tuple(batch.shape) for batch in validation_batches(counting, 10**6, 4, 256)] == [(1, 101)]
+
+
+def adding_a_space():
+    """As Mistral's does."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate("$▁\nab")}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="$")
+
+
+@pytest.mark.parametrize(
+    "text", ["ab ba\n" * 2000, " ab\n" * 2000, "ab " * 2000 + "a\n"], ids=["lines", "indented", "one"]
+)
+def test_a_long_document_has_the_tokens_of_the_whole_text(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(token_cache, "_BATCH_CHARACTERS", 3000)
+    (tmp_path / "data").mkdir()
+    for name in ("train-1", "train-2", "val"):
+        (tmp_path / "data" / f"{name}.txt").write_text(text)
+    corpus = tokenize(tmp_path / "data", tmp_path / "cache", tokenizer := adding_a_space())
+    assert corpus.tokens("train").tolist() == [*tokenizer.encode(text), corpus.separator] * 2
+
+
+def test_an_entry_holds_the_chat_template_of_the_tokenizer_that_asks(data, tmp_path):
+    folders = []
+    for template in (None, "{{ messages }}", None, "{{ messages }}"):
+        (tokenizer := adding_a_space()).chat_template = template
+        folders.append(tokenize(data, tmp_path / "cache", tokenizer).folder)
+        assert load_tokenizer(str(folders[-1] / "tokenizer")).chat_template == template
+    assert folders[:2] == folders[2:]
