@@ -29,6 +29,11 @@ def run_command(command: Callable[..., int], *to_parse: Any) -> int:
         if speaks or not isinstance(error, ranks.SharedError):
             print(f"error: {error}", file=sys.stderr)
         return 2
+    except OSError as error:
+        if not error.filename:
+            raise
+        print(f"error: {error}. Check that path and its disk.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt as interruption:
         started = out and RunFolder(out.expanduser()).is_started()
         hint = f" Continue with: --resume --out {shlex.quote(str(out))}" if started else ""

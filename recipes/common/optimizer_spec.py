@@ -1,5 +1,6 @@
 """Reads an optimizer as the command line names it: NAME or NAME:KEY=VALUE,KEY=VALUE."""
 
+import math
 from typing import Any
 
 from torch.optim import AdamW, Optimizer
@@ -29,6 +30,9 @@ def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:
 
 def parse_options(text: str) -> dict[str, Any]:
     try:
-        return by_name.parse_options(text)
+        options = by_name.parse_options(text)
     except ValueError as error:
         raise InputError(str(error)) from None
+    if math.inf in options.values():
+        raise InputError(f"The optimizer option {text!r} holds an infinite number. Give a finite one.")
+    return options

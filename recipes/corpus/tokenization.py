@@ -43,9 +43,8 @@ def separator_id(tokenizer: Any) -> int | None:
 def tokenizer_identity(tokenizer: Any) -> Any:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     content = backend.to_str() if backend else [type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())]
-    return {"content": content, "separator": separator_id(tokenizer)} | (
-        {"adds space": True} if adds_space(tokenizer) else {}
-    )
+    identity = {"content": content, "separator": separator_id(tokenizer)}
+    return identity | {"adds space": True} if adds_space(tokenizer) else identity
 
 
 def tokenizer_settings(tokenizer: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from common.errors import explained
 from corpus.batches import stable_hash
 
 from .chat_data import learnt_tokens
@@ -35,6 +36,11 @@ class TextTrainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         """The model was built from it."""
+
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        # On a full disk, torch and safetensors each raise a kind of their own.
+        with explained("Cannot write the checkpoint", "Check the disk, then repeat the command with --resume."):
+            super()._save_checkpoint(*arguments, **keywords)
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
         with torch.random.fork_rng(devices=[]):  # it draws a number, and how often it runs must not change the dropout

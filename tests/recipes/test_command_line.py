@@ -74,6 +74,8 @@ def test_the_schedule_warms_up_then_decays_to_a_tenth():
         ({"optimizer": "AdamSNSM", "backend": "cobol"}, "cobol"),
         ({"optimizer": "LeanAdamW:backward_clip=tensor"}, "--backward-clip needs --step-in-backward"),
         ({"option": "rank"}, "KEY=VALUE"),
+        ({"optimizer": "AdamW:lr=1e999"}, "infinite number"),
+        ({"data": "x" * 300}, "File name too long"),
         ({"steps": 0}, "--steps must be above 0, not 0"),
         ({"lr": "nan"}, "--lr must be above 0"),
         ({"grad_accumulation": 5}, "cannot exceed --batch-size 4"),

@@ -437,7 +437,7 @@ def test_a_failed_save_keeps_the_older_checkpoint(stopped, tmp_path, monkeypatch
 
     before = contents(stopped().parent)
     monkeypatch.setattr(transformers.TrainerState, "save_to_json", fail)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(InputError, match=r"No space.*--resume"):
         finetune(tmp_path, resume=True)
     assert contents(tmp_path / "checkpoints") == before
 
