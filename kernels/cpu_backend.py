@@ -115,8 +115,7 @@ def _run_alone(job: Job, which_pass: int, between: dict[str, Any] | None = None)
 
 
 def _run(table: cpu_jobs.Table, which_pass: int, size: int, inputs: Inputs) -> None:
-    table.fill(inputs)
-    passes = [MEASURE, which_pass] if table.clips else [which_pass]
+    passes = [MEASURE, which_pass] if table.fill(inputs) else [which_pass]
     cpu_library.run(table.jobs, passes, torch.get_num_threads() if size >= _PARALLEL_SIZE else 1)
 
 

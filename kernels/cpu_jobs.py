@@ -63,8 +63,8 @@ class Table:
         self._words = memoryview(self.jobs).cast("B").cast("Q")
         self._written: dict[int, list[int]] = {}
 
-    def fill(self, inputs: Inputs) -> None:
-        """The table then points at the inputs' tensors, which the caller keeps alive."""
+    def fill(self, inputs: Inputs) -> bool:
+        """The table then points at the inputs' tensors, which the caller keeps alive. Returns whether any clips."""
         keys = [*map(id, inputs.scalars)]
         self._scalars = {key: packed(each) for key, each in dict(zip(keys, inputs.scalars, strict=True)).items()}
         addresses = {key: addressof(each) for key, each in self._scalars.items()}
@@ -76,11 +76,11 @@ class Table:
         self._write(PackedJob.skip.offset, [0 if skip is None else skip.data_ptr() for skip in inputs.skips])
         self._write(PackedJob.clip.offset, clips := [0 if clip is None else clip.data_ptr() for clip in inputs.clips])
         self._write(PackedJob.noise_key.offset, inputs.noise_keys)
-        self.clips = any(clips)
+        return any(clips)
 
     def _write(self, offset: int, words: list[int]) -> None:
         if words != self._written.get(offset):
-            self._words[offset // 8 :: JOB_BYTES // 8], self._written[offset] = array("Q", words), words
+            self._words[offset // 8 :: JOB_BYTES // 8], self._written[offset] = array("Q", words), [*words]
 
 
 def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | None] | None = None) -> Structure:
@@ -89,6 +89,8 @@ def pack(job: Job, weight: Tensor, grad: Tensor, between: dict[str, Tensor | Non
     `between` is for a single pass: the float32 tensors that the first writes or the second reads.
     """
     rule, view = job.rule, job.view
+    if job.clip is not None:
+        _contiguous("gradient to clip", grad, math.prod(view.shape), DTYPES)
     kinds = _STATEFUL.index(rule.stateful), _STATE_FREE.index(rule.state_free), SUBSETS.index(rule.subsets)
     numbers = rule.subset_weight if rule.subsets else 0.0, rule.sign_tolerance
     struct = PackedJob(

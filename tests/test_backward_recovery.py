@@ -117,3 +117,17 @@ def test_a_pass_may_be_retried_with_no_clearing(run):
     loss_of(model).backward()
     optimizer.step()
     assert kept.traceback and handle.grad_norm > 0
+
+
+def test_a_step_in_inference_mode_leaves_the_next_passes_as_they_were():
+    weights = []
+    for mode in (True, False):
+        optimizer = frugal_opt.LeanAdamW([weight := torch.nn.Parameter(torch.ones(8))])
+        handle = frugal_opt.step_in_backward(optimizer, 1.0)
+        for step in range(4):
+            with handle.accumulate(step == 1):
+                weight.square().sum().backward()
+            with torch.inference_mode(mode and step == 1):
+                optimizer.step()
+        weights.append(weight)
+    assert torch.equal(*weights)

@@ -169,9 +169,9 @@ class BackwardPass:
         """Whether this gradient is to be stepped. The first that is begins the pass."""
         with self._lock:
             self.follow_task()
-            if self.state is DONE or self._has_arrived(key := id(param)):
+            if self._has_arrived(key := id(param)) or self.state is DONE:
                 param.grad = None
-                raise RuntimeError(self._why_no_more(id(param)))
+                raise RuntimeError(self._why_no_more(key))
             if param.grad is None or not self._is_stepping:
                 self.stepped.discard(key)
                 return False
@@ -265,7 +265,7 @@ class BackwardPass:
             self._begin()
         # A later hook may have dropped a gradient.
         if keys := [key for param in params if param.grad is not None and (key := id(param)) in self._entries]:
-            sharding.await_offload(params[-1])
+            sharding.await_offload(self._entries[keys[-1]].param)
             self._step([*map(self._entries.__getitem__, keys)])
             self.stepped.update(keys)
             if not self._large_on_cpu.isdisjoint(keys) and (trim := _malloc_trim()):

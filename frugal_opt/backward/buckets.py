@@ -28,11 +28,11 @@ class Bucket:
 
     def add(self, member: Any, size: int, stream: Any = None) -> list[list[Any]]:
         """Returns the lists that are to be stepped now. A gradient can be read only on the stream that brought it."""
-        if size < self._room and self._small_to_come > 1 and stream is self.stream:  # as most do
+        if size < self._room and self._small_to_come > 1 and stream == self.stream:  # as most do
             self._waiting.append(member)
             self._room -= size
             self._small_to_come -= 1
-            return ()
+            return []
         if size >= self._bound:
             return [[member]]
         self._small_to_come -= 1

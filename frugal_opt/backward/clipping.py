@@ -29,19 +29,20 @@ CPU_PIECE = 2**18
 class _Clips:
     """A `Job.clip` for each parameter and micro-step. It serves step after step, since its rows are slow to make."""
 
+    @torch.inference_mode(False)
     def __init__(self, device: torch.device, count: int, parts: int) -> None:
         table = torch.zeros(count, parts, 5, dtype=torch.float32, device=device)
         self.rows, self.norms = table.view(-1, 5).unbind(), table.view(-1, 5)[:, -1]
-        self._columns, self._values = table.permute(2, 1, 0).unbind(), [object()] * 4
-        self._divisors = 1, math.sqrt(parts), math.sqrt(parts), 1
+        self._columns, self._root = table.permute(2, 1, 0).unbind(), math.sqrt(parts)
+        self._values: tuple[Any, ...] = (None,) * 4
 
-    def fill(self, *values: Any) -> None:
-        """Takes the first four columns, as they are for a whole step."""
-        for column, value, old, divisor in zip(self._columns, values, self._values, self._divisors, strict=False):
+    def fill(self, *values: Tensor | float) -> None:
+        """Takes the first four columns as they are for a whole step, and writes those that have changed."""
+        for at, (value, old) in enumerate(zip(values, self._values, strict=True)):
             if value is not old:
-                value = value if divisor == 1 else value / divisor
+                value, column = value / self._root if at in (1, 2) and self._root > 1 else value, self._columns[at]
                 column.copy_(value) if isinstance(value, Tensor) else column.fill_(value)
-        self._values = [*values]
+        self._values = values
 
 
 class Clipper:
@@ -79,7 +80,7 @@ class Clipper:
         self.find_limits(params)
 
     def find_limits(self, params: list[Tensor]) -> None:
-        self._zero = _zero_for(next((param for param in params if param.requires_grad), params[0]))
+        self._zero = _zero_for(next((param for param in params if param.requires_grad), params[0]), self._zero)
         self._limits = self.history.limits(params, self._zero) if self.history else None
 
     def take(self, context: StepContext, micro_batches: int) -> None:
@@ -117,8 +118,9 @@ class Clipper:
 
     def _clips_on(self, device: torch.device) -> _Clips:
         """They say what `_factors` does."""
-        if (key := (device, len(self._entries), self._parts)) not in self._clips:
-            self._clips[key] = self._last_clips.get(key) or _Clips(*key)
+        stream = device.type == "cpu" or torch.accelerator.current_stream(device)  # which sees only its own writes
+        if (key := (device, len(self._entries), self._parts, stream)) not in self._clips:
+            self._clips[key] = self._last_clips.get(key) or _Clips(*key[:3])
         inverse, (scale, caps) = self._inverse, self._limits or (1.0, self._max_norm or math.inf)
         self._clips[key].fill(1.0 if inverse is None else inverse, caps, 0.0 if self._limits else EPS, scale)
         return self._clips[key]
@@ -137,7 +139,6 @@ class Clipper:
             norms = (yield from shard.sum(norms.square(), BATCH, ROWS, COLUMNS)).sqrt()
         inverse = None if self._inverse is None else self._inverse.to(norms)
         norms = norms if inverse is None else norms * inverse
-        places = tuple([entry.index_in_optimizer for entry in entries])
         self._norms.append(norms)
         self._places += self._places_of(context.select(own))
         if self._parts > 1:
@@ -147,17 +148,18 @@ class Clipper:
         if not (norms.is_cpu and math.isfinite(sum(norms.tolist()))):
             for at, skip in zip(own, is_not_finite(norms).unbind(), strict=True):
                 context.skips[at] = skip if not norms.is_cpu or skip.tolist() else None
-        factors = self._factors(norms, places)
+        factors = self._factors(norms, entries)
         if inverse is not None:
             factors = inverse.expand_as(norms) if factors is None else factors * inverse
         if factors is not None and not (norms.is_cpu and {*factors.tolist()} == {1}):
             torch._foreach_mul_([own_gradient(entry.param) for entry in entries], factors.unbind())
 
-    def _factors(self, norms: Tensor, places: tuple[int, ...]) -> Tensor | None:
+    def _factors(self, norms: Tensor, entries: list[ParamEntry]) -> Tensor | None:
         if self._limits is None:
             return None if self._max_norm is None else (self._max_norm / (norms + EPS)).clamp_(max=1.0)
         scale, caps = (limit.to(norms) for limit in self._limits)
-        return torch.minimum(caps[_index(places, norms.device)] / norms, scale)
+        places = _index(tuple([entry.index_in_optimizer for entry in entries]), norms.device)
+        return torch.minimum(caps[places] / norms, scale)
 
     def finish(self, is_whole: bool = True) -> None:
         """Ends a step. A pass that was cut short has seen only some gradients, so it says nothing of their norm."""
@@ -194,16 +196,14 @@ class Clipper:
         """Goes on from what `history.saved()` gave."""
         self.finish(is_whole=False)
         latest = self.history.restore(saved) if self.history else None
-        self.last_norm = None if latest is None or like is None else torch.full_like(_zero_for(like), latest)
+        self.last_norm = None
+        if latest is not None and like is not None:
+            self.last_norm = torch.full_like(_zero_for(like, self._zero), latest)
 
 
-def _zero_for(param: Tensor) -> Tensor:
-    return _zero(arithmetic_dtype(param.dtype), sharding.local(param).device)
-
-
-@functools.cache
-def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=dtype, device=device)
+def _zero_for(param: Tensor, known: Tensor) -> Tensor:
+    dtype, device = arithmetic_dtype(param.dtype), sharding.local(param).device
+    return known if (known.dtype, known.device) == (dtype, device) else torch.zeros((), dtype=dtype, device=device)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from frugal_opt import sharding
 from frugal_opt.backward import clip_history, guards
 from frugal_opt.backward.backward_pass import BackwardPass, Core
 from frugal_opt.backward.clipping import Clipper
@@ -213,8 +212,8 @@ class BackwardHandle:
     def _open_step(self) -> None:
         self._pass.open_step()
         self._pass.watch_only(params := _params_of(self._optimizer()))
-        # Ahead of the pass, since FSDP2 calls hooks on a stream of its own, which other hooks would not wait for.
-        if not sharding.are_plain(params) and not any(param.is_meta for param in params):
+        # Ahead of the pass, since hooks may run on several streams, as FSDP2's do, which do not wait for each other.
+        if self._clipper.history and params and not any(param.is_meta for param in params):
             self._clipper.find_limits(params)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -35,9 +35,10 @@ class Skips:
         self._stuck: Callable[[], bytes] = bytes
 
     def count(self) -> Tensor:
-        if self._uncounted:
-            largest = torch.stack([norms.amax().to(self._uncounted[-1]) for norms in self._uncounted])
-            self._steps, self._uncounted = self._steps + is_not_finite(largest).sum(), []
+        uncounted, self._uncounted = self._uncounted, []
+        if uncounted:
+            largest = torch.stack([norms.amax().to(uncounted[-1]) for norms in uncounted])
+            self._steps = self._steps + is_not_finite(largest).sum()
         return self._steps
 
     def note(self, norms: Tensor, entries: list[ParamEntry]) -> None:

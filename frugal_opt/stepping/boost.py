@@ -61,7 +61,8 @@ def most_for(entry: ParamEntry) -> int:
 
 def first_boost(entry: ParamEntry) -> int:
     """It reads the weights, so every shard must ask."""
-    most, needs_it = most_for(entry), _is_trained if entry.options.step.boost == OF_TRAINED else _is_noise
+    most, boost = most_for(entry), entry.options.step.boost
+    needs_it = _is_noise if boost and boost.is_for_noise else _is_trained
     return most if most > 1 and sharding.has_values(entry.param) and lockstep.run([needs_it(entry)])[0] else 1
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -71,23 +72,24 @@ def tokenize_once(source: Source, tokenizer: Any, vocabulary: int, limits: dict[
     limits = limits if source.streamed else {}
     tokens = {"bpe": vocabulary} if tokenizer is None else tokenizer_identity(tokenizer)
     identity = [FORMAT_VERSION, source.identity(), limits, tokens]
-    folder = _entry(cache, identity)
-    if tokenizer is not None and folder.exists():  # a base model and its chat model often differ in nothing else
-        kept = load_tokenizer(str(Corpus.load(folder).folder / "tokenizer"), "The token cache")
-        if tokenizer_settings(kept) != tokenizer_settings(tokenizer):
-            folder = _entry(cache, [*identity, tokenizer_settings(tokenizer)])
-    if not folder.exists():
-        storage.check_writable(cache, "--cache-dir")
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():  # another process may have built it while this one waited
-                with storage.atomic(folder) as partial:
-                    _build(partial, source, train_bpe(source, vocabulary) if tokenizer is None else tokenizer, limits)
-    return Corpus.load(folder)
 
+    def entry(identity: list[Any]) -> Corpus:
+        folder = cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+        if not folder.exists():
+            storage.check_writable(cache, "--cache-dir")
+            cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.exists():  # another process may have built it while this one waited
+                    with storage.atomic(folder) as partial:
+                        _build(partial, source, tokenizer or train_bpe(source, vocabulary), limits)
+        return Corpus.load(folder)
 
-def _entry(cache: Path, identity: list[Any]) -> Path:
-    return cache / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+    corpus = entry(identity)
+    if tokenizer is None:
+        return corpus
+    # A base model and its chat model often differ in nothing else.
+    kept, own = load_tokenizer(str(corpus.folder / "tokenizer"), "The token cache"), tokenizer_settings(tokenizer)
+    return corpus if tokenizer_settings(kept) == own else entry([*identity, own])
 
 
 def _build(folder: Path, source: Source, tokenizer: Any, limits: dict[str, int]) -> None:
@@ -115,14 +117,14 @@ def _build(folder: Path, source: Source, tokenizer: Any, limits: dict[str, int])
 def _encode(passages: Iterable[Passage], tokenizer: Any) -> Iterator[list[int]]:
     """Within a document, a line end before each passage takes a space that the tokenizer adds, and is dropped."""
     encode, end = batch_encoder(tokenizer), [] if (separator := separator_id(tokenizer)) is None else [separator]
-    lead, goes_on = "\n" * adds_space(tokenizer), False
+    lead, last = "\n" * adds_space(tokenizer), Passage("", ends_document=True)
     (lead_ids,) = encode([lead])
     for batch in batched(passages, lambda passage: len(passage.text), _BATCH_CHARACTERS):
-        *going_on, goes_on = goes_on, *(not passage.ends_document for passage in batch)
-        texts = [lead * has_lead + passage.text for has_lead, passage in zip(going_on, batch, strict=True)]
+        pairs, last = [*pairwise([last, *batch])], batch[-1]
+        texts = [passage.text if before.ends_document else lead + passage.text for before, passage in pairs]
         tokens: list[int] = []
-        for has_lead, passage, ids in zip(going_on, batch, encode(texts), strict=True):
-            if has_lead:  # a token may have joined the line end with what follows
+        for (before, passage), ids in zip(pairs, encode(texts), strict=True):
+            if not before.ends_document:  # a token may have joined the line end with what follows
                 ids = ids[len(lead_ids) :] if ids[: len(lead_ids)] == lead_ids else encode([passage.text])[0]
             tokens += ids + end * passage.ends_document
         yield tokens

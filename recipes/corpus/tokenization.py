@@ -54,7 +54,7 @@ def tokenizer_settings(tokenizer: Any) -> Any:
 
 def adds_space(tokenizer: Any) -> bool:
     """Before every text, as those of Llama 2 and Mistral do."""
-    return len(tokenizer.tokenize("\n")) > 1
+    return len(batch_encoder(tokenizer)(["\n"])[0]) > 1
 
 
 def train_bpe(source: Source, vocabulary: int) -> Any:

@@ -152,11 +152,12 @@ def _tokens(plan: RunPlan, source: Source, tokenizer: Any) -> Corpus:
 def _tokenize(run: RunFolder, plan: RunPlan, source: Source, tokenizer: Any) -> tuple[RunPlan, Corpus]:
     print(f"Data: {source.description}", flush=True)
     settings, corpus = plan.settings, _tokens(plan, source, tokenizer)
-    if plan.format_version < 3 and tokenizer is not None and adds_space(tokenizer):
-        print("Note: the run goes on without the spaces that its first release added within documents.")
-    elif plan.tokens and plan.tokens["digest"] != corpus.digest:
-        problem = f"Cannot resume: {source.name} or the tokenizer has changed since the run began"
-        raise InputError(f"{problem}. Restore it, or point --cache-dir at the cache that holds the run's tokens.")
+    if plan.tokens and plan.tokens["digest"] != corpus.digest:
+        if plan.format_version >= 3 or tokenizer is None or not adds_space(tokenizer):
+            problem = f"Cannot resume: {source.name} or the tokenizer has changed since the run began"
+            raise InputError(f"{problem}. Restore it, or point --cache-dir at the cache that holds the run's tokens.")
+        print("Note: the tokens are not those that the run began with. The data has changed, or this release adds no")
+        print("space within a document. The run goes on with them.")
     train, validation = corpus.counts["train"], corpus.counts["validation"]
     if train <= settings.tokens_per_step:
         problem = f"it gives {train:,} training tokens, and one step needs {settings.tokens_per_step + 1:,}"

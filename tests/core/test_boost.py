@@ -53,6 +53,13 @@ def test_a_trained_table_and_one_that_feeds_no_layers_get_none(make):
     assert_same(moves(make(), 2), moves(make(), 2, embedding_lr_scale=1))
 
 
+def test_a_table_that_began_with_a_number_gets_none_later():
+    optimizer = train(lean(params := language_model(), embedding_lr_scale=1), 1)
+    for group in optimizer.param_groups:
+        group["embedding_lr_scale"] = "auto"
+    assert int(train(optimizer, 2, 1).state[params[0]]["boost"]) == 1
+
+
 def test_a_resumed_run_keeps_the_boost_that_its_first_step_found():
     saver, params = train(lean(language_model()), 1), as_if_trained(language_model())
     resumed = lean(params)

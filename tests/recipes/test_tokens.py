@@ -1,4 +1,6 @@
+import json
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ from hypothesis import strategies as st
 from recipe_helpers import json_lines, sentences
 
 from common.errors import InputError
+from common.run_folder import RunFolder
 from corpus import token_cache
 from corpus.batches import shuffled_index, training_batch, validation_batches
 from corpus.sources import open_source
 from corpus.token_cache import Corpus, tokenize_once
 from corpus.tokenization import END_OF_TEXT, load_tokenizer, sample_text
+from pretraining.preparation import open_run
 
 
 def tokenize(path, cache, tokenizer=None, vocabulary=280, field="text"):
@@ -154,3 +158,16 @@ def test_an_entry_holds_the_chat_template_of_the_tokenizer_that_asks(data, tmp_p
         folders.append(tokenize(data, tmp_path / "cache", tokenizer).folder)
         assert load_tokenizer(str(folders[-1] / "tokenizer")).chat_template == template
     assert folders[:2] == folders[2:]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_only_a_run_that_had_the_added_spaces_goes_on_with_other_tokens(micro, tmp_path, capsys, version):
+    (tmp_path / "text.txt").write_text("ab ba\n" * 2000)
+    adding_a_space().save_pretrained(tmp_path / "tokenizer")
+    own = {"data": str(tmp_path / "text.txt"), "tokenizer": str(tmp_path / "tokenizer"), "vocab_size": None}
+    run = RunFolder(tmp_path / "run")
+    with open_run(run, {name: value for name, value in (micro | own).items() if value is not None}, resume=False):
+        stored = json.loads((path := run.path / "settings.json").read_text())
+    path.write_text(json.dumps(stored | {"format_version": version, "tokens": {"cache_entry": "gone", "digest": "0"}}))
+    with pytest.raises(InputError, match="has changed") if version == 3 else nullcontext(), open_run(run, {}, True):
+        assert "are not those that the run began with" in capsys.readouterr().out
