@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.sweeps import tuning
-from benchmarks.sweeps.runs import Job, Results, Run
+from benchmarks.sweeps.runs import Job, Record, Results, Run
 from benchmarks.sweeps.small_jobs import SMALL_JOBS
 from benchmarks.sweeps.tables import Comparison, Listed, Setting, Untuned, scores_of
 
@@ -105,8 +105,11 @@ def _peak(results: Results, run: Run) -> str:
 
 def _copying_of_worst_seed(results: Results, run: Run) -> str:
     found = scores_of(results, run, 3).losses
-    worst = results[replace(run, seed=found.index(max(found)))]
-    return " ".join(f"{round(saved, 2) + 0:.2f}" for saved in worst["copying"])
+    return _copying(results[replace(run, seed=found.index(max(found)))])
+
+
+def _copying(record: Record) -> str:
+    return " ".join(f"{round(saved, 2) + 0:.2f}" for saved in record["copying"])
 
 
 _FORMATS = Listed(
@@ -139,6 +142,17 @@ _COPYING = Listed(
         "Copying at each tenth of the worst seed": _copying_of_worst_seed,
     },
 )
+_AT_SIZE = _REPEATING | llama(192, 576, 3, 3) | {"vocab_size": 4096, "steps": 14_700}
+_THREE_MILLION = Listed(
+    {
+        "AdamW": [Run(_AT_SIZE, "AdamW", 0.0052, tuning.LONG_RUN_OPTIONS | {"ends_lr": 0.027})],
+        "`LeanAdamW`": [Run(_AT_SIZE, "LeanAdamW", 0.0052, tuning.LONG_RUN_OPTIONS)],
+    },
+    {
+        "Perplexity": lambda results, run: f"{results[run]['score']:.2f}",
+        "Copying at each tenth": lambda results, run: _copying(results[run]),
+    },
+)
 
 Study = Comparison | Untuned | Listed
 COMPARISON = Comparison(_NOVELS, (*_LEAN, *_PAPERS, *_OTHERS))
@@ -147,6 +161,7 @@ STUDIES: dict[str, Study] = {
     "short": Untuned(_SHORT_RUNS, _LEAN),
     "long": Untuned(_LONG_RUNS, _LEAN),
     "copying": _COPYING,
+    "three-million": _THREE_MILLION,
     "larger": Untuned(_LARGER, ("LeanAdamW",)),
     "beside-muon": Untuned(_beside_muon(_LONG_RUNS), ("LeanMuon",), aim=0.98),
     "micro-batches": Untuned(_LARGE_BATCH, ("LeanAdamW:micro_batches=8",)),
