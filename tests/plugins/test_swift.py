@@ -1,6 +1,7 @@
 """The plugin, through ms-swift's command line. `bash tests/plugins.sh swift` installs it and runs these."""
 
 import importlib.util
+import re
 import subprocess
 
 import pytest
@@ -60,4 +61,4 @@ def test_keys_that_would_be_ignored_stop_the_run(folder):
 
 def test_an_optimizer_of_swifts_own_lists_ours(folder):
     printed = train(folder, succeeds=False, output_dir="refused", optimizer="muon")
-    assert "no optimizer 'muon'. Choose from SGDSM" in printed
+    assert re.search("no optimizer 'muon'. Choose from .*LeanMuon", printed)
