@@ -90,6 +90,8 @@ def _pretrained(task: Task, settings: Settings, source: str) -> tuple[Any, set[s
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # the rest lists every kind of model
         raise InputError(f"Cannot load --model {source} for --task {settings.task}: {reason}") from error
+    if quantization:  # or transformers 5.17 quantizes it again as it saves, and leaves that out of the config
+        vars(model).pop("_weight_conversions", None)
     new = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
     if new and source != settings.model_name:
         raise InputError(f"Cannot resume: {source} has no weights for {min(new)}. Has --model changed? Restore it.")
