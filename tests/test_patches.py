@@ -46,6 +46,14 @@ def test_torch_is_as_it_was_once_the_last_handle_is_removed():
     assert patched() == before
 
 
+def test_two_patches_of_one_function_may_end_in_the_order_that_they_began():
+    before, handle = patched(), frugal_opt.step_in_backward(optimizer := build("LeanAdamW", new_model()))
+    frugal_opt.BAdam(frozen := new_model(), freeze_inactive=True)
+    handle.remove()
+    frugal_opt.unfreeze(frozen)
+    assert patched() == before and optimizer.backward_handle is None
+
+
 def test_a_patch_under_another_librarys_serves_the_next_handle(monkeypatch):
     optimizer, scale = build("LeanAdamW", model := new_model()), torch.amp.GradScaler.scale
     handle = frugal_opt.step_in_backward(optimizer)

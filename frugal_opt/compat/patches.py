@@ -4,7 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 # It returns False, and changes nothing, if someone else has since patched the same place.
 Undo = Callable[[], bool]
@@ -80,10 +80,13 @@ def wrap(name: str, around: Callable[..., Any], instance: Any = None) -> Undo:
 class Shared:
     """Wrappers that are in place until each of their holders has released them, or is gone."""
 
+    _instances: ClassVar[list["Shared"]] = []
+
     def __init__(self, **arounds: Callable[..., Any]) -> None:
         self._arounds = arounds
         self._holders: dict[int, weakref.finalize] = {}
         self._undo: dict[str, Undo] = {}
+        self._instances.append(self)
 
     def holders(self) -> list[Any]:
         return [alive[0] for each in [*self._holders.values()] if (alive := each.peek())]
@@ -102,5 +105,7 @@ class Shared:
     def _forget(self, key: int) -> None:
         if finalizer := self._holders.pop(key, None):
             finalizer.detach()  # a tensor with a weak reference cannot be packed
-        if self._undo and not self._holders:  # one that someone else has wrapped stays, which is harmless
-            self._undo = {name: undo for name, undo in self._undo.items() if not undo()}
+        # A wrapper that lies under another has to stay until that one has gone.
+        for each in (self, *self._instances):
+            if not each._holders:
+                each._undo = {name: undo for name, undo in each._undo.items() if not undo()}
