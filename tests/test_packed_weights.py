@@ -128,7 +128,7 @@ def test_neither_the_chunked_loss_nor_the_step_expands_a_whole_matrix(monkeypatc
 @pytest.mark.parametrize("name", ["LeanAdamW", "LeanMuon", "AdamSNSM"])
 def test_it_learns_as_the_plain_model_does(name, dtype):
     losses = []
-    for model in (frugal_opt.pack_weights(llama(dtype, tied=True)), llama(tied=True)):
+    for model in (frugal_opt.pack_weights(llama(dtype, tied=True)), llama(dtype, tied=True).float()):
         losses.append(train(model, getattr(frugal_opt, name)(model, 1e-3), 8))
     assert losses[0] == pytest.approx(losses[1], rel=0.01) and losses[0] < 4.8
 

@@ -14,7 +14,12 @@ def test_every_replica_clips_and_skips_alike(ranks):
     ranks(4).run(scenarios.one_shards_spike_or_nan_is_every_ranks, "LeanAdamW", "hsdp", max_grad_norm=0.05)
 
 
-@pytest.mark.parametrize(("layout", "reentrant"), [("fsdp", False), ("fsdp", True), ("hsdp", None)])
+REENTRANT = pytest.param(
+    "fsdp", True, marks=pytest.mark.needs_torch("2.7", "an FSDP2 that asks a CPU for no CUDA stream")
+)
+
+
+@pytest.mark.parametrize(("layout", "reentrant"), [("fsdp", False), REENTRANT, ("hsdp", None)])
 def test_gradients_leave_memory_during_the_pass(ranks, layout, reentrant):
     ranks(4).run(scenarios.gradients_leave_memory_during_the_pass, layout, reentrant)
 

@@ -168,6 +168,8 @@ SAVINGS = ({}, LEANEST, {"dtype": "bfloat16"}, {"dtype": "bfloat16", **LEANEST})
 def test_a_familys_estimate_is_within_a_twentieth(family, settings, tmp_path):
     transformers = pytest.importorskip("transformers", minversion="5")
     (config := transformers.AutoConfig.for_model(family, **FAMILIES[family])).save_pretrained(tmp_path)
+    if "expert" in config.to_json_string(use_diff=False) and torch.__version__ < "2.11":
+        pytest.skip("needs torch 2.11 for a product of experts that can be traced")
     kind = getattr(transformers, f"AutoModelFor{'ImageTextToText' if hasattr(config, 'vision_config') else 'CausalLM'}")
     batch_size, seq_len = (2, 512) if settings else (1, 160)
     workload = Workload(device="cpu", batch_size=batch_size, seq_len=seq_len, lr=1e-3, **settings)

@@ -145,8 +145,11 @@ class _Tracer(TorchDispatchMode):
         self.spans[-1][1].append(_Event(block, sign, self.layer_bytes, arrived))
 
     def arrive(self, param: Any) -> None:
+        """The gradient leaves the trace now, though an older torch frees it only after this hook."""
         block = self._block(param.grad)
+        self.blocks[param.grad.untyped_storage()._cdata] = _Block(0, None)
         block.is_gradient, param.grad = True, None
+        self._note(block, -1)
         self._note(block, 0, param)
 
     def _reach(self, direction: str, layer: nn.Module | None, *_: Any) -> None:
@@ -202,12 +205,14 @@ class _Tracer(TorchDispatchMode):
 
 
 class _FusedAttention(TorchFunctionMode):
-    """A GPU fuses attention with dropout, or with narrower values than keys. A CPU would keep all the scores."""
+    """A GPU fuses attention with dropout, grouped queries or narrow values. A CPU may keep all the scores."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not nn.functional.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
         query, key, value, *mask = args[:4]
+        if kwargs and kwargs.get("enable_gqa"):
+            key, value = (each[..., :1, :, :].expand(*query.shape[:-2], -1, -1) for each in (key, value))
         width = value.shape[-1]
         value = nn.functional.pad(value, (0, key.shape[-1] - width)) if width < key.shape[-1] else value
         output = func(query, key, value, *mask, **(kwargs or {}) | {"dropout_p": 0.0})
