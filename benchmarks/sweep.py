@@ -1,6 +1,6 @@
 """Compares optimizers' training quality on a CPU. Stop it at any time: the same command goes on from there.
 
-    python benchmarks/sweep.py --novels DIR --dictionary FILE --cola DIR
+    python benchmarks/sweep.py --novels DIR --dictionary FILE --wordnet FILE --cola DIR
     python benchmarks/sweep.py small-jobs --optimizer AdamSNSM:column_guard=true --results my_runs.jsonl
     python benchmarks/sweep.py --update-docs
 
@@ -28,6 +28,12 @@ from benchmarks.sweeps.tables import Listed  # noqa: E402
 
 PAGE = ROOT / "docs" / "results.md"
 RESULTS = ROOT / "benchmarks" / "results" / "runs.jsonl"
+_CORPORA = {
+    "novels": "the text to train on, in any form that the recipes read",
+    "dictionary": "GCIDE, or other text whose passages repeat their own rare words",
+    "wordnet": "WordNet, or a second such text",
+    "cola": "CoLA's TSV files",
+}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -35,9 +41,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)} (default: all)")
     add("--optimizer", action="append", metavar="NAME[:KEY=VALUE,...]", help="in place of a study's own; repeatable")
-    add("--novels", type=Path, metavar="DIR", help="the text to train on, in any form that the recipes read")
-    add("--dictionary", type=Path, metavar="FILE", help="text whose passages repeat their own rare words")
-    add("--cola", type=Path, metavar="DIR", help="CoLA's TSV files")
+    for corpus, content in _CORPORA.items():
+        add(f"--{corpus}", type=Path, metavar="PATH", help=content)
     add("--results", type=Path, default=RESULTS, metavar="FILE", help="runs found there are not repeated")
     add("--jobs", type=int, default=-1, metavar="N", help="one-thread runs at once (default: one for each core)")
     add("--no-compile", action="store_true", help="do without torch.compile, which needs a C++ compiler")
@@ -50,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def completed(study: Study, results: Results, args: argparse.Namespace) -> str:
     """Makes the runs that the study's table lacks, and stores each as it ends."""
-    corpora = {"novels": args.novels, "dictionary": args.dictionary, "cola": args.cola}
+    corpora = {corpus: getattr(args, corpus) for corpus in _CORPORA}
     while True:
         try:
             return study.table(results)

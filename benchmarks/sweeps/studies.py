@@ -103,11 +103,6 @@ def _peak(results: Results, run: Run) -> str:
     return f"{results[briefly]['peak_bytes'] / 1e6:,.0f}"
 
 
-def _copying_of_worst_seed(results: Results, run: Run) -> str:
-    found = scores_of(results, run, 3).losses
-    return _copying(results[replace(run, seed=found.index(max(found)))])
-
-
 def _copying(record: Record) -> str:
     return " ".join(f"{round(saved, 2) + 0:.2f}" for saved in record["copying"])
 
@@ -128,21 +123,31 @@ _FORMATS = Listed(
         "Peak, MB": _peak,
     },
 )
-_REPEATING = (
-    _LONG | llama(96, 256, 3, 2) | {"vocab_size": 1024, "steps": 4000, "batch_size": 32, "corpus": "dictionary"}
-)
-_AT_TWO_RATES = [
-    Run(_REPEATING, "AdamW", tuning.rate(step), tuning.LONG_RUN_OPTIONS | {"ends_lr": tuning.rate(step + 2)})
-    for step in (3, 4, 5)
-]
-_COPYING = Listed(
-    {"AdamW": _AT_TWO_RATES} | {f"`{name}`": [Run(_REPEATING, name, 0.009, tuning.LONG_RUN_OPTIONS)] for name in _LEAN},
-    {
-        "Perplexity": lambda results, run: scores_of(results, run, 3).spread(),
-        "Copying at each tenth of the worst seed": _copying_of_worst_seed,
-    },
-)
-_AT_SIZE = _REPEATING | llama(192, 576, 3, 3) | {"vocab_size": 4096, "steps": 14_700}
+_GCIDE = _LONG | llama(96, 256, 3, 2) | {"vocab_size": 1024, "steps": 4000, "batch_size": 32, "corpus": "dictionary"}
+_WORDNET = _GCIDE | {"corpus": "wordnet", "num_attention_heads": 4}
+
+
+def _on_repeating_text(job: Job, steps: range, ours: int, seeds: int = 3) -> Listed:
+    """AdamW takes each of these steps of the ladder, with three times that rate for embedding and head."""
+
+    def at(name: str, step: int, **options: float) -> Run:
+        return Run(job, name, tuning.rate(step), tuning.LONG_RUN_OPTIONS | options)
+
+    def worst_seed(results: Results, run: Run) -> Record:
+        found = scores_of(results, run, seeds).losses
+        return results[replace(run, seed=found.index(max(found)))]
+
+    return Listed(
+        {"AdamW": [at("AdamW", step, ends_lr=tuning.rate(step + 2)) for step in steps]}
+        | {f"`{name}`": [at(name, ours)] for name in _LEAN},
+        {
+            "Perplexity": lambda results, run: scores_of(results, run, seeds).spread(),
+            "Copying at each tenth of the worst seed": lambda results, run: _copying(worst_seed(results, run)),
+        },
+    )
+
+
+_AT_SIZE = _GCIDE | llama(192, 576, 3, 3) | {"vocab_size": 4096, "steps": 14_700}
 _THREE_MILLION = Listed(
     {
         "AdamW": [Run(_AT_SIZE, "AdamW", 0.0052, tuning.LONG_RUN_OPTIONS | {"ends_lr": 0.027})],
@@ -160,7 +165,8 @@ STUDIES: dict[str, Study] = {
     "comparison": COMPARISON,
     "short": Untuned(_SHORT_RUNS, _LEAN),
     "long": Untuned(_LONG_RUNS, _LEAN),
-    "copying": _COPYING,
+    "gcide": _on_repeating_text(_GCIDE, range(3, 6), ours=4),
+    "wordnet": _on_repeating_text(_WORDNET, range(2, 5), ours=3),
     "three-million": _THREE_MILLION,
     "larger": Untuned(_LARGER, ("LeanAdamW",)),
     "beside-muon": Untuned(_beside_muon(_LONG_RUNS), ("LeanMuon",), aim=0.98),
