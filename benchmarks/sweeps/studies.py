@@ -103,6 +103,10 @@ def _peak(results: Results, run: Run) -> str:
     return f"{results[briefly]['peak_bytes'] / 1e6:,.0f}"
 
 
+def _perplexity(results: Results, run: Run) -> str:
+    return f"{results[run]['score']:.2f}"
+
+
 def _copying(record: Record) -> str:
     return " ".join(f"{round(saved, 2) + 0:.2f}" for saved in record["copying"])
 
@@ -118,7 +122,7 @@ _FORMATS = Listed(
         "QLoRA": _at(8e-4, 1.6e-3, 3.2e-3, name="AdamW", **_NARROW, lora_rank=16, nf4=True),
     },
     {
-        "Held-out perplexity": lambda results, run: f"{results[run]['score']:.2f}",
+        "Held-out perplexity": _perplexity,
         "On other text": lambda results, run: f"{results[run]['on_other_text']:.2f}",
         "Peak, MB": _peak,
     },
@@ -127,21 +131,21 @@ _GCIDE = _LONG | llama(96, 256, 3, 2) | {"vocab_size": 1024, "steps": 4000, "bat
 _WORDNET = _GCIDE | {"corpus": "wordnet", "num_attention_heads": 4}
 
 
-def _on_repeating_text(job: Job, steps: range, ours: int, seeds: int = 3) -> Listed:
-    """AdamW takes each of these steps of the ladder, with three times that rate for embedding and head."""
+def _on_repeating_text(job: Job, best: int) -> Listed:
+    """All take this step of the ladder, and AdamW its neighbours too, with three times that for embedding and head."""
 
     def at(name: str, step: int, **options: float) -> Run:
         return Run(job, name, tuning.rate(step), tuning.LONG_RUN_OPTIONS | options)
 
     def worst_seed(results: Results, run: Run) -> Record:
-        found = scores_of(results, run, seeds).losses
+        found = scores_of(results, run, 3).losses
         return results[replace(run, seed=found.index(max(found)))]
 
     return Listed(
-        {"AdamW": [at("AdamW", step, ends_lr=tuning.rate(step + 2)) for step in steps]}
-        | {f"`{name}`": [at(name, ours)] for name in _LEAN},
+        {"AdamW": [at("AdamW", step, ends_lr=tuning.rate(step + 2)) for step in (best - 1, best, best + 1)]}
+        | {f"`{name}`": [at(name, best)] for name in _LEAN},
         {
-            "Perplexity": lambda results, run: scores_of(results, run, seeds).spread(),
+            "Perplexity": lambda results, run: scores_of(results, run, 3).spread(),
             "Copying at each tenth of the worst seed": lambda results, run: _copying(worst_seed(results, run)),
         },
     )
@@ -154,7 +158,7 @@ _THREE_MILLION = Listed(
         "`LeanAdamW`": [Run(_AT_SIZE, "LeanAdamW", 0.0052, tuning.LONG_RUN_OPTIONS)],
     },
     {
-        "Perplexity": lambda results, run: f"{results[run]['score']:.2f}",
+        "Perplexity": _perplexity,
         "Copying at each tenth": lambda results, run: _copying(results[run]),
     },
 )
@@ -165,8 +169,8 @@ STUDIES: dict[str, Study] = {
     "comparison": COMPARISON,
     "short": Untuned(_SHORT_RUNS, _LEAN),
     "long": Untuned(_LONG_RUNS, _LEAN),
-    "gcide": _on_repeating_text(_GCIDE, range(3, 6), ours=4),
-    "wordnet": _on_repeating_text(_WORDNET, range(2, 5), ours=3),
+    "gcide": _on_repeating_text(_GCIDE, best=4),
+    "wordnet": _on_repeating_text(_WORDNET, best=3),
     "three-million": _THREE_MILLION,
     "larger": Untuned(_LARGER, ("LeanAdamW",)),
     "beside-muon": Untuned(_beside_muon(_LONG_RUNS), ("LeanMuon",), aim=0.98),

@@ -107,5 +107,5 @@ class Shared:
             finalizer.detach()  # a tensor with a weak reference cannot be packed
         # A wrapper that lies under another has to stay until that one has gone.
         for each in (self, *self._instances):
-            if not each._holders:
+            if each._undo and not each._holders:
                 each._undo = {name: undo for name, undo in each._undo.items() if not undo()}
