@@ -167,6 +167,12 @@ class Shard(NamedTuple):
     def span(self, axis: int) -> slice:
         return slice(self.view.start[axis], self.view.start[axis] + self.view.shape[axis])
 
+    def among_all_columns(self, part: Tensor) -> Tensor:
+        """Fills up with zeros a second dimension that runs over this shard's columns, so that a sum gathers it."""
+        own, later = self.span(COLUMNS), (0, 0) * (part.ndim - 2)
+        ends = own.start, self.view.whole[COLUMNS] - own.stop
+        return torch.nn.functional.pad(part, (*later, *ends)) if any(ends) else part
+
     @property
     def stored_groups(self) -> tuple[Groups, Groups, Groups]:
         return swap(self.groups) if self.view.transposed else self.groups

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from ctypes import Structure
-from typing import Any
+from typing import Any, cast
 
 import frugal_opt.kernels.cpu_jobs as cpu_jobs
 import frugal_opt.kernels.cpu_library as cpu_library
@@ -11,8 +11,8 @@ import torch
 from frugal_opt.kernels.cpu_jobs import APPLY, MEASURE, PROJECT, STEP
 from torch import Tensor
 
-from frugal_opt.backends import proof
-from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sums
+from frugal_opt.backends import proof, reference
+from frugal_opt.backends.job import Direction, Inputs, Job, Signature, Sketch, Sums
 
 # With fewer weights than this, waking other threads takes longer than the step.
 _PARALLEL_SIZE = 2**15
@@ -86,6 +86,10 @@ def _project(*jobs: Job) -> Sums:
     if together:
         _run(cpu_jobs.Table(structs), PROJECT, len(together) * jobs[0].grad.numel(), Inputs.of(together))
     return Sums(*(sums[name].flatten(0, 1) if name in sums else None for name in Sums._fields))
+
+
+def sketch(*jobs: Job) -> Sketch:
+    return reference.pull_back(jobs, cast(Tensor, project(*jobs).low), project)
 
 
 def apply(job: Job, direction: Direction) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from frugal_opt.backends import problems, proof
-from frugal_opt.backends.job import BackendUnavailableError, Direction, Inputs, Job, Signature, Sums, has_memory
+from frugal_opt.backends.job import BackendUnavailableError, Direction, Inputs, Job, Signature, Sketch, Sums, has_memory
 from frugal_opt.compat.older_torch import allows_tf32
 
 from .packed_scalars import packed
@@ -110,8 +110,7 @@ def project(*jobs: Job, trial: Pipeline | None = None) -> Sums:
     # A shard of a selection fills only the slots of its own columns.
     allocate = like.new_empty if rule.subspace == "basis" or not rule.rank else like.new_zeros
     low = allocate(len(jobs) * batch, rows, rule.rank, dtype=torch.float32)
-    # Each job's sums begin on 16 bytes, or they would not all share one launch.
-    squares = like.new_empty(len(jobs), -(-batch * rows // 4) * 4, dtype=torch.float32)[:, : batch * rows]
+    squares = _sums_for(jobs, batch * rows)
     buffers = [{"low": each, "squares": sums} for each, sums in zip(low.split(batch), squares, strict=True)]
     _run("project", [*jobs], buffers, trial)
     return Sums(
@@ -119,6 +118,21 @@ def project(*jobs: Job, trial: Pipeline | None = None) -> Sums:
         squares.reshape(-1, *jobs[0].state["subset_sq"].shape[1:]) if rule.subsets == "rows" else None,
         squares.reshape(-1, rows).clone() if rule.sign_tolerance else None,
     )
+
+
+def sketch(*jobs: Job, trial: Pipeline | None = None) -> Sketch:
+    batch, _, columns = jobs[0].view.shape
+    pulled = jobs[0].grad.new_empty(len(jobs) * batch, columns, jobs[0].rule.rank, dtype=torch.float32)
+    sums = _sums_for(jobs, batch * (columns + 1))
+    buffers = [{"pulled": each, "squares": own} for each, own in zip(pulled.split(batch), sums, strict=True)]
+    _run("sketch", [*jobs], buffers, trial)
+    squares, peaks = sums.reshape(-1, columns + 1).split(columns, 1)
+    return Sketch(pulled, peaks[:, :, None], squares)
+
+
+def _sums_for(jobs: tuple[Job, ...], size: int) -> Tensor:
+    """Each job's begin on 16 bytes, or they would not all share one launch."""
+    return jobs[0].grad.new_empty(len(jobs), -(-size // 4) * 4, dtype=torch.float32)[:, :size]
 
 
 def apply(job: Job, direction: Direction, trial: Pipeline | None = None) -> None:
@@ -187,6 +201,7 @@ def _kernel(request: Request, pipeline: Pipeline, device: torch.device) -> proof
     runs: dict[str, Callable[..., Any]] = {
         "step": functools.partial(_step_clipped if request.clips else _step_second, trial=pipeline),
         "project": functools.partial(project, trial=pipeline),
+        "sketch": functools.partial(sketch, trial=pipeline),
         "apply": functools.partial(apply, trial=pipeline),
     }
     state = tuple((name, dtype) for name, dtype in zip(STATE_NAMES, request.state_dtypes, strict=True) if dtype)

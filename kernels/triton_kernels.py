@@ -3,6 +3,8 @@
 With `F.fused` they also do the update of the small state between the passes. Without it they only read the gradient
 (`project`) or only write the weight (`apply`). Every sum belongs to one program and has a fixed order.
 
+With `F.sketches` the first pass keeps L and its peaks in the scratch space, and the second multiplies back.
+
 With `F.clips` the first pass writes no state, but partial sums of squares. The second adds those up to the gradient's
 norm, and from then on the gradient is multiplied by the clipping factor as it is read.
 """
@@ -31,6 +33,7 @@ from .triton_packing import packed_pointers
 from .triton_primitives import (
     DeviceFunction,
     add_up,
+    largest,
     load_again,
     load_or_zero,
     loop_bound,
@@ -53,6 +56,7 @@ from .triton_rules import (
 from .triton_table import (
     BASIS,
     CLIP,
+    COLUMN_SCALE,
     COLUMNS,
     DELTA,
     DENOMINATOR,
@@ -68,6 +72,7 @@ from .triton_table import (
     PARTIAL_LOW,
     PARTIAL_NORMS,
     PARTIAL_SQUARES,
+    PULLED,
     ROWS,
     SIGN_FLOOR,
     SIGN_TOLERANCE,
@@ -85,7 +90,7 @@ from .triton_table import (
     pointer,
 )
 
-_LARGEST_FLOAT = tl.constexpr(3.4e38)
+_LARGEST_FLOAT, _SMALLEST_FLOAT = tl.constexpr(3.4e38), tl.constexpr(2.0**-126)
 
 
 @DeviceFunction
@@ -126,11 +131,11 @@ def row_sums_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.
 @DeviceFunction
 def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
     """A block of L = G P, and the rows' sums of squares from the same read. Fused, it leaves D in place of L."""
-    job, index = find_job(table + start, count, F)
+    job, program = find_job(table + start, count, F)
     if F.fused and is_skipped(job):
         return
     rank = rank_of(job, F)
-    index, slot = split_index(index, rank, F.block_rank)
+    index, slot = split_index(program, rank, F.block_rank)
     batch, row = split_index(index, tl.load(job + ROWS), F.block_rows)
     place = (batch.to(tl.int64), row, slot)
     CLIPS: tl.constexpr = F.fused and F.subsets == "rows" and not F.signed_remainder
@@ -149,12 +154,56 @@ def project_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.c
     else:
         low, _, _ = _project_block(job, place, span, False, F)
 
+    if F.sketches:
+        tl.store(pointer(job, PARTIAL_NORMS, tl.float32, 1) + program, largest(largest(tl.abs(low), 1), 0))
     if F.block_rank < 128:
         _store_low(job, place, low, kept, F.block_rank, F)
     else:  # half at a time, or the moments would not fit in registers beside L
         left, right = tl.split(tl.permute(tl.reshape(low, (F.block_rows, 2, F.block_rank // 2)), (0, 2, 1)))
         _store_low(job, place, left, kept, F.block_rank // 2, F)
         _store_low(job, (place[0], row, slot + F.block_rank // 2), right, kept, F.block_rank // 2, F)
+
+
+@DeviceFunction
+def pull_kernel(table: tl.tensor, start: tl.tensor, count: tl.tensor, F: tl.constexpr) -> None:
+    """A block of G^T L over the square of L's peak, and the columns' sums of squares from the same read."""
+    job, index = find_job(table + start, count, F)
+    rows = tl.load(job + ROWS)
+    columns = tl.load(job + COLUMNS)
+    rank = rank_of(job, F)
+    index, slot = split_index(index, rank, F.block_rank)
+    batch, column = split_index(index, columns, F.block_columns)
+    batch = batch.to(tl.int64)
+    peak = _peak_of_low(job, batch)
+    inverse = 1.0 / peak
+    grads = open_matrix(job, batch, GRAD, GRAD_STRIDES, F.grad, F)
+    lows = pointer(job, LOW, tl.float32, F.rank_vector) + (batch * rows * rank + slot)
+    in_rank = within(rank, slot, F.block_rank, F.rank_vector)[None, :]
+    pulled = tl.full((F.block_columns, F.block_rank), 0.0, tl.float32)
+    squares = _zero_tile(F)
+    for row in range(0, loop_bound(rows), F.block_rows):
+        mask = tile_mask(rows, columns, row, column, F)
+        pointers = tile_pointers(job, grads, row, column, GRAD_STRIDES, F)
+        grad = load_or_zero(pointers, mask)
+        in_low = within(rows, row, F.block_rows, 1)[:, None] & in_rank
+        low = load_or_zero(thin_pointers(lows + row * rank.to(tl.int64), rank, F.block_rows, F.block_rank), in_low)
+        pulled = product(grad if F.transposed else tl.trans(grad), low * inverse, pulled, F.down_operands, F)
+        wide = widen(load_again(pointers, mask))
+        squares += wide * wide
+
+    pulled *= inverse
+    own = batch * columns + column
+    lines, in_columns = tl.arange(0, F.block_columns), within(columns, column, F.block_columns, 1)
+    if F.column_guard:
+        pulled *= tl.sqrt(load_or_zero(pointer(job, COLUMN_SCALE, tl.float32, 1) + own + lines, in_columns))[:, None]
+    first = pointer(job, PULLED, tl.float32, F.rank_vector) + (own * rank + slot)
+    tl.store(thin_pointers(first, rank, F.block_columns, F.block_rank), pulled, in_columns[:, None] & in_rank)
+    sums = pointer(job, SQUARES, tl.float32, 1) + (own + batch)  # each matrix's peak follows its squares
+    column_squares = add_up(squares, 1 if F.transposed else 0)
+    if slot == 0:
+        tl.store(sums + lines, column_squares, in_columns)
+    if column + slot == 0:
+        tl.store(sums + columns, peak)
 
 
 @DeviceFunction
@@ -296,6 +345,16 @@ def _find_factor(job: tl.tensor, index: tl.tensor) -> tl.tuple:
         tl.store(job.to(tl.pointer_type(tl.float32)) + FACTOR, factor)
         tl.store(pointer(job, SKIP, tl.int8, 1), skips.to(tl.int8))
     return factor, skips != 0
+
+
+@DeviceFunction
+def _peak_of_low(job: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    count = tl.load(job + NORM_COUNT)
+    partials = pointer(job, PARTIAL_NORMS, tl.float32, 1) + batch * count + tl.arange(0, 1024)
+    peaks = tl.full((1024,), _SMALLEST_FLOAT, tl.float32)
+    for first in range(0, loop_bound(count), 1024):
+        peaks = tl.maximum(peaks, load_or_zero(partials + first, within(count, first, 1024, 1)))
+    return largest(peaks, 0)
 
 
 @DeviceFunction

@@ -18,7 +18,7 @@ from frugal_opt.specs.view import Triple, View
 
 from . import triton_kernels as kernels
 from .triton_primitives import DeviceFunction
-from .triton_table import BUFFER_NAMES, MAX_PASSES, STATE_NAMES, Row
+from .triton_table import MAX_PASSES, STATE_NAMES, Row
 from .triton_tiles import TILINGS, Tile, Tiling
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -35,7 +35,7 @@ _LEAST_SPAN = 256  # columns. A shorter sum would cost less than storing its res
 _SCRATCH_ALIGNMENT = 128
 
 # Exact float32 products use no matrix instructions, and hold their operands in registers.
-_PLAIN_PROJECTION = Tile(64, 16, 64, warps=4, stages=2)
+_PLAIN_PROJECTION = Tile(64, 16, 64, warps=8, stages=2)
 _PLAIN_LIFT = Tile(64, 64, 16, warps=8, stages=2)
 
 
@@ -66,6 +66,7 @@ class Form:
 
     fused: bool
     clips: bool
+    sketches: bool
     subspace: str
     selects: bool
     stateful: str
@@ -127,7 +128,7 @@ class Pipeline:
 class KernelChoice(NamedTuple):
     pipeline: Pipeline
     programs: tuple[int, ...]  # in each of MAX_PASSES
-    scratch_offsets: dict[str, int]  # of those among BUFFER_NAMES that it needs
+    scratch_offsets: dict[str, int]  # of the buffers that it needs
     scratch_bytes: int
     row: bytes  # the job's row in the table, with no address and no scalar in it yet
     inner_dimensions: bytes  # what follows the row
@@ -152,7 +153,7 @@ def choose_kernels(*fields: Any) -> KernelChoice:
         builds, form = request.trial.builds, request.trial.builds[0].form
         inner_dimensions = [(view.stored[2], 1, 1), *[(1, 0, 0)] * form.inner_dimensions][: form.inner_dimensions]
     programs = [_programs(build, view, rule.rank) for build in builds] + [0] * (MAX_PASSES - len(builds))
-    span, splits, norm_count = 0, 0, programs[0] * form.clips
+    span, splits, norm_count = 0, 0, programs[0] // view.shape[0] if form.sketches else programs[0] * form.clips
     if builds[0].kernel is kernels.partial_project_kernel:
         span = _span(view.shape[2], programs[0], builds[0].form.block_columns)
         splits = -(-view.shape[2] // span)
@@ -217,6 +218,7 @@ def _form(request: Request, strides: tuple[int, ...], inner_dimensions: int) -> 
     return Form(
         fused=fused,
         clips=request.clips,
+        sketches=request.phase == "sketch",
         subspace=rule.subspace,
         selects=rule.subspace in ("columns", "coordinates"),
         stateful=rule.stateful or "none",
@@ -251,6 +253,8 @@ def _kernels(phase: Phase, form: Form) -> list[DeviceFunction]:
     has_basis = form.subspace == "basis"
     first = kernels.project_kernel if has_basis else kernels.row_sums_kernel
     second = kernels.apply_kernel if has_basis else kernels.elementwise_kernel
+    if form.sketches:
+        return [first, kernels.pull_kernel]
     if phase != "step":
         return [first if phase == "project" else second]
     if has_basis:
@@ -268,6 +272,9 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
         return Tile(1024, 0)
     if kernel is kernels.update_kernel:
         return Tile(32 if tiling.fits_registers else tiling.project.rows, 0, 64)
+    if kernel is kernels.pull_kernel:  # a projection in the other orientation, with L for its basis
+        form = replace(form, basis=tl.float32)
+        return _product_tile(kernel, form, request.view.swapped(), request.rule.rank, tiling).swapped()
     if form.subspace == "basis":
         return _product_tile(kernel, form, request.view, request.rule.rank, tiling)
 
@@ -280,6 +287,8 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
     heavy = form.stateful == "adam" or form.subsets == "elements" or form.has_parts or form.vector == 1
     if tiling.fits_registers and (heavy or form.packed_bits) and not form.selects:
         tile = tile._replace(rows=tile.rows // 2)
+    if kernel is kernels.elementwise_kernel and form.subspace == "empty" and form.subsets != "none":
+        tile = tile._replace(warps=8)  # with four, the assembler aims at too few registers, and spills
 
     _, stored_rows, stored_columns = request.view.stored
     area = tile.rows * tile.columns
@@ -312,8 +321,9 @@ def _spread_projection(tile: Tile, view: View, rank: int) -> Tile:
 
 def _lighter_projection(tile: Tile, form: Form) -> Tile:
     if not form.narrows_operands:
-        return _PLAIN_PROJECTION._replace(warps=8) if form.signed_remainder else _PLAIN_PROJECTION
-    if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1 or (form.clips and form.grad == tl.float16):
+        return _PLAIN_PROJECTION
+    has_more_sums = form.clips and (form.grad == tl.float16 or form.transposed)
+    if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1 or has_more_sums:
         tile = tile._replace(columns=tile.columns // 2)
     return tile._replace(rank=tile.rank // 2) if form.rank_vector == 1 else tile
 
@@ -345,6 +355,8 @@ def _programs(build: Build, view: View, rank: int) -> int:
         return batch
     if build.kernel is kernels.factor_kernel:
         return 1
+    if build.kernel is kernels.pull_kernel:
+        return batch * -(-columns // form.block_columns) * -(-rank // form.block_rank)
     row_blocks = batch * -(-rows // form.block_rows)
     if build.kernel in (kernels.project_kernel, kernels.partial_project_kernel, kernels.update_kernel):
         return row_blocks * -(-rank // form.block_rank)
@@ -355,13 +367,18 @@ def _programs(build: Build, view: View, rank: int) -> int:
 
 def _scratch(form: Form, view: View, row: Row) -> tuple[dict[str, int], int]:
     """Where each buffer between the passes begins, and where the last ends."""
-    rows = view.shape[0] * view.shape[1] if form.fused else 0
+    rows, sizes = view.shape[0] * view.shape[1], {}
     thin = rows * row.rank * form.scratch.primitive_bitwidth // 8 * (form.subspace == "basis")
     signed, shared = form.signed_remainder, form.subsets == "rows"
-    sizes = [thin, thin * signed, 4 * rows * shared, 4 * rows * (signed or shared), 4 * rows * signed]
-    sizes += [4 * row.splits * rows * row.rank, 4 * row.splits * rows, 4 * row.norm_count, form.clips]
+    if form.sketches:
+        sizes = {"low": thin, "partial_norms": 4 * view.shape[0] * row.norm_count}
+    elif form.fused:
+        sizes = {"delta": thin, "low": thin * signed, "denominator": 4 * rows * shared}
+        sizes |= {"squares": 4 * rows * (signed or shared), "sign_floor": 4 * rows * signed}
+        sizes |= {"partial_low": 4 * row.splits * rows * row.rank, "partial_squares": 4 * row.splits * rows}
+        sizes |= {"partial_norms": 4 * row.norm_count, "skip": form.clips}
     offsets, end = {}, 0
-    for name, size in zip(BUFFER_NAMES, sizes, strict=True):
+    for name, size in sizes.items():
         if size:
             offsets[name], end = end, end + -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
     return offsets, end

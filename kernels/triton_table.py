@@ -14,9 +14,9 @@ STATE_NAMES = (
     *("exp_avg", "exp_avg_scale", "exp_avg_sq", "subset_sq", "compensation", "weight_scale"),
     *("basis", "slots", "shifts", "column_scale"),
 )
-# What lies between the passes.
-BUFFER_NAMES = (
-    *("delta", "low", "denominator", "squares", "sign_floor"),
+# What lies between the passes, or is their result.
+_BUFFER_NAMES = (
+    *("delta", "low", "denominator", "squares", "sign_floor", "pulled"),
     *("partial_low", "partial_squares", "partial_norms", "skip"),
 )
 MAX_PASSES = 4
@@ -27,7 +27,7 @@ class Row(Structure):
 
     _fields_ = (
         ("first_programs", c_int64 * MAX_PASSES),
-        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *BUFFER_NAMES, "noise_key", "clip")),
+        *((name, c_int64) for name in ("weight", "grad", *STATE_NAMES, *_BUFFER_NAMES, "noise_key", "clip")),
         *((name, c_int64) for name in ("rows", "columns", "rank", "whole_columns", "splits", "span", "norm_count")),
         *((name, c_int64 * 3) for name in ("start", "moment_start")),  # batch, row, column
         *((f"{name}_strides", c_int64 * 2) for name in ("weight", "grad", "state")),  # of a matrix, of a stored row
@@ -53,7 +53,7 @@ SUBSET_SQ, COMPENSATION, WEIGHT_SCALE = _words("subset_sq compensation weight_sc
 BASIS, SLOTS, SHIFTS, COLUMN_SCALE = _words("basis slots shifts column_scale")
 DELTA, LOW, DENOMINATOR, SQUARES, SIGN_FLOOR = _words("delta low denominator squares sign_floor")
 PARTIAL_LOW, PARTIAL_SQUARES, PARTIAL_NORMS = _words("partial_low partial_squares partial_norms")
-CLIP, SPLITS, SPAN, NORM_COUNT = _words("clip splits span norm_count")
+PULLED, CLIP, SPLITS, SPAN, NORM_COUNT = _words("pulled clip splits span norm_count")
 ROWS, COLUMNS, RANK, WHOLE_COLUMNS, START, MOMENT_START = _words("rows columns rank whole_columns start moment_start")
 WEIGHT_STRIDES, GRAD_STRIDES, STATE_STRIDES = _words("weight_strides grad_strides state_strides")
 INNER_DIMENSIONS = tl.constexpr(sizeof(Row) // 8)

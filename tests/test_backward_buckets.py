@@ -27,7 +27,7 @@ def test_the_bound_is_a_64th_of_the_trained_bytes_and_at_least_a_mib(frozen, mos
     params = [nn.Parameter(torch.ones(4), requires_grad=place >= frozen) for place in range(512)]
     waiting = watch_steps(optimizer := frugal_opt.AdamSN(params))
     torch.stack(params).sum().backward()
-    assert max(map(len, waiting)) == most and len(optimizer.state) == 512 - frozen
+    assert max(map(len, waiting)) == most - 1 and len(optimizer.state) == 512 - frozen
 
 
 @pytest.mark.parametrize("clipping", [{}, {"max_grad_norm": 0.05}, {"max_grad_norm": 0.05, "clip": "tensor"}], ids=str)
@@ -55,7 +55,7 @@ def test_a_gradient_counts_at_its_own_dtype(bucket_bytes):
         param.grad_dtype = torch.float32
     waiting = watch_steps(_optimizer := frugal_opt.AdamSN(params))
     torch.stack(params).sum().backward()
-    assert waiting == [[], [16], [16]]
+    assert waiting == [[], [16], []]
 
 
 def test_small_gradients_may_lie_channels_last():
@@ -98,11 +98,19 @@ def chain():
     )
 
 
-def test_large_gradients_go_alone_and_nothing_waits_beside_the_last(bucket_bytes):
+def test_a_full_bucket_is_stepped_at_once_and_nothing_waits_beside_the_last(bucket_bytes):
     bucket_bytes(2 * 256)
     waiting = watch_steps(_optimizer := frugal_opt.AdamSN(model := chain()))
     model(torch.arange(4)).sum().backward()
-    assert waiting == [[], [], [64], [64, 64], [64], [64, 64], []]
+    assert waiting == [[], [], [64], [], [64], [], []]
+
+
+def test_vectors_wait_for_each_other(bucket_bytes):
+    bucket_bytes(256)
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    waiting = watch_steps(optimizer := frugal_opt.AdamSN(model))
+    model(torch.ones(8)).sum().backward()
+    assert max(waiting) == [8, 8, 8] and len(optimizer.state) == 8
 
 
 def test_the_end_of_the_pass_empties_a_bucket_that_awaits_an_unused_parameter():

@@ -110,6 +110,8 @@ class BackendChoice:
                 _note_failure(arguments[0][0] if function == "step" else arguments[0])
             return getattr(reference, function)(*arguments)
 
+        if isinstance(arguments[0], Job) and 0 in arguments[0].view.shape:  # no kernel takes an empty shard
+            return getattr(reference, function)(*arguments)
         return self.attempt(lambda: getattr(load(self.backend), function)(*arguments), instead)
 
 

@@ -75,11 +75,13 @@ def product_jobs(
     return [Job(tensor, tensor, state, rule, view) for tensor, state in zip(tensors, states, strict=True)]
 
 
-def square_jobs(tensors: list[Tensor], view: View) -> list[Job]:
-    """Jobs whose `subset_squares` are the rows' sums of squares. Their state is not read."""
-    rule = UpdateRule("empty", state_free="sgd", subsets="rows", subset_size=view.shape[2])
-    state = {"subset_sq": tensors[0].new_empty(view.shape[:2], dtype=arithmetic_dtype(tensors[0].dtype))}
-    return [Job(tensor, tensor, state, rule, view) for tensor in tensors]
+def square_jobs(tensors: list[Tensor], view: View, factors: Iterable[Tensor] = ()) -> list[Job]:
+    """Jobs whose `subset_squares` are the rows' sums of squares. With factors, they are product jobs too."""
+    unread = {"subset_sq": tensors[0].new_empty(view.shape[:2], dtype=arithmetic_dtype(tensors[0].dtype))}
+    states = [unread | {"basis": factor} for factor in factors] or [unread] * len(tensors)
+    rank = states[0]["basis"].shape[-1] if "basis" in states[0] else 0
+    rule = UpdateRule("basis" if rank else "empty", rank, state_free="sgd", subsets="rows", subset_size=view.shape[2])
+    return [Job(tensor, tensor, state, rule, view) for tensor, state in zip(tensors, states, strict=True)]
 
 
 class Sums(NamedTuple):
@@ -88,6 +90,14 @@ class Sums(NamedTuple):
     low: Tensor | None  # L = down(G), (batch, rows, rank)
     subset_squares: Tensor | None  # shaped like `subset_sq`
     row_squares: Tensor | None  # (batch, rows), where the rule has a sign tolerance
+
+
+class Sketch(NamedTuple):
+    """All that a routine refresh and the column guard keep of a gradient."""
+
+    pulled: Tensor  # G^T L / peak^2, with the guard's roots in G: (batch, columns, rank)
+    peak: Tensor  # of L, which keeps the product in range. It is (batch, 1, 1), and never zero
+    column_squares: Tensor  # of G itself, (batch, columns)
 
 
 class Direction(NamedTuple):
@@ -140,6 +150,9 @@ class Backend(Protocol):
 
     def project(self, *jobs: Job) -> Sums:
         """The first pass alone, for jobs of one rule and view. Their sums are joined along the first dimension."""
+
+    def sketch(self, *jobs: Job) -> Sketch:
+        """For product jobs of one rule and view, joined likewise."""
 
     def apply(self, job: Job, direction: Direction) -> None:
         """The second pass alone."""

@@ -12,7 +12,7 @@ from frugal_opt.backends import problems, reference, replicas
 from frugal_opt.backends.job import BackendUnavailableError, Direction, Job, Signature
 from frugal_opt.specs.view import Triple
 
-Phase = Literal["step", "project", "apply"]
+Phase = Literal["step", "project", "sketch", "apply"]
 
 _HOST = torch.device("cpu")
 # Rows, columns and rank: some tiles of each with the last cut short, and more turns of a loop than it has stages.

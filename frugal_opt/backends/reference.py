@@ -17,14 +17,14 @@ two. State that is as large as the weight is updated in `apply`, piece by piece.
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from frugal_opt.backends import maps
-from frugal_opt.backends.job import Direction, Job, Signature, Sums
+from frugal_opt.backends.job import Direction, Job, Signature, Sketch, Sums, square_jobs
 from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.numerics import correction, packing
 from frugal_opt.numerics.rounding import noise, round_stochastically
@@ -89,6 +89,30 @@ def _project(job: Job) -> Sums:
         if row_squares is not None:
             row_squares[piece] = grad.square().sum(2)
     return Sums(None if low is None else subspace.from_rows(low), subset_squares, row_squares)
+
+
+def sketch(*jobs: Job) -> Sketch:
+    return pull_back(jobs, cast(Tensor, project(*jobs).low), project)
+
+
+def pull_back(jobs: Sequence[Job], low: Tensor, project: Callable[..., Any]) -> Sketch:
+    """The second half of `sketch`, by any backend's `project`. It overwrites L."""
+    peak = peaks_of(low).clamp_(min=torch.finfo(torch.float32).tiny)
+    grads, view = [job.grad for job in jobs], jobs[0].view.swapped()
+    pulled, squares, _ = project(*square_jobs(grads, view, low.div_(peak).chunk(len(jobs))))
+    pulled /= peak
+    if jobs[0].rule.column_guard:
+        pulled *= torch.stack([job.state["column_scale"] for job in jobs]).sqrt_().view(*squares.shape, 1)
+    return Sketch(pulled, peak, squares)
+
+
+def peaks_of(matrices: Tensor) -> Tensor:
+    dims = 1, 2
+    if not matrices.numel():
+        return matrices.sum(dims, keepdim=True)
+    if not matrices.is_cpu:  # one launch, where a CPU's loop is slow
+        return torch.linalg.vector_norm(matrices, math.inf, dims, keepdim=True)
+    return torch.maximum(matrices.amax(dims, keepdim=True), -matrices.amin(dims, keepdim=True))
 
 
 def update(job: Job, sums: Sums, matrix_squares: Tensor | None = None) -> Direction:

@@ -7,7 +7,7 @@ from frugal_opt import sharding
 from frugal_opt.backward.gradients import gradient_bytes
 
 # A bucket holds this share of the trained bytes, within these limits.
-SHARE, LEAST_BYTES, MOST_BYTES = 1 / 64, 2**20, 2**25
+SHARE, LEAST_BYTES, MOST_BYTES = 1 / 64, 2**20, 2**26
 
 
 class Bucket:
@@ -28,21 +28,13 @@ class Bucket:
 
     def add(self, member: Any, size: int, stream: Any = None) -> list[list[Any]]:
         """Returns the lists that are to be stepped now. A gradient can be read only on the stream that brought it."""
-        if size < self._room and self._small_to_come > 1 and stream == self.stream:  # as most do
-            self._waiting.append(member)
-            self._room -= size
-            self._small_to_come -= 1
-            return []
-        if size >= self._bound:
-            return [[member]]
-        self._small_to_come -= 1
+        self._small_to_come -= size < self._bound
         if stream != self.stream and self._waiting:
             return [[member]]
-        due = [self.empty()] if size > self._room else []
         self._waiting.append(member)
         self._room, self.stream = self._room - size, stream
         # A large gradient, such as the embedding's, sets the peak. Nothing should wait beside it in vain.
-        return due if self._small_to_come > 0 else [*due, self.empty()]
+        return [] if self._room > 0 and self._small_to_come > 0 else [self.empty()]
 
     def empty(self) -> list[Any]:
         members, self._waiting, self._room = self._waiting, [], self._bound
@@ -57,8 +49,13 @@ def bound_for(trained_bytes: int) -> float:
 
 
 def buckets_for(params: list[Any]) -> list[Bucket]:
-    """Each one's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals."""
-    places = [(param.device, param.device_mesh if sharding.is_sharded(param) else None) for param in params]
+    """Each one's bucket. Autograd has a thread for each device, and only ranks of one mesh see the same arrivals.
+
+    Vectors take other kernels than matrices. So unless one bucket holds all, they gather in one of their own.
+    """
+    is_split = sum(map(gradient_bytes, params)) > LEAST_BYTES
+    meshes = [param.device_mesh if sharding.is_sharded(param) else None for param in params]
+    places = [(param.device, mesh, is_split and param.ndim < 2) for param, mesh in zip(params, meshes, strict=True)]
     sizes: dict[Any, list[int]] = defaultdict(list)
     for place, param in zip(places, params, strict=True):
         sizes[place] += [gradient_bytes(param)] * param.requires_grad

@@ -20,7 +20,7 @@ from frugal_opt.stepping.block_schedule import BlockSchedule
 from frugal_opt.stepping.context import StepContext
 from frugal_opt.stepping.entry import ParamEntry
 from frugal_opt.stepping.job_cache import JobCache
-from frugal_opt.stepping.refresher import Refresher, most_held
+from frugal_opt.stepping.refresher import Refresher
 
 States = dict[Tensor, dict[str, Any]]
 
@@ -73,7 +73,7 @@ class ParamTable:
             earlier = {id(entry.param): entry for entry in self._entries}
             self._entries = self.preview(self.groups, self._optimizer.state)
             self.schedule.windows = block_schedule.windows_of(self._entries)
-            self._refresher.most_held = most_held(self._entries)
+            self._refresher.entries = self._entries
             for entry in self._entries:
                 entry.take_over_from(earlier.get(id(entry.param)))
             self._options = [[*map(group.get, self._option_names)] for group in self.groups]

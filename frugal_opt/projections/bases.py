@@ -7,9 +7,11 @@ from torch import Tensor
 
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.projections.gradient import Gradient
-from frugal_opt.projections.orthonormal import fix_signs, orthonormalize, to_float64
+from frugal_opt.projections.orthonormal import fix_signs_, orthonormalize, to_float64
 from frugal_opt.projections.traits import Batched, LowRank
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS
+
+_SHORTEST_PULL = 1e-18  # float32 cannot tell the length of a shorter vector
 
 
 class _Basis(LowRank):
@@ -40,7 +42,7 @@ class TopSingular(_Basis):
         # Every shard of a stack must make the same requests, so a stack always takes the QR.
         if rows < columns or gradient.shard.groups[BATCH] or not real.all():
             return {"basis": (yield from orthonormalize(vectors * real, gradient.gaussian(rank)))}
-        return {"basis": fix_signs(vectors)}
+        return {"basis": fix_signs_(vectors)}
 
     def scratch(self, rows: int, columns: int, rank: int) -> int:
         return 8 * min(rows, columns) ** 2 + (super().scratch(rows, columns, rank) if rows < columns else 0)
@@ -94,12 +96,12 @@ class Tracking(PowerIteration, Batched):
         if previous is None:
             return (yield from super().choose(gradient, rank, previous))
         pulled = yield from gradient.gram_times(previous)
+        pulled /= pulled.abs().amax((1, 2), keepdim=True).clamp_(min=torch.finfo(pulled.dtype).tiny)
         return {"basis": (yield from orthonormalize(self.aim(pulled, previous), spare=previous))}
 
     def aim(self, pulled: Tensor, previous: Tensor) -> Tensor:
-        # With its peak at 1, no square of a column overflows, and only one of zeros is shorter than 1.
-        pulled /= pulled.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(pulled.dtype).tiny)
-        return pulled.addcmul_(previous, pulled.square().sum(1, keepdim=True).sqrt_().clamp_(min=1))
+        lengths = torch.linalg.vector_norm(pulled, dim=1, keepdim=True).clamp_(min=_SHORTEST_PULL)
+        return torch.addcdiv(previous, pulled, lengths, out=pulled)
 
 
 class RandomBasis(_Basis):
@@ -120,7 +122,7 @@ class RandomHadamard(_Basis):
             chosen = torch.randperm(size, generator=generator, device="cpu")[:rank]
             signs = 2 * torch.randint(2, (size, 1), generator=generator, device="cpu") - 1
             basis[index] = hadamard_columns(size, chosen.to(basis.device), basis.dtype).mul_(signs.to(basis))
-        return {"basis": fix_signs(basis)}
+        return {"basis": fix_signs_(basis)}
 
     def scratch(self, rows: int, columns: int, rank: int) -> int:
         return 4 * columns * rank

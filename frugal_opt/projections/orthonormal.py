@@ -22,24 +22,26 @@ def orthonormalize(vectors: Tensor, spare: Tensor) -> Task[Tensor]:
     return (yield Request(_orthonormalize_all, (vectors.shape[1:], vectors.dtype, vectors.device), (vectors, spare)))
 
 
-def try_to_orthonormalize(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The Q of each matrix, and whether it is sound. With no second try, nothing waits for the device.
+def takes_float64(device_type: str) -> bool:
+    """Consumer cards run it at a 64th of float32's rate. But TF32 would leave Q orthonormal to three digits only."""
+    return device_type in ("cpu", "mps") or allows_tf32()
 
-    Consumer cards run float64 at a 64th of float32's rate. But TF32 would leave Q orthonormal to three digits only.
-    """
-    if vectors.is_cpu or vectors.is_mps or allows_tf32():
+
+def try_to_orthonormalize(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The Q of each matrix, maybe in its place, and whether it is sound. Nothing waits for the device."""
+    if takes_float64(vectors.device.type):
         basis, sound = _cholesky_qr(_unit_columns(to_float64(vectors)), vectors.dtype)
     else:
-        basis, sound = _cholesky_qr_twice(vectors)
-    return fix_signs(basis.to(vectors)), sound.to(vectors.device)
+        basis, sound = _cholesky_qr_twice_(vectors)
+    return basis.to(vectors), sound.to(vectors.device)
 
 
-def fix_signs(basis: Tensor) -> Tensor:
+def fix_signs_(basis: Tensor) -> Tensor:
     """Makes each vector's largest entry positive, so that every way of computing a basis agrees."""
     sizes = basis.abs()
     # Of entries that are equal up to rounding, as in the gradient of a two-way softmax, the first one decides.
     largest = basis.gather(1, sizes.clamp_(max=sizes.amax(1, keepdim=True) * (1 - 1e-5)).argmax(1, keepdim=True))
-    return basis * torch.where(largest < 0, -1, 1)
+    return basis.mul_(largest.sign_())
 
 
 def _orthonormalize_all(key: Hashable, payloads: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -50,7 +52,7 @@ def _orthonormalize_all(key: Hashable, payloads: list[tuple[Tensor, Tensor]]) ->
         spares = [matrix for _, spare in payloads for matrix in spare]
         for index in unsound:
             basis[index] = _householder_qr(vectors[index], to_float64(spares[index]), like.dtype)
-    return list(fix_signs(basis.to(like)).split([len(given) for given, _ in payloads]))
+    return list(fix_signs_(basis.to(like)).split([len(given) for given, _ in payloads]))
 
 
 def _unit_columns(vectors: Tensor) -> Tensor:
@@ -68,13 +70,11 @@ def _cholesky_qr(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return basis, (failed == 0) & independent & (error.abs_().amax((1, 2)) < tolerance)
 
 
-def _cholesky_qr_twice(basis: Tensor) -> tuple[Tensor, Tensor]:
+def _cholesky_qr_twice_(basis: Tensor) -> tuple[Tensor, Tensor]:
     """The second round is exact to rounding if the first comes near, as in float32 up to a condition of about 1,000."""
     for _ in range(2):
-        gram = basis.mT @ basis
-        basis = torch.linalg.solve_triangular(
-            torch.linalg.cholesky_ex(gram, upper=True).L, basis, upper=True, left=False
-        )
+        factor = torch.linalg.cholesky_ex(gram := basis.mT @ basis, upper=True).L
+        torch.linalg.solve_triangular(factor, basis, upper=True, left=False, out=basis)
     gram.diagonal(dim1=1, dim2=2).sub_(1)
     return basis, torch.linalg.vector_norm(gram, dim=(1, 2)) < 0.5
 

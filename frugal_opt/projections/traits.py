@@ -56,7 +56,7 @@ class Batched(LowRank):
     """A basis that may move after the step, so that its refreshes can run in batches, with no wait for the device."""
 
     def aim(self, pulled: Tensor, previous: Tensor) -> Tensor:
-        """Vectors that span the new subspace, from `pulled`, a multiple of G^T G P, which it may overwrite.
+        """Vectors that span the new subspace, from `pulled`, which is G^T G P at a size near 1 and may be overwritten.
 
         They must be independent and of moderate length for any finite gradient: a batch has no second way to
         orthonormalise them.

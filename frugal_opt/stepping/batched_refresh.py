@@ -5,26 +5,26 @@ zero or not finite keeps its basis and its momentum. The host learns of that at 
 has long arrived, and then refreshes it alone.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from frugal_opt.backends.job import product_jobs
+from frugal_opt.backends.job import Sketch, product_jobs
+from frugal_opt.backends.reference import peaks_of, pull_back
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.projections.orthonormal import try_to_orthonormalize
+from frugal_opt.projections.orthonormal import fix_signs_, takes_float64, try_to_orthonormalize
 from frugal_opt.projections.traits import Batched
 from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View
 from frugal_opt.stepping.context import Sample, StepContext, copy_into, stacked
 from frugal_opt.stepping.entry import ParamEntry
 
-# In float32 values. Batches may hold this much scratch space, or twice the largest parameter if that is more.
-LEAST_BUDGET = 2**24
 # A longer matrix goes through in runs of rows, each with at most this many values of G P.
-_PIECE = {"cpu": 2**18, "other": 2**23}
+_PIECE = {"cpu": 2**18, "other": 2**25}
+_WEIGHTS_A_VALUE, _LEAST_BUDGET = 100, 2**21
 
 
 def follows_step(entry: ParamEntry) -> bool:
@@ -40,11 +40,16 @@ def can_take(entry: ParamEntry) -> bool:
     return follows_step(entry) and not entry.plan.quantized and entry.param.dtype != torch.float64
 
 
+def budget_for(entries: list[ParamEntry]) -> int:
+    """How many float32 values the sketches and their batches may hold together."""
+    return max(sum(entry.param.numel() for entry in entries) // _WEIGHTS_A_VALUE, _LEAST_BUDGET)
+
+
 def scratch_values(entry: ParamEntry, device_type: str) -> int:
-    """Roughly how many float32 values one matrix adds to its batch."""
-    (batch, rows, columns), rank = entry.plan.view.whole, entry.plan.rule.rank
+    """Roughly how many float32 values one matrix adds to its batch, with its sketch."""
+    (batch, rows, _), rank, sketch = entry.plan.view.whole, entry.plan.rule.rank, sketch_values(entry)
     low = batch * min(rows, _piece_rows(batch, rank, device_type)) * rank
-    return max(7 * batch * columns * rank, 3 * batch * columns * rank + 3 * low // 2)
+    return max((7 if takes_float64(device_type) else 2) * sketch, low)
 
 
 def sketch_values(entry: ParamEntry) -> int:
@@ -57,60 +62,61 @@ class Outcome(NamedTuple):
     place: int
 
 
-def sketch(context: StepContext) -> Task[Sample]:
-    """This shard's part of G^T G P / s, and s, which brings G P to 1 in between so that no square overflows."""
+def sketch(context: StepContext) -> Task[tuple[Sample, Tensor]]:
+    """This shard's part, and the squared norms of its columns. Only shards of the rows need to keep their peaks."""
     first, states = context.entries[0], [entry.working_state() for entry in context.entries]
     bases, scales = ([state[name] for state in states if name in state] for name in ("basis", "column_scale"))
+    call, shard = first.prepared.backend.call, first.shard
     total: Any = None
-    scale: Any = torch.finfo(torch.float32).tiny
-    for grads, view in _pieces(first, context.grads, first.shard.view):
-        low = yield from first.shard.sum(_multiply(first, grads, view, bases, scales), COLUMNS)
-        earlier, scale = scale, _peaks(low).clamp_(min=scale)
-        part = _multiply(first, grads, view.swapped(), low.div_(scale))
-        total = part if total is None else total.mul_(earlier / scale).add_(part)
-        del low, part
-    return context.sample(total, scale)
+    for grads, view in _pieces(first, context.grads, shard.view):
+        jobs = product_jobs(grads, view, bases, scales)
+        if shard.groups[COLUMNS]:
+            low = yield from shard.sum(call("project", *jobs).low, COLUMNS)
+            total = pull_back(jobs, low, partial(call, "project"))
+        else:
+            total = _added(total, call("sketch", *jobs))
+    return context.sample(total.pulled, *[total.peak] * bool(shard.groups[ROWS])), total.column_squares
+
+
+def _added(total: Sketch | None, part: Sketch) -> Sketch:
+    if total is None:
+        return part
+    peak = total.peak.maximum(part.peak)
+    pulled = total.pulled.mul_((total.peak / peak) ** 2).addcmul_(part.pulled, (part.peak / peak) ** 2)
+    return Sketch(pulled, peak, total.column_squares.add_(part.column_squares))
 
 
 def finish(sketches: Sample) -> Task[dict[int, Outcome]]:
-    """Returns the outcomes by the parameters' ids. The columns' scales must still be those of the sketch."""
-    entries, first = sketches.entries, sketches.entries[0]
-    (stack, _, _), rank = first.shard.view.shape, first.plan.rule.rank
-    pulled = yield from _whole(sketches)
-    is_moved, old = _peaks(pulled) > 0, stacked(entries, "basis", *pulled.shape[1:])
+    """Takes the tensors from the sketches. Returns the outcomes by the parameters' ids."""
+    entries, first, shard = sketches.entries, sketches.entries[0], sketches.entries[0].shard
+    stack, pulled = shard.view.shape[BATCH], sketches.tensors.pop(0)
+    for peak in sketches.tensors:
+        pulled *= (peak / (yield from shard.max(peak, ROWS))) ** 2
+    pulled = yield from shard.sum(shard.among_all_columns(pulled), ROWS, COLUMNS)
+    sizes, old = peaks_of(pulled).flatten(), stacked(entries, "basis", *pulled.shape[1:])
     new, is_sound = try_to_orthonormalize(cast(Batched, first.projection).aim(pulled, old))
     del pulled
 
-    flags = torch.stack([is_moved.flatten(), ~is_sound]).view(2, len(entries), stack).sum(2)
-    moved, unsound = yield from first.shard.sum(flags, BATCH)
-    is_done = sketches.unless_skipped((moved > 0) & (unsound == 0))
+    # A stack is refreshed if all of its matrices are sound, and any has a gradient.
+    sizes = yield from shard.sum(sizes.masked_fill_(~is_sound, torch.nan).view(len(entries), stack).sum(1), BATCH)
+    is_done = sketches.unless_skipped(sizes > 0)
     takes_new = is_done[:, None].expand(-1, stack).reshape(-1, 1, 1)
-    new = torch.where(takes_new, new.to(old.dtype), old)
+    carries = first.options.step.on_refresh == "carry"  # and then no sign changes a step
+    new = (new if carries else fix_signs_(new)).to(old.dtype)
+    torch.where(takes_new, new, old, out=new)
     del old
-    bases = [entry.read("basis") for entry in entries]
-    if first.options.step.on_refresh == "carry":
-        overlap = _multiply(first, bases, View.unsharded((stack, *new.shape[1:]), True, is_stack=True), new.float())
-        identity = torch.eye(rank, dtype=overlap.dtype, device=overlap.device)
-        yield from _carry(entries, torch.where(takes_new, overlap, identity))
+    bases, view = [entry.read("basis") for entry in entries], View.unsharded((stack, *new.shape[1:]), True, True)
+    overlap = _multiply(first, bases, view, new) if carries else None
     copy_into(bases, new)
+    del new
+    if overlap is not None:
+        identity = torch.eye(overlap.shape[2], dtype=overlap.dtype, device=overlap.device)
+        yield from _carry(entries, torch.where(takes_new, overlap, identity, out=overlap))
 
     for entry in entries:
         entry.prepared.subspace_age.value = 1
     done = lockstep.read_later(is_done)
     return {id(entry.param): Outcome(done, place) for place, entry in enumerate(entries)}
-
-
-def _whole(sketches: Sample) -> Task[Tensor]:
-    """A multiple of G^T G P, whole on every shard. It takes their tensors from the sketches."""
-    shard, scale, part = sketches.entries[0].shard, sketches.tensors.pop(), sketches.tensors.pop()
-    if sketches.entries[0].plan.rule.column_guard:
-        part *= stacked(sketches.entries, "column_scale", shard.view.shape[COLUMNS], 1).sqrt()
-    if shard.groups[ROWS]:
-        part *= scale / (yield from shard.max(scale, ROWS))
-    if shard.groups[COLUMNS]:
-        own = shard.span(COLUMNS)
-        part = torch.nn.functional.pad(part, (0, 0, own.start, shard.view.whole[COLUMNS] - own.stop))
-    return (yield from shard.sum(part, ROWS, COLUMNS))
 
 
 def _carry(entries: list[ParamEntry], overlap: Tensor) -> Task[None]:
@@ -135,24 +141,11 @@ def _pieces(entry: ParamEntry, tensors: list[Tensor], view: View) -> Iterator[tu
         yield list(alike), view._replace(shape=(stack, alike[0].shape[dim], columns))
 
 
-def _multiply(
-    entry: ParamEntry, tensors: list[Tensor], view: View, factors: Tensor | list[Tensor], scales: Iterable[Tensor] = ()
-) -> Tensor:
-    """`view.of(tensor) @ factor` for each, as one batch. The factors may be one batch too."""
-    if not math.prod(view.shape):
-        shape = len(tensors) * view.shape[BATCH], view.shape[ROWS], entry.plan.rule.rank
-        return tensors[0].new_zeros(shape, dtype=torch.float32)
-    factors = factors if isinstance(factors, list) else [*factors.contiguous().chunk(len(tensors))]
-    return entry.prepared.backend.call("project", *product_jobs(tensors, view, factors, scales)).low
+def _multiply(entry: ParamEntry, tensors: list[Tensor], view: View, factors: Tensor) -> Tensor:
+    """`view.of(tensor) @ factor` for each, as one batch."""
+    jobs = product_jobs(tensors, view, factors.contiguous().chunk(len(tensors)))
+    return entry.prepared.backend.call("project", *jobs).low
 
 
 def _piece_rows(stack: int, rank: int, device_type: str) -> int:
     return max(1, _PIECE.get(device_type, _PIECE["other"]) // (max(1, stack) * rank * 128)) * 128
-
-
-def _peaks(matrices: Tensor) -> Tensor:
-    if not matrices.numel():
-        return matrices.new_zeros(len(matrices), 1, 1)
-    if not matrices.is_cpu:  # one launch, where a CPU's loop is slow
-        return torch.linalg.vector_norm(matrices, math.inf, dim=(1, 2), keepdim=True)
-    return torch.maximum(matrices.amax((1, 2), keepdim=True), -matrices.amin((1, 2), keepdim=True))

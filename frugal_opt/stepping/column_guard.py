@@ -14,13 +14,13 @@ from torch import Tensor
 from frugal_opt.backends.job import square_jobs
 from frugal_opt.numerics import lockstep
 from frugal_opt.numerics.lockstep import Task
-from frugal_opt.specs.view import COLUMNS, ROWS, View
+from frugal_opt.specs.view import BATCH, COLUMNS, ROWS, View
 from frugal_opt.stepping.context import Sample, StepContext, copy_into, stacked
 from frugal_opt.stepping.entry import ParamEntry
 
 GAP = 10
 # Roughly how many float32 values a column of a batch holds at once. The sort's indices count twice.
-VALUES_A_COLUMN = 12
+VALUES_A_COLUMN = 8
 # A column counts in its running mean as no more than this many times its usual size.
 _SPIKE = 8
 # Columns are scaled up to this share of the median.
@@ -51,42 +51,63 @@ def batch_key(context: StepContext, at: int) -> object:
     return entry.batch_key(context.grads[at]), own, context.clips[at] is None
 
 
-def sample(context: StepContext, deflates: bool = False) -> Sample:
-    """The squared norms of this shard's columns, and of its rows if deflating needs them."""
-    first = context.entries[0]
-    needs_rows = deflates and _can_deflate(first) and not first.options.step.subset_guard
-    views = [first.shard.view.swapped(), first.shard.view][: 1 + needs_rows]
-    return context.sample(*(_row_squares(first, context.grads, view) for view in views))
+def sample(context: StepContext, deflates: bool = False, known: Tensor | None = None) -> Sample:
+    """The squared norms of this shard's columns, unless they are known, and of its rows if deflating needs them."""
+    first, view = context.entries[0], context.entries[0].shard.view
+
+    def row_squares(view: View) -> Tensor:
+        return first.prepared.backend.call("project", *square_jobs(context.grads, view)).subset_squares
+
+    found = [row_squares(view.swapped()) if known is None else known]
+    if deflates and _can_deflate(first) and not first.options.step.subset_guard:
+        found.append(row_squares(view))
+    return context.sample(*(each.to(first.read("column_sq").dtype) for each in found))
 
 
-def renew(sampled: Sample, step: int, deflates: bool = False) -> Task[None]:
-    """`step` counts from 0. Deflating follows that step."""
-    found = yield from measure(sampled, step)
-    store_scales(sampled.entries, scales_for(sampled.entries[0], found.roots), found.counts)
-    if deflates and _can_deflate(sampled.entries[0]):
-        yield from _deflate(sampled, found, step + 1)
+def measuring_key(sampled: Sample) -> object:
+    """Equal for samples that `measure` can take as one, though their matrices have other rows. All ranks agree."""
+    entry, squares = sampled.entries[0], sampled.tensors[0]
+    (stack, _, columns), parts = entry.plan.view.whole, sampled.micro_steps[0].parts
+    if entry.shard.groups[BATCH] or entry.shard.groups[COLUMNS]:
+        return entry.index_in_optimizer
+    tensors = entry.shard.groups, squares.dtype, squares.device, sampled.clips[0] is None
+    return stack, columns, tensors, parts, _keep(entry)
+
+
+def renew(kinds: list[Sample], step: int, deflates: bool = False) -> Task[None]:
+    """Takes samples with one `measuring_key`. `step` counts from 0. Deflating follows that step."""
+    sizes = [len(kind.tensors[0]) for kind in kinds]
+    found = yield from measure(Sample.join([kind._replace(tensors=kind.tensors[:1]) for kind in kinds]), step)
+    parts = (each.split(sizes) for each in (found.roots, _quantile(found.roots, 0.5), found.counts))
+    for kind, roots, median, counts in zip(kinds, *parts, strict=True):
+        first, median = kind.entries[0], median.clamp(min=_least_root(kind.entries[0]))
+        store_scales(kind.entries, _to_median(first, roots, median)[:, first.shard.span(COLUMNS)], counts)
+        if deflates and _can_deflate(first):
+            yield from _deflate(kind, roots.minimum(median), counts, step + 1)
 
 
 def _can_deflate(entry: ParamEntry) -> bool:
     return entry.options.step.masks_zeros and entry.plan.rule.subsets == "rows"
 
 
-def _deflate(sampled: Sample, found: Measurement, steps: int) -> Task[None]:
-    """Takes out of v, and of the momentum, what came from a large column that no measurement had seen."""
+def _deflate(sampled: Sample, roots: Tensor, counts: Tensor, steps: int) -> Task[None]:
+    """Takes out of v, and of the momentum, what came from a large column that no measurement had seen.
+
+    `roots` are the norms of the columns under the guard.
+    """
     entries, first, shard = sampled.entries, sampled.entries[0], sampled.entries[0].shard
     tuning, (stack, rows, _) = first.options.step, shard.view.shape
     old = stacked(entries, "subset_sq", rows)
     in_v = first.plan.rule.subset_weight * (1 - tuning.betas[1] ** steps)  # of a sum of squares
-    explained = found.roots.minimum(_median(first, found.roots)).square_().sum(1, keepdim=True).mul_(in_v)
-    total = yield from shard.sum(old.sum(1, keepdim=True), ROWS)
+    explained = roots.square_().sum(1, keepdim=True).mul_(in_v)
+    share = explained / (yield from shard.sum(old.sum(1, keepdim=True), ROWS))
     if tuning.subset_guard:  # which bounds the step of a row that loses too much
-        new = old * (_DEFLATED * explained / total)
+        new = old * (_DEFLATED * share)
     else:
-        present = yield from shard.sum(sampled.tensors[1], COLUMNS)
+        present = yield from shard.sum(sampled.clipped_squares(1), COLUMNS)
         usual = present.mul_(in_v * sampled.micro_steps[0].parts).maximum(explained / shard.view.whole[ROWS])
         new = old.minimum(usual.mul_(_DEFLATED))
-    is_inflated = found.counts & (total > _INFLATED * explained) & (explained > 0)
-    new = torch.where(is_inflated & (new < old), new, old)
+    new = torch.where(counts & (share < 1 / _INFLATED) & (explained > 0) & (new < old), new, old)
     if first.plan.rule.stateful and "exp_avg" not in first.plan.quantized:  # 8 bits hold it relative to v
         shrunk = (new / old).nan_to_num_(1).sqrt_().view(len(entries), stack, rows, 1)
         moments = [entry.read("exp_avg") for entry in entries]
@@ -99,9 +120,9 @@ def measure(sampled: Sample, step: int) -> Task[Measurement]:
     """Every tenth step enters the running means, and so does a column's first gradient. `step` counts from 0."""
     entries, first, shard = sampled.entries, sampled.entries[0], sampled.entries[0].shard
     # A cast of the state to float16 may have overflowed, and an infinity would never decay.
-    old = by_column(entries, "column_sq").nan_to_num(posinf=0).mul_(step > 0)
-    sampled.clip_squares_()
-    squares = yield from shard.sum(sampled.tensors[0].mul_(sampled.micro_steps[0].parts), ROWS)
+    old = by_column(entries, "column_sq").nan_to_num(posinf=0)
+    old = old if step > 0 else old.zero_()
+    squares = yield from shard.sum(sampled.clipped_squares(0).mul_(sampled.micro_steps[0].parts), ROWS)
 
     keep, is_first, total = _keep(first), old == 0, old
     if step == GAP:  # the first measurement had nothing to tell a spike by
@@ -110,20 +131,12 @@ def measure(sampled: Sample, step: int) -> Task[Measurement]:
         most = old * (_SPIKE**2 / max(1.0, _weight_of(step // GAP, keep)))
         total = squares.minimum(most).add_(old, alpha=keep)
     total = torch.where(is_first, squares, total)
-    sizes = old.new_zeros(len(old), shard.view.whole[COLUMNS])
-    sizes[:, shard.span(COLUMNS)] = (total / _weight_of(step // GAP + 1, keep)).maximum(squares / _SPIKE**2)
-    sizes = yield from shard.sum(sizes, COLUMNS)
+    sizes = (total / _weight_of(step // GAP + 1, keep)).maximum(squares / _SPIKE**2)
+    sizes = yield from shard.sum(shard.among_all_columns(sizes), COLUMNS)
 
-    counts = sampled.unless_skipped(sizes.isfinite().all(1, keepdim=True))
+    counts = sampled.unless_skipped(sizes.amax(1, keepdim=True) < math.inf)
     _copy_into(entries, "column_sq", torch.where(counts, total, old))
     return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, counts)
-
-
-def _row_squares(entry: ParamEntry, grads: list[Tensor], view: View) -> Tensor:
-    like = entry.read("column_sq")
-    if math.prod(view.shape):
-        return entry.prepared.backend.call("project", *square_jobs(grads, view)).subset_squares.to(like.dtype)
-    return like.new_zeros(len(grads) * view.shape[0], view.shape[ROWS])
 
 
 def by_column(entries: list[ParamEntry], name: str) -> Tensor:
@@ -146,8 +159,7 @@ def fill(entry: ParamEntry, mean_squares: Tensor, step: int, damping: float) -> 
     v is made `damping` times too large on purpose. The columns have to explain that, or deflating would undo it.
     """
     shard, own, keep = entry.shard, entry.shard.span(COLUMNS), _keep(entry)
-    whole = mean_squares.new_zeros(shard.view.shape[0], shard.view.whole[COLUMNS])
-    whole[:, own] = shard.view.of(mean_squares).sum(ROWS)
+    whole = shard.among_all_columns(shard.view.of(mean_squares).sum(ROWS))
     whole = lockstep.run([shard.sum(whole, ROWS, COLUMNS)])[0].nan_to_num_()
     weight = _weight_of(math.ceil(step / GAP), keep) if keep < 1 else 1.0  # a v that sums starts from one step too
     weight *= damping if _can_deflate(entry) else 1
@@ -166,16 +178,16 @@ def _weight_of(measurements: int, keep: float) -> float:
 
 def scales_for(entry: ParamEntry, roots: Tensor) -> Tensor:
     """What brings this shard's columns to about the median."""
-    rule, least = entry.plan.rule, _least_root(entry)
+    return _for_own_columns(entry, roots, lambda roots: _to_median(entry, roots, _median(entry, roots)))
+
+
+def _to_median(entry: ParamEntry, roots: Tensor, median: Tensor) -> Tensor:
+    rule, lowered = entry.plan.rule, median / roots
     # A column that is scaled up may be a spike at its next gradient, which only these two rules withstand.
-    scales_up = rule.orthogonal or (rule.clips_rows and entry.options.step.subset_guard)
-
-    def scales(roots: Tensor) -> Tensor:
-        median = _median(entry, roots)
-        raised = (median * _LEAST_SHARE / (roots + least)).clamp_(min=1).masked_fill_(roots == 0, 1) if scales_up else 1
-        return torch.where(roots > median, median / roots, raised)
-
-    return _for_own_columns(entry, roots, scales)
+    if not (rule.orthogonal or (rule.clips_rows and entry.options.step.subset_guard)):
+        return lowered.clamp_(max=1)
+    raised = (median * _LEAST_SHARE / (roots + _least_root(entry))).clamp_(min=1).masked_fill_(roots == 0, 1)
+    return torch.where(roots > median, lowered, raised)
 
 
 def scales_down_to(entry: ParamEntry, roots: Tensor, share: float) -> Tensor:

@@ -98,13 +98,14 @@ class Sample(NamedTuple):
             own &= ~torch.stack([no if skip is None else skip for skip in self.skips])[:, None]
         return flags
 
-    def clip_squares_(self) -> None:
-        """For tensors that hold squares of the gradients: makes them those of what the kernels stepped along."""
+    def clipped_squares(self, index: int) -> Tensor:
+        """Makes a tensor that holds squares of the gradients those of what the kernels stepped along."""
+        squares = self.tensors[index]
         if self.clips[0] is not None:
             unscale, cap, eps, most, norm = torch.stack(self.clips).split(1, 1)
             factors = (cap / (norm + eps)).fmin(most).mul_(unscale).square_()
-            for squares in self.tensors:
-                squares.view(len(factors), squares.numel() // len(factors)).mul_(factors)
+            squares.view(len(factors), squares.numel() // len(factors)).mul_(factors)
+        return squares
 
 
 def stacked(entries: list[ParamEntry], name: str, *shape: int) -> Tensor:

@@ -55,8 +55,6 @@ def _requantize(entry: ParamEntry, job: Job) -> None:
 def _step_with_reductions(entry: ParamEntry, job: Job) -> Task[None]:
     """The three phases apart, with sums over the shards between them."""
     shard, backend = entry.shard, entry.prepared.backend
-    if 0 in job.view.shape:
-        backend = backends.backend_choice("torch", "torch", backend.device)
     low, subset_squares, row_squares = backend.call("project", job)
     matrix_squares = None
     if subset_squares is not None:

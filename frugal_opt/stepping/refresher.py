@@ -5,32 +5,29 @@ LeanAdamW's refreshes follow it: they keep a thin sample of the gradient, and ta
 can wait for others of their shape, also where gradients come one at a time.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from frugal_opt.numerics import lockstep
+from frugal_opt.numerics.lockstep import Item
 from frugal_opt.stepping import batched_refresh, column_guard, counters, dispatch, refresh
 from frugal_opt.stepping.context import Sample, StepContext
 from frugal_opt.stepping.entry import ParamEntry
-
-# The sketches that wait hold one float32 value for this many weights, within these limits.
-_WEIGHTS_A_VALUE, LEAST_HELD, MOST_HELD = 512, 2**18, 2**24
-
-
-def most_held(entries: list[ParamEntry]) -> int:
-    return min(max(sum(entry.param.numel() for entry in entries) // _WEIGHTS_A_VALUE, LEAST_HELD), MOST_HELD)
 
 
 class Refresher:
     """A step calls `before_step` and `after_step`. `finish` comes before any parameter's next step."""
 
     def __init__(self) -> None:
-        self.most_held = LEAST_HELD
+        self.entries: list[ParamEntry] = []  # all of the optimizer's
         self._measured: dict[Any, list[Sample]] = defaultdict(list)
         self._sketched: dict[Hashable, dict[Hashable, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+        self._to_come: Counter[torch.Size] = Counter()  # the sketches that this step may yet bring, by shape
+        self._budget = 0
         self._unconfirmed: dict[int, batched_refresh.Outcome] = {}  # by a parameter's id
 
     def before_step(self, context: StepContext, guarded: list[int], low_rank: list[int]) -> tuple[list[int], list[int]]:
@@ -40,23 +37,35 @@ class Refresher:
         return _measure_first(context, guarded), _age_and_refresh(context, low_rank)
 
     def after_step(self, context: StepContext, to_measure: list[int], to_refresh: list[int]) -> None:
-        for key, own in _alike(context, to_measure, _guard_key).items():
-            self._measured[key].append(column_guard.sample(context.select(own), deflates=True))
-        together = [at for at in to_refresh if _is_routine(context.entries[at])]
-        if alone := sorted({*to_refresh} - {*together}):
+        routine = [at for at in to_refresh if _is_routine(context.entries[at])]
+        if alone := sorted({*to_refresh} - {*routine}):
             _refresh_alone(context, alone)
-        budget, batches = max(dispatch.budget_for(context.entries), batched_refresh.LEAST_BUDGET), []
-        for key, own in _alike(context, together, _sketch_key).items():
-            cost = batched_refresh.scratch_values(context.entries[own[0]], context.grads[own[0]].device.type)
-            size = max(1, budget // cost)
-            parts = (own[start : start + size] for start in range(0, len(own), size))
-            batches += [((key, context.select(part)), cost * len(part)) for part in parts]
-        for wave in lockstep.waves(batches, budget):
-            sketches = lockstep.run(batched_refresh.sketch(batch) for _, batch in wave)
-            for ((queue, kind), _), sketch in zip(wave, sketches, strict=True):
-                self._sketched[queue][kind].append(sketch)
-            for queue in dict.fromkeys(queue for (queue, _), _ in wave):
-                self._finish_sketches(_take_largest(self._sketched[queue], self.most_held))
+        squares = self._sketch(context, routine) if routine else {}
+        for key, own in _alike(to_measure, lambda at: _guard_key(context, at)).items():
+            samples = [column_guard.sample(context.select([at]), True, squares[at]) for at in own if at in squares]
+            if rest := [at for at in own if at not in squares]:
+                samples.append(column_guard.sample(context.select(rest), deflates=True))
+            self._measured[key] += samples
+
+    def _sketch(self, context: StepContext, places: list[int]) -> dict[int, Tensor]:
+        """Returns the squared norms of their columns, which come from the same read."""
+        if not self._sketched:
+            trained = [entry for entry in self.entries if entry.param.requires_grad and batched_refresh.can_take(entry)]
+            self._to_come = Counter(entry.param.shape for entry in trained)
+            self._budget = batched_refresh.budget_for(self.entries)
+        squares: dict[int, Tensor] = {}
+        for (queue, kind), own in _alike(places, lambda at: _sketch_key(context, at)).items():
+            first, kinds = context.entries[own[0]], self._sketched[queue]
+            cost = batched_refresh.scratch_values(first, context.grads[own[0]].device.type)
+            for part in lockstep.waves(((at, cost) for at in own), self._budget):
+                ((sketch, found),) = lockstep.run([batched_refresh.sketch(context.select(part))])
+                kinds[kind].append(sketch)
+                squares.update(zip(part, found.chunk(len(part)), strict=True))
+                self._to_come[first.param.shape] -= len(part)
+                # The last of a shape do not wait, or they would lie beside the embedding's gradient.
+                if not self._to_come[first.param.shape] or _room_for(kinds, kind, cost, len(part)) > self._budget:
+                    self._finish_sketches([kinds.pop(kind)])
+        return squares
 
     @property
     def is_waiting(self) -> bool:
@@ -68,11 +77,12 @@ class Refresher:
         self._sketched.clear()
         self._measured.clear()
         self._finish_sketches(sketched)
-        lockstep.run(column_guard.renew(each, _steps_of(each.entries[0]) - 1, deflates=True) for each in measured)
+        alike = _alike(measured, lambda kind: (column_guard.measuring_key(kind), _steps_of(kind.entries[0])))
+        lockstep.run(column_guard.renew(kinds, steps - 1, deflates=True) for (_, steps), kinds in alike.items())
 
     def _finish_sketches(self, kinds: Iterable[list[Sample]]) -> None:
-        for outcomes in lockstep.run(map(batched_refresh.finish, _joined(kinds))):
-            self._unconfirmed |= outcomes
+        for batch in _joined(kinds):
+            self._unconfirmed |= lockstep.run([batched_refresh.finish(batch)])[0]
 
     def confirm(self, entries: list[ParamEntry]) -> None:
         """Takes back the count of a refresh that came to nothing, so that the next step makes up for it."""
@@ -94,8 +104,8 @@ def _measure_first(context: StepContext, places: list[int]) -> list[int]:
             (due if age.value and step >= 1 else first).append(at)
     if first:
         context.clip_now(first)
-        batches = _alike(context, first, _guard_key).items()
-        lockstep.run(column_guard.renew(column_guard.sample(context.select(own)), step) for (_, step), own in batches)
+        batches = _alike(first, lambda at: _guard_key(context, at)).items()
+        lockstep.run(column_guard.renew([column_guard.sample(context.select(own))], step) for (_, step), own in batches)
     return due
 
 
@@ -128,10 +138,10 @@ def _is_routine(entry: ParamEntry) -> bool:
     return entry.prepared.subspace_age.value // 1 == entry.options.step.update_gap and batched_refresh.can_take(entry)
 
 
-def _alike(context: StepContext, places: list[int], key: Callable[[StepContext, int], Any]) -> dict[Any, list[int]]:
+def _alike(items: list[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
     alike = defaultdict(list)
-    for at in places:
-        alike[key(context, at)].append(at)
+    for item in items:
+        alike[key(item)].append(item)
     return alike
 
 
@@ -150,17 +160,10 @@ def _sketch_key(context: StepContext, at: int) -> tuple[Hashable, Hashable]:
     return queue, (entry.batch_key(grad), entry.options.step.on_refresh, context.clips[at] is None)
 
 
-def _take_largest(kinds: dict[Hashable, list[Sample]], most: int) -> list[list[Sample]]:
-    """Until the rest hold at most so many values."""
-    sizes = {
-        kind: batched_refresh.sketch_values(samples[0].entries[0]) * sum(len(each.entries) for each in samples)
-        for kind, samples in kinds.items()
-    }
-    taken = []
-    while sum(sizes.values()) > most:
-        taken.append(kinds.pop(largest := max(sizes, key=sizes.__getitem__)))
-        del sizes[largest]
-    return taken
+def _room_for(kinds: dict[Hashable, list[Sample]], kind: Hashable, cost: int, more: int) -> int:
+    """How many values it would take to finish one kind with so many more sketches, beside those of the others."""
+    waiting = [(key, entry) for key, samples in kinds.items() for each in samples for entry in each.entries]
+    return cost * more + sum(cost if key == kind else batched_refresh.sketch_values(entry) for key, entry in waiting)
 
 
 def _joined(kinds: Iterable[list[Sample]]) -> list[Sample]:

@@ -5,16 +5,18 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from core.support import assert_same, give_gradients, noise, parameter, snapshot, through_disk, train, weights_of
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import frugal_opt
 from benchmarks import host_cost
 from frugal_opt.backends import OLDEST_TRITON
-from frugal_opt.stepping import batched_refresh, column_guard, dispatch
+from frugal_opt.stepping import batched_refresh, column_guard
 from tests.core.counting import Calls, Waits, count_refresh
 
 
@@ -234,24 +236,27 @@ def test_a_batch_refreshes_as_each_matrix_would_alone(backend, piece, on_refresh
     together = train(lean(*shapes, backend=backend, on_refresh=on_refresh)[1], 8)
     monkeypatch.setattr(batched_refresh, "can_take", lambda entry: False)
     alone = train(lean(*shapes, backend=backend, on_refresh=on_refresh)[1], 8)
-    torch.testing.assert_close(snapshot(together)["state"], snapshot(alone)["state"], rtol=0, atol=2e-5)
+    states = [snapshot(each)["state"] for each in (together, alone)]
+    for state, other in zip(*(each.values() for each in states), strict=True) if on_refresh == "carry" else ():
+        signs = (state["basis"] * other["basis"]).sum(-2, keepdim=True).sign()  # which change no step
+        state |= {name: state[name] * signs for name in ("basis", "exp_avg")}
+    torch.testing.assert_close(*states, rtol=0, atol=2e-5)
     torch.testing.assert_close(weights_of(together), weights_of(alone))
 
 
 def test_the_size_of_a_batch_changes_no_bit(monkeypatch):
     shapes = [(40, 32)] * 5
     together = train(lean(*shapes)[1], 8)
-    monkeypatch.setattr(batched_refresh, "LEAST_BUDGET", 0)
-    monkeypatch.setattr(dispatch, "budget_for", lambda entries: 0)
+    monkeypatch.setattr(batched_refresh, "budget_for", lambda entries: 0)
     assert_same(weights_of(train(lean(*shapes)[1], 8)), weights_of(together))
 
 
-@pytest.mark.parametrize("held", [0, 300, 2**20])
+@pytest.mark.parametrize("held", [0, 2500, 2**20])
 def test_sketches_that_wait_for_others_in_backward_change_no_bit(held, monkeypatch):
     shapes = [(40, 32), (32, 48)] * 3
     ordinary = train(lean(*shapes, update_gap=5)[1], 12)
     monkeypatch.setattr("frugal_opt.backward.buckets.MOST_BYTES", 0)
-    monkeypatch.setattr("frugal_opt.stepping.refresher.MOST_HELD", held)
+    monkeypatch.setattr(batched_refresh, "budget_for", lambda entries: held)
     params, optimizer = lean(*shapes, update_gap=5)
     frugal_opt.step_in_backward(optimizer)
     for step in range(12):
@@ -262,6 +267,23 @@ def test_sketches_that_wait_for_others_in_backward_change_no_bit(held, monkeypat
         optimizer.step()
     assert_same(*(snapshot(each)["state"] for each in (optimizer, ordinary)))
     assert_same(weights_of(optimizer), weights_of(ordinary))
+
+
+def test_no_sketch_waits_beside_the_embeddings_gradient():
+    model = nn.Sequential(
+        nn.Embedding(100, 32), *(nn.Linear(32, 32, False) for _ in range(3)), nn.Linear(32, 100, False)
+    )
+    optimizer, bases = frugal_opt.LeanAdamW(model, update_gap=1), []
+    model[0].weight.register_hook(
+        lambda _: bases.append([each["basis"].clone() for each in optimizer.state.values() if "basis" in each])
+    )
+    with mock.patch("frugal_opt.backward.buckets.MOST_BYTES", 0):
+        frugal_opt.step_in_backward(optimizer)
+        for tokens in torch.arange(16).view(2, 8):
+            model(tokens).square().sum().backward()
+            optimizer.step()
+    assert_same(bases[1], [each["basis"] for each in optimizer.state.values() if "basis" in each])
+    assert len(bases[1]) == 4 and not any(map(torch.equal, *bases))
 
 
 @pytest.mark.parametrize("bad", [0.0, torch.nan, torch.inf])

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from frugal_opt.backends.job import product_jobs, square_jobs
 from frugal_opt.kernels import triton_backend
 from tests.kernels.triton_builds import TARGETS, request_of, tiling_for
-from tests.kernels.triton_support import make_job, orthogonal_jobs
+from tests.kernels.triton_support import make_job, orthogonal_jobs, sketch_jobs
 
 METHODS = ["adamw", "sign", "adam-sn", "adam-sn-4-bit", "rmsprop-sn-guarded", "snsm", "galore", "frugal-svd"]
 SIZE = 136, 328, 136  # several programs, and more turns of each loop than it has stages
@@ -30,7 +30,8 @@ def jobs_at(shape, dtype):
     for view in (lean.view, lean.view.swapped()):
         factors = lean.grad.new_empty(1, view.shape[2], 256)
         yield "project", product_jobs([lean.grad], view, factors)[0]
-    yield "project", square_jobs([lean.grad], view, lean.grad.new_empty(1, view.shape[1], dtype=torch.float32))[0]
+    yield "project", square_jobs([lean.grad], view)[0]
+    yield "sketch", sketch_jobs([shape], dtype, 256, device="meta")[0]
 
 
 class Recorder(Interpreter, TorchDispatchMode):

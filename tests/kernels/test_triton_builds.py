@@ -11,7 +11,7 @@ from frugal_opt.kernels.triton_primitives import DeviceFunction
 
 from frugal_opt.kernels import triton_kernels
 from tests.kernels.triton_builds import TARGETS, builds_of, inspect, route_of, tiling_for
-from tests.kernels.triton_support import make_job, orthogonal_jobs
+from tests.kernels.triton_support import make_job, orthogonal_jobs, sketch_jobs
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # The 1B model's down projection has rows of 5461 values, so they do not begin on 16 bytes.
@@ -19,6 +19,7 @@ SHAPES = {"1b-up": (5461, 2048), "1b-down": (2048, 5461), "7b-up": (11008, 4096)
 SHARED_MEMORY = {"sm_70": 96 * 1024, "sm_75": 64 * 1024}
 SHARED_MEMORY |= {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 PRODUCTS = (triton_kernels.project_kernel, triton_kernels.partial_project_kernel, triton_kernels.apply_kernel)
+PRODUCTS += (triton_kernels.pull_kernel,)
 READ_ONLY = (triton_kernels.row_sums_kernel, triton_kernels.partial_norm_kernel)
 SMALL = (triton_kernels.sign_floor_kernel, triton_kernels.factor_kernel)
 PACKED = {"correction_bits": 4, "is_packed": True}
@@ -95,6 +96,23 @@ def test_representative_builds_that_clip(method, shape, dtype, options, target):
     check_builds(method, shape, dtype, options, target, clips=True)
 
 
+def sketch_job(shape, dtype, rank=256, **how):
+    return sketch_jobs([SHAPES[shape]], dtype, rank, device="meta", **how)[0]
+
+
+def test_a_sketch():
+    check_job(sketch_job("7b-down", BF16), "7b-down", "sm_90", phase="sketch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("how", [{}, {"rank": 64}, {"transposed": True, "is_guarded": False}], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("shape", ["1b-down", "7b-up"])
+def test_every_sketch(shape, dtype, how, target):
+    check_job(sketch_job(shape, dtype, **how), shape, target, phase="sketch")
+
+
 def test_the_jobs_around_an_orthogonalisation():
     for job in orthogonal_jobs(SHAPES["1b-up"], F32, device="meta"):
         check_job(job, "1b-up", "sm_90")
@@ -130,6 +148,7 @@ def test_one_matrix_that_is_clipped_fills_a_large_gpu(shape):
 def test_those_hold_every_kernel_and_every_target():
     jobs = [make_job(case[0], SHAPES[case[1]], case[2], device="meta", **case[3]) for case in REPRESENTATIVE]
     built = {build.kernel.__name__ for job in jobs for clips in (False, True) for build in builds_of(job, clips=clips)}
+    built |= {build.kernel.__name__ for build in builds_of(sketch_job("7b-down", BF16), "sketch")}
     assert built == {name for name in vars(triton_kernels) if name.endswith("_kernel")}
     assert {case[-1] for case in REPRESENTATIVE} == set(TARGETS)
 

@@ -76,7 +76,7 @@ def test_a_pass_of_an_8b_model_takes_at_most_900_launches():
 
 @pytest.mark.slow
 def test_its_refresh_takes_at_most_5600():
-    assert launches.count("llama-3-8b", in_backward=True, refresh=True).total() <= 5600
+    assert launches.count("llama-3-8b", in_backward=True, refresh=True).total() <= 2000
 
 
 @pytest.mark.parametrize("size", [50, math.nan])

@@ -29,11 +29,14 @@ from tests.kernels.triton_support import (
     METHODS,
     assert_same_bits,
     check,
+    check_sketch,
     clone,
     in_phases,
     make_job,
     matmul_precision,
+    operand_error,
     orthogonal_jobs,
+    sketch_jobs,
     written,
 )
 
@@ -164,6 +167,22 @@ def test_compiled_kernels_take_the_float64_step(gpu, method, shapes, options, ca
 def test_the_compiled_jobs_around_an_orthogonalisation(gpu):
     for job in orthogonal_jobs((11, 328), F32):
         check([job], gpu.run)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "transposed"),
+    [
+        (BF16, (9, 0), False),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(F16, (8, 0), True), (F32, (8, 0), False)]),
+    ],
+    ids=str,
+)
+def test_a_compiled_sketch(gpu, dtype, capability, transposed):
+    gpu.capability, found = capability, []
+    jobs = sketch_jobs([(136, 200)] * 2, dtype, 136, transposed)
+    gpu.run(jobs, lambda jobs: found.append(triton_backend.sketch(*jobs)))
+    check_sketch(jobs, found[0], operand_error(jobs[0]))
+    assert len(gpu.launches) == 2
 
 
 def test_compiled_rounding_has_the_noise_of_the_torch_backend(gpu):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from frugal_opt.backends import reference
-from frugal_opt.backends.job import Job
+from frugal_opt.backends.job import Job, product_jobs
 from frugal_opt.compat.older_torch import allows_tf32
 from frugal_opt.kernels import triton_backend
 from frugal_opt.numerics import correction
@@ -167,6 +167,27 @@ def in_float64(job):
 
     state = {name: exact(tensor) for name, tensor in job.state.items()}
     return replace(job, weight=exact(job.weight), grad=exact(job.grad), state=state)
+
+
+def sketch_jobs(shapes, dtype, rank, transposed=False, is_guarded=True, size=1.0, device=DEVICE):
+    """As a routine refresh makes them, for matrices of one shape."""
+    jobs = [make_job("lean", shape, dtype, seed, device, rank=rank) for seed, shape in enumerate(shapes)]
+    grads = [(job.grad.mT.contiguous() if transposed else job.grad) * size for job in jobs]
+    bases, scales = ([job.state[name] for job in jobs] for name in ("basis", "column_scale"))
+    return product_jobs(grads, jobs[0].view._replace(transposed=transposed), bases, scales * is_guarded)
+
+
+def check_sketch(jobs, found, operands):
+    """`operands` is the relative rounding of a product's operands."""
+    grads = torch.cat([job.view.of(job.grad) for job in jobs]).cpu().double()
+    bases = torch.stack([job.state["basis"] for job in jobs]).cpu().double().view(len(grads), grads.shape[2], -1)
+    scales = torch.stack([job.state.get("column_scale", torch.ones(job.view.shape[::2])).cpu() for job in jobs])
+    guarded = grads * scales.double().view(len(grads), 1, -1).sqrt()
+    peak = (low := guarded @ bases).abs().amax((1, 2), keepdim=True)
+    for actual, expected in [(found.pulled, guarded.mT @ low / peak**2), (found.peak, peak)]:
+        bound = max(4 * operands, 1e-5) * float(expected.abs().max())
+        torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=bound)
+    torch.testing.assert_close(found.column_squares.cpu(), grads.square().sum(1).float(), rtol=1e-5, atol=1e-37)
 
 
 def in_phases(jobs):

@@ -100,7 +100,7 @@ def test_training_is_unchanged_and_nothing_is_left_behind(in_backward):
     assert not torch.autograd._profiler_enabled()
 
 
-@pytest.mark.parametrize(("bound", "held"), [(0, 1), (2, 3)])
+@pytest.mark.parametrize(("bound", "held"), [(0, 1), (1.5, 2)])
 def test_stepping_in_backward_holds_a_bucket_and_one_gradient(bound, held, bucket_bytes):
     bucket_bytes(bound * MATRIX)
     model = mlp()

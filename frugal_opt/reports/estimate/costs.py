@@ -29,7 +29,6 @@ from frugal_opt.stepping import (
     dispatch,
     micro_steps,
     refresh,
-    refresher,
 )
 from frugal_opt.stepping.entry import ParamEntry
 
@@ -88,14 +87,15 @@ def costs_of(name: str, model: nn.Module, workload: Workload, **options: Any) ->
         for place in resting.keys() - fullest:
             states[place] = resting[place]
 
-    sketches = sum(batched_refresh.sketch_values(entry) for entry in lineup if batched_refresh.can_take(entry))
-    waiting = _FLOAT * min(sketches, refresher.most_held(lineup)) * workload.step_in_backward
+    in_batches = _scratch_of_batches(lineup, workload)
 
     @functools.cache
     def scratch(places: tuple[int, ...], is_refresh: bool) -> int:
         entries = [lineup[place] for place in places]
         if is_refresh:
-            return waiting + max(scratch(places, False), _refresh_scratch(entries, workload))
+            return max(
+                scratch(places, False), _refresh_scratch(entries, workload), *map(in_batches.__getitem__, places)
+            )
         # Under a loss scale, float32 copies take the place of the float16 gradients that are stepped in backward.
         sizes = [each.param.nbytes for each in entries if workload.step_in_backward and workload.dtype == "float16"]
         steps = (_step_scratch(entry, workload) for entry in entries)
@@ -180,29 +180,41 @@ def _with_orthogonalisation(entry: ParamEntry, workload: Workload, of_jobs: int)
     copies = (together > 1) + 3 * (workload.shards > 1)
     squares = 5 if newton_schulz.stays_on_gram(rows, columns) else 3
     products = together * (copies * size + max(2 * size + square, size + squares * square))
-    kept = 1 + (entry.plan.rule.column_guard and entry.plan.rule.stateful == "sgdm")
-    return dtype.itemsize * kept * max(stack, together) * size + max(of_jobs, dtype.itemsize * products)
+    is_guarded = entry.plan.rule.column_guard and entry.plan.rule.stateful == "sgdm"
+    cosines = is_guarded * (1 + (dtype.itemsize == 2)) * _piece(entry, workload)
+    kept = (1 + is_guarded) * max(stack, together) * size
+    return dtype.itemsize * kept + max(of_jobs, cosines, dtype.itemsize * products)
 
 
 def _shared_scratch(entries: list[ParamEntry], workload: Workload) -> int:
     """What is held for several parameters at once, in a step."""
     jobs = (triton_scratch(each.plan, each.param.dtype) for each in entries if _is_in_triton(each.plan, workload))
-    # The guard measures matrices of one shape together. Reading their gradients takes less than a step does.
-    alike = Counter(entry.plan.view.whole for entry in entries if entry.plan.rule.column_guard)
-    most = max((count * batch * columns for (batch, _, columns), count in alike.items()), default=0)
+    # The guard measures matrices of one width together. Reading their gradients takes less than a step does.
+    alike = Counter(entry.plan.view.whole[::2] for entry in entries if entry.plan.rule.column_guard)
+    most = max((count * batch * columns for (batch, columns), count in alike.items()), default=0)
     return max(min(TRITON_WAVE, sum(jobs)), _FLOAT * column_guard.VALUES_A_COLUMN * most)
 
 
+def _scratch_of_batches(lineup: list[ParamEntry], workload: Workload) -> Counter[int]:
+    """By place. Any matrix may complete a batch of its shape, beside the sketches of other shapes that wait."""
+    batched = [entry for entry in lineup if batched_refresh.can_take(entry)]
+    counts, budget = Counter(entry.param.shape for entry in batched), batched_refresh.budget_for(lineup)
+    waiting = sum(batched_refresh.sketch_values(entry) for entry in batched if counts[entry.param.shape] > 1)
+    found: Counter[int] = Counter()
+    for entry in batched:
+        count, own = counts[entry.param.shape], batched_refresh.scratch_values(entry, workload.device)
+        batch = min(budget, waiting + count * (own - batched_refresh.sketch_values(entry)))
+        found[entry.index_in_optimizer] = _FLOAT * max(own, batch * (count > 1))
+    return found
+
+
 def _refresh_scratch(entries: list[ParamEntry], workload: Workload) -> int:
-    """The first refresh takes matrices alone. Later ones take them side by side or in batches, within a budget."""
-    budget, alone, side_by_side, in_batches = dispatch.budget_for(entries), 0, 0, [0]
+    """Of those that run in no batch, such as the first: alone, or side by side within a budget."""
+    alone = side_by_side = 0
     for entry in filter(lambda entry: entry.plan.rule.rank, entries):
         projection, values = LOW_RANK[entry.options.state.projection], refresh.scratch_values(entry)
         # The guard scales the next piece while the last is still held.
         is_scaled = entry.plan.rule.column_guard and entry.param.numel() > piece_size(workload.device)
         alone = max(alone, _FLOAT * values + (projection.gradient_copies + is_scaled) * _piece(entry, workload))
         side_by_side += values * projection.shares_scratch
-        if batched_refresh.can_take(entry):
-            in_batches.append(batched_refresh.scratch_values(entry, workload.device))
-    batch = min(max(budget, batched_refresh.LEAST_BUDGET), sum(in_batches))
-    return max(alone, _FLOAT * max(min(budget, side_by_side), batch, *in_batches))
+    return max(alone, _FLOAT * min(dispatch.budget_for(entries), side_by_side))
