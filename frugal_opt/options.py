@@ -1,6 +1,6 @@
 """Every option, declared once: its type, the values that it may take, and its value in a class that does not offer it.
 
-A class offers an option by naming it in its signature.
+A class offers an option by naming it in its signature and its defaults.
 """
 
 from collections.abc import Mapping

@@ -1,13 +1,13 @@
 """What the core hands to a backend: local tensors and numbers, and nothing about optimizers."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from frugal_opt.specs.rule import UpdateRule, arithmetic_dtype
+from frugal_opt.specs.rule import WEIGHT_PARTS, UpdateRule, arithmetic_dtype
 from frugal_opt.specs.scalars import NO_SCALARS, StepScalars
 from frugal_opt.specs.view import Triple, View
 
@@ -38,6 +38,13 @@ class Job:
         return Signature(
             self.rule, weight.device, weight.dtype, grad.dtype, state, any(map(is_wrapper, (weight, grad)))
         )
+
+    def writing_direction(self, zeros: Tensor) -> "Job":
+        """The job that updates the same state, leaves the weight alone, and writes U into these zeros."""
+        # The bound keeps the largest float32 values from rounding to a bfloat16 infinity.
+        scalars = self.scalars._replace(lr=-1.0, decay=1.0, max_step=torch.finfo(zeros.dtype).max)
+        state = {name: tensor for name, tensor in self.state.items() if name not in WEIGHT_PARTS}
+        return replace(self, weight=zeros, state=state, rule=self.rule.before_products(), scalars=scalars)
 
 
 class Inputs(NamedTuple):

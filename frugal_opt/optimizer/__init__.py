@@ -1,10 +1,9 @@
 """The torch.optim class that every named optimizer is a preset of. Pickles name it by this path."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, TypeVar, cast, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -23,25 +22,9 @@ from frugal_opt.stepping import block_schedule, freezing
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 Loss = TypeVar("Loss")
-Signature = TypeVar("Signature", bound=Callable[..., None])
 
 # Inferring roles and blocks reads all groups. Beyond this many, it waits until they are needed.
 _MOST_GROUPS_LAID_OUT_AT_ONCE = 16
-
-
-def offers_options(signature: Signature) -> Signature:
-    """Turns an `__init__` with no body into one that sets the optimizer up with the options that it names."""
-    declared = inspect.signature(signature)
-
-    @functools.wraps(signature)
-    def set_up(self: "PartitionedOptimizer", *args: Any, **kwargs: Any) -> None:
-        signature(self, *args, **kwargs)  # for Python's own errors
-        bound = declared.bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        own = {name: value for name, value in bound.arguments.items() if name in ALLOWED}
-        self._set_up(bound.arguments["params"], own, bound.arguments["common"])
-
-    return cast(Signature, set_up)
 
 
 def param_table_of(optimizer: Any, caller: str) -> ParamTable:
@@ -91,7 +74,6 @@ class PartitionedOptimizer(Optimizer):
     _group_keys: ClassVar[tuple[str, ...]] = ()  # those that a class honours in a group, and not as keywords
     _head_sizes: Mapping[tuple[int, ...], int] = {}
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -127,7 +109,15 @@ class PartitionedOptimizer(Optimizer):
         state_bits: int | None = None,
         tucker: bool = False,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, compress=compress)
+        defaults |= dict(projection=projection, rank=rank, density=density, side=side, update_gap=update_gap)
+        defaults |= dict(on_refresh=on_refresh, block_order=block_order, blocks=blocks, stateful=stateful, scale=scale)
+        defaults |= dict(state_free=state_free, state_free_lr_scale=state_free_lr_scale, step_size=step_size)
+        defaults |= dict(subset=subset, subset_reduction=subset_reduction, bias_correction=bias_correction)
+        defaults |= dict(nesterov=nesterov, column_guard=column_guard, subset_guard=subset_guard, max_step=max_step)
+        defaults |= dict(orthogonalize=orthogonalize, update_rms=update_rms, state_bits=state_bits, tucker=tucker)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         """The one thing that a preset decides: what a role gets, given the group's options."""
@@ -165,6 +155,7 @@ class PartitionedOptimizer(Optimizer):
         super().__setattr__(name, value)
 
     def _set_up(self, params: Params, own: dict[str, Any], common: CommonOptions) -> None:
+        """Takes the options that a class offers, and those that all do."""
         wrappers.refuse_zero_redundancy()
         option_checks.reject_unknown_keywords(type(self).__name__, common, [*own, *CommonOptions.__annotations__])
         in_backward = common.pop("step_in_backward", False)

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from frugal_opt.compat import ddp, wrappers
 from frugal_opt.layout.blocks import EVERY_BLOCK
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
@@ -36,7 +36,6 @@ class BAdam(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -57,7 +56,12 @@ class BAdam(Preset):
         always_train: Iterable[str] = (),
         update_ratio: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, update_gap=update_gap)
+        defaults |= dict(block_order=block_order, on_refresh=on_refresh, blocks=blocks, exclude=exclude)
+        defaults |= dict(freeze_inactive=freeze_inactive, master_weights=master_weights, max_step=max_step)
+        defaults |= dict(always_train=always_train, update_ratio=update_ratio)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if group["update_ratio"] is None:

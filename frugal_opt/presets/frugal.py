@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 from typing_extensions import Unpack
 
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.projections import LOW_RANK
@@ -35,7 +35,6 @@ class Frugal(Preset):
 
     _allowed: ClassVar[dict[str, Allowed]] = {"projection": one_of("blocks", *LOW_RANK), "rank": OPTIONAL_RANK}
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -57,7 +56,12 @@ class Frugal(Preset):
         bias_correction: bool = True,
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, density=density)
+        defaults |= dict(rank=rank, projection=projection, update_gap=update_gap, on_refresh=on_refresh)
+        defaults |= dict(block_order=block_order, stateful=stateful, state_free=state_free)
+        defaults |= dict(state_free_lr_scale=state_free_lr_scale, bias_correction=bias_correction, max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return RoleOptions.of(group) if role == "matrix" else RoleOptions.adamw(group)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 from typing_extensions import Unpack
 
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import Preset
 from frugal_opt.specs import Group
@@ -28,7 +28,6 @@ class GaLore(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -48,7 +47,11 @@ class GaLore(Preset):
         max_step: float | None = None,
         tucker: bool = False,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
+        defaults |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, scale=scale, side=side)
+        defaults |= dict(bias_correction=bias_correction, max_step=max_step, tucker=tucker)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return RoleOptions.of(group) if role == "matrix" else RoleOptions.adamw(group)
@@ -72,7 +75,6 @@ class GaLoreAdamW(Preset):
 
     _allowed: ClassVar[dict[str, Allowed]] = {"rank": OPTIONAL_RANK}
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -89,7 +91,10 @@ class GaLoreAdamW(Preset):
         proj_type: str = "std",
         tucker: bool = False,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, correct_bias=correct_bias, rank=rank)
+        defaults |= dict(update_proj_gap=update_proj_gap, scale=scale, proj_type=proj_type, tucker=tucker)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         adam = {"bias_correction": group["correct_bias"], "eps_before_correction": True}

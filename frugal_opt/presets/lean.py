@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 from typing_extensions import Unpack
 
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets.ends import PARTS, WithLeanEnds
 from frugal_opt.specs import Group
@@ -38,7 +38,6 @@ class LeanAdamW(WithLeanEnds):
 
     _allowed: ClassVar[dict[str, Allowed]] = {"side": one_of("input", "short")}
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -64,7 +63,13 @@ class LeanAdamW(WithLeanEnds):
         subset_guard: bool = True,
         max_step: float | None = 4.0,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
+        defaults |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, scale=scale)
+        defaults |= dict(subset=subset, subset_reduction=subset_reduction, bias_correction=bias_correction)
+        defaults |= dict(embedding_lr_scale=embedding_lr_scale, head_momentum=head_momentum, side=side)
+        defaults |= dict(nesterov=nesterov, column_guard=column_guard, subset_guard=subset_guard, max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role == "dense":

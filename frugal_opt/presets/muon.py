@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 from typing_extensions import Unpack
 
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import UNCOMPRESSED, CommonOptions, RoleOptions
 from frugal_opt.presets.ends import WithLeanEnds
 from frugal_opt.presets.lean import LeanAdamW
@@ -51,7 +51,6 @@ class LeanMuon(WithLeanEnds):
     }
     _group_keys = ("use_muon",)
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -68,7 +67,11 @@ class LeanMuon(WithLeanEnds):
         embedding_lr_scale: float | str = "auto",
         head_momentum: bool = False,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, state_bits=state_bits)
+        defaults |= dict(update_rms=update_rms, nesterov=nesterov, column_guard=column_guard)
+        defaults |= dict(embedding_lr_scale=embedding_lr_scale, head_momentum=head_momentum)
+        self._set_up(params, defaults, common)
 
     def _role(self, group: Group, position: int) -> str:
         return super()._role(group, position) if group.get("use_muon", True) else "dense"

@@ -3,7 +3,7 @@
 from torch import Tensor
 from typing_extensions import Unpack
 
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import MATRIX_AND_HEAD, Preset
 from frugal_opt.specs import Group
@@ -25,7 +25,6 @@ class AdamSN(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -43,7 +42,11 @@ class AdamSN(Preset):
         max_step: float | None = None,
         state_bits: int | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, subset=subset)
+        defaults |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, column_guard=column_guard)
+        defaults |= dict(subset_guard=subset_guard, max_step=max_step, state_bits=state_bits)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role not in MATRIX_AND_HEAD:
@@ -66,7 +69,6 @@ class RMSPropSN(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -81,7 +83,11 @@ class RMSPropSN(Preset):
         subset_guard: bool = False,
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, subset=subset)
+        defaults |= dict(subset_reduction=subset_reduction, column_guard=column_guard, subset_guard=subset_guard)
+        defaults |= dict(max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return RoleOptions.of(
@@ -110,7 +116,6 @@ class AdaGradSN(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -123,7 +128,10 @@ class AdaGradSN(Preset):
         column_guard: bool = False,
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, eps=eps, weight_decay=weight_decay, subset=subset, subset_reduction=subset_reduction)
+        defaults |= dict(column_guard=column_guard, max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         subset = group["subset"] if role in MATRIX_AND_HEAD else 1

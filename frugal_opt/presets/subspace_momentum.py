@@ -3,7 +3,7 @@
 from torch import Tensor
 from typing_extensions import Unpack
 
-from frugal_opt.optimizer import Params, offers_options
+from frugal_opt.optimizer import Params
 from frugal_opt.options import CommonOptions, RoleOptions
 from frugal_opt.presets import MATRIX_AND_HEAD, Preset
 from frugal_opt.specs import Group
@@ -25,7 +25,6 @@ class AdamSNSM(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -46,7 +45,12 @@ class AdamSNSM(Preset):
         subset_guard: bool = False,
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
+        defaults |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, subset=subset)
+        defaults |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, column_guard=column_guard)
+        defaults |= dict(subset_guard=subset_guard, max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role not in MATRIX_AND_HEAD:
@@ -70,7 +74,6 @@ class AdaGradSNSM(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -88,7 +91,11 @@ class AdaGradSNSM(Preset):
         column_guard: bool = False,
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, momentum=momentum, eps=eps, weight_decay=weight_decay, rank=rank, projection=projection)
+        defaults |= dict(update_gap=update_gap, on_refresh=on_refresh, subset=subset, subset_reduction=subset_reduction)
+        defaults |= dict(column_guard=column_guard, max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return _uncorrected(group, role, step_size="sum")
@@ -109,7 +116,6 @@ class SGDSM(Preset):
         >>> optimizer.step()
     """
 
-    @offers_options
     def __init__(
         self,
         params: Params,
@@ -123,7 +129,10 @@ class SGDSM(Preset):
         on_refresh: str = "reset",
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
-    ) -> None: ...
+    ) -> None:
+        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, rank=rank, projection=projection)
+        defaults |= dict(update_gap=update_gap, on_refresh=on_refresh, max_step=max_step)
+        self._set_up(params, defaults, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return _uncorrected(group, role, step_size=None)

@@ -20,7 +20,7 @@ from frugal_opt.layout.fused import Parts
 from frugal_opt.numerics import lockstep, newton_schulz
 from frugal_opt.numerics.lockstep import Task
 from frugal_opt.sharding import local
-from frugal_opt.specs.rule import AFTER_PRODUCTS, WEIGHT_PARTS
+from frugal_opt.specs.rule import AFTER_PRODUCTS
 from frugal_opt.specs.view import COLUMNS, ROWS, pieces
 from frugal_opt.stepping import boost, column_guard, counters, dispatch, owners
 from frugal_opt.stepping.context import StepContext
@@ -80,17 +80,10 @@ def _step_wave(context: StepContext, budget: int) -> None:
             alike[column_guard.batch_key(context, at), _share_of_gradient(each.job), each.gain, count].append(at)
     guarded = [([steps[at] for at in places], context.select(places), key[-1]) for key, places in alike.items()]
     found = lockstep.run(_scale_gradients(*each) for each in guarded)
-    dispatch.run(((each.entry, job_before(each.job, each.operand)) for each in steps), budget)
+    dispatch.run(((each.entry, each.job.writing_direction(each.operand)) for each in steps), budget)
     lockstep.run(_adapt_scales(each[0], *own) for each, own in zip(guarded, found, strict=True))
     _orthogonalize_(steps)
     dispatch.step_together((each.entry, _job_after(each)) for each in steps)
-
-
-def job_before(job: Job, operand: Tensor) -> Job:
-    # The bound keeps the largest float32 values from rounding to a bfloat16 infinity.
-    scalars = job.scalars._replace(lr=-1.0, decay=1.0, max_step=torch.finfo(operand.dtype).max)
-    state = {name: tensor for name, tensor in job.state.items() if name not in WEIGHT_PARTS}
-    return replace(job, weight=operand, state=state, rule=job.rule.before_products(), scalars=scalars)
 
 
 def _job_after(step: _Step) -> Job:

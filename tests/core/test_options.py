@@ -1,5 +1,6 @@
 """A bad option raises where it is given, and names the option, its value and what is allowed."""
 
+import inspect
 import re
 
 import numpy as np
@@ -194,3 +195,12 @@ def test_each_group_follows_its_own_options():
         alone.grad = group["params"][0].grad
         frugal_opt.PartitionedOptimizer([alone], **options).step()
         assert_same(group["params"], [alone])
+
+
+@every_class
+def test_each_argument_reaches_the_defaults_under_its_own_name(name, monkeypatch):
+    cls, found = getattr(frugal_opt, name), {}
+    monkeypatch.setattr(cls, "_set_up", lambda self, params, defaults, common: found.update(defaults))
+    _, *names, _ = inspect.signature(cls).parameters
+    cls([], **{name: name for name in names})
+    assert found == {name: name for name in names if name != "no_deprecation_warning"}

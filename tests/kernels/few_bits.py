@@ -6,7 +6,6 @@ import torch
 
 from frugal_opt.numerics import packing
 from frugal_opt.specs.rule import AFTER_PRODUCTS
-from frugal_opt.stepping import orthogonal
 
 
 def packed_momentum(plan, generator):
@@ -30,4 +29,4 @@ def halves(job, operand_dtype):
     """The jobs that write the operand, and that move the weight along one."""
     state = {name: tensor for name, tensor in job.state.items() if name in AFTER_PRODUCTS}
     second = replace(job, grad=job.grad.to(operand_dtype), state=state, rule=job.rule.after_products())
-    return orthogonal.job_before(job, torch.zeros_like(job.weight, dtype=operand_dtype)), second
+    return job.writing_direction(torch.zeros_like(job.weight, dtype=operand_dtype)), second
