@@ -238,7 +238,7 @@ class BackwardPass:
                 return None
             with streams.stream(self._latest_stream):
                 for bucket in [bucket for bucket in self._buckets if bucket.stream == self._latest_stream]:
-                    self._step_early(bucket.empty())
+                    self._step_early(bucket.flush())
             return self._latest_stream
 
     @hidden_from_dynamo
@@ -275,7 +275,7 @@ class BackwardPass:
         context = StepContext.of(entries)
         if self.micro.count > 1:
             context.micro_steps = [self.micro.take(entry.index_in_optimizer) for entry in entries]
-        self.clipper.take(context, self.micro.count)
+        self.clipper.attach(context, self.micro.count)
         self._core.step(context)
         for entry in entries:
             entry.param.grad = None

@@ -34,14 +34,14 @@ class Bucket:
         self._waiting.append(member)
         self._room, self.stream = self._room - size, stream
         # A large gradient, such as the embedding's, sets the peak. Nothing should wait beside it in vain.
-        return [] if self._room > 0 and self._small_to_come > 0 else [self.empty()]
+        return [] if self._room > 0 and self._small_to_come > 0 else [self.flush()]
 
-    def empty(self) -> list[Any]:
+    def flush(self) -> list[Any]:
         members, self._waiting, self._room = self._waiting, [], self._bound
         return members
 
     def drain(self) -> list[list[Any]]:
-        return [self.empty()]
+        return [self.flush()]
 
 
 def bound_for(trained_bytes: int) -> float:

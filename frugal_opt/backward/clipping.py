@@ -46,7 +46,7 @@ class _Clips:
 
 
 class Clipper:
-    """A step is `open`, any number of `take`, and `finish`. The result does not depend on the order of arrivals.
+    """A step is `open`, any number of `attach` and `clip`, and `finish`. The order of arrivals changes no result.
 
     Limits and norms are those of a whole step. One of k micro-batches counts at sqrt(k) times its norm, which is the
     norm of the sum if the others are as large and unrelated to it.
@@ -83,7 +83,7 @@ class Clipper:
         self._zero = _zero_for(next((param for param in params if param.requires_grad), params[0]), self._zero)
         self._limits = self.history.limits(params, self._zero) if self.history else None
 
-    def take(self, context: StepContext, micro_batches: int) -> None:
+    def attach(self, context: StepContext, micro_batches: int) -> None:
         """Comes before their step, which calls `clip` once it knows its kernels."""
         self._parts, entries, context.clipper = micro_batches, context.entries, self
         for entry in entries if self.loss_scale else ():

@@ -258,7 +258,7 @@ class PartitionedOptimizer(Optimizer):
             templates.expect_no_load(self)
         else:  # this may be the step with which torch begins a load
             templates.expect_load(self)
-        self._param_table.finish_step()
+        self._param_table.step_all()
         return loss
 
     def __getstate__(self) -> dict[str, Any]:

@@ -162,7 +162,7 @@ class ParamTable:
         freezing.check(entries)
         freezing.freeze(entries)
 
-    def finish_step(self) -> None:
+    def step_all(self) -> None:
         """What `optimizer.step()` does: it steps whatever still has a gradient."""
         rest = []
         # A backward pass that has taken every gradient has also synchronised the table.
@@ -182,7 +182,7 @@ class ParamTable:
 
     @torch.no_grad()
     def step(self, context: StepContext, may_be_dry_run: bool = False) -> None:
-        """Steps any entries that have gradients. `finish_step` follows once, after all of a step's entries."""
+        """Steps any entries that have gradients. `step_all` follows once, after all of a step's entries."""
         allocation.refuse_capture()
         with torch._C._DisableAutocast():  # the step's arithmetic is float32 even inside a user's autocast block
             jobs = self._jobs_for(context.entries, may_be_dry_run)

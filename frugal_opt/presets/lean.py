@@ -20,11 +20,11 @@ class LeanAdamW(WithLeanEnds):
         embedding           U = boost * G / (sqrt(v) + eps)
         everything else     AdamW
 
-    This is `AdamSNSM` with one v a row, in a small subspace of the inputs that follows the gradient. Columns whose
-    gradients stand out are scaled to the others' size first. A weight whose gradient is zero takes no step, and none
-    moves more than `max_step` times lr, or 7.5 times that in an embedding or head. The boost is `embedding_lr_scale`.
-    With "auto" it is 1, except early on in a language model's table that starts as noise and has the layers' rate.
-    With no head, as where the two are tied, the embeddings take the head's rule.
+    This is `AdamSNSM` with Nesterov's M and one v a row, in a small subspace of the inputs that follows the gradient.
+    Columns whose gradients stand out are scaled to the others' size first. A weight whose gradient is zero takes no
+    step, and none moves more than `max_step` times lr, or 7.5 times that in an embedding or head. The boost is
+    `embedding_lr_scale`. With "auto" it is 1, except early on in a language model's table that starts as noise and has
+    the layers' rate. With no head, as where the two are tied, the embeddings take the head's rule.
 
     Args:
         side: Only `"input"` and `"short"` are allowed here.

@@ -1,6 +1,7 @@
 """Subspaces with an orthonormal basis."""
 
 import math
+from typing import final
 
 import torch
 from torch import Tensor
@@ -92,6 +93,7 @@ class PowerIteration(_Basis):
 class Tracking(PowerIteration, Batched):
     """Each vector moves only halfway to where a power iteration would put it, so the basis averages over gradients."""
 
+    @final  # batches call `aim` alone, so another `choose` would hold for some refreshes only
     def choose(self, gradient: Gradient, rank: int, previous: Tensor | None) -> Task[dict[str, Tensor]]:
         if previous is None:
             return (yield from super().choose(gradient, rank, previous))

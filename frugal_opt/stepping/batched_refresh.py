@@ -75,7 +75,8 @@ def sketch(context: StepContext) -> Task[tuple[Sample, Tensor]]:
             total = pull_back(jobs, low, partial(call, "project"))
         else:
             total = _added(total, call("sketch", *jobs))
-    return context.sample(total.pulled, *[total.peak] * bool(shard.groups[ROWS])), total.column_squares
+    kept = (total.pulled, total.peak) if shard.groups[ROWS] else (total.pulled,)
+    return context.sample(*kept), total.column_squares
 
 
 def _added(total: Sketch | None, part: Sketch) -> Sketch:
@@ -90,7 +91,8 @@ def finish(sketches: Sample) -> Task[dict[int, Outcome]]:
     """Takes the tensors from the sketches. Returns the outcomes by the parameters' ids."""
     entries, first, shard = sketches.entries, sketches.entries[0], sketches.entries[0].shard
     stack, pulled = shard.view.shape[BATCH], sketches.tensors.pop(0)
-    for peak in sketches.tensors:
+    if shard.groups[ROWS]:
+        peak = sketches.tensors.pop()
         pulled *= (peak / (yield from shard.max(peak, ROWS))) ** 2
     pulled = yield from shard.sum(shard.among_all_columns(pulled), ROWS, COLUMNS)
     sizes, old = peaks_of(pulled).flatten(), stacked(entries, "basis", *pulled.shape[1:])

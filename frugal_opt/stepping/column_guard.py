@@ -35,7 +35,7 @@ class Measurement(NamedTuple):
     roots: Tensor  # the usual norm of every column of the whole matrices, or an eighth of the present one
     squares: Tensor  # the present squared norms of this shard's columns
     is_first: Tensor  # those of them that have had no gradient before
-    counts: Tensor  # False where the step is skipped, or its gradient is not finite
+    is_valid: Tensor  # False where the step is skipped, or its gradient is not finite
 
 
 def batch_key(context: StepContext, at: int) -> object:
@@ -78,19 +78,19 @@ def renew(kinds: list[Sample], step: int, deflates: bool = False) -> Task[None]:
     """Takes samples with one `measuring_key`. `step` counts from 0. Deflating follows that step."""
     sizes = [len(kind.tensors[0]) for kind in kinds]
     found = yield from measure(Sample.join([kind._replace(tensors=kind.tensors[:1]) for kind in kinds]), step)
-    parts = (each.split(sizes) for each in (found.roots, _quantile(found.roots, 0.5), found.counts))
-    for kind, roots, median, counts in zip(kinds, *parts, strict=True):
+    parts = (each.split(sizes) for each in (found.roots, _quantile(found.roots, 0.5), found.is_valid))
+    for kind, roots, median, is_valid in zip(kinds, *parts, strict=True):
         first, median = kind.entries[0], median.clamp(min=_least_root(kind.entries[0]))
-        store_scales(kind.entries, _to_median(first, roots, median)[:, first.shard.span(COLUMNS)], counts)
+        store_scales(kind.entries, _to_median(first, roots, median)[:, first.shard.span(COLUMNS)], is_valid)
         if deflates and _can_deflate(first):
-            yield from _deflate(kind, roots.minimum(median), counts, step + 1)
+            yield from _deflate(kind, roots.minimum(median), is_valid, step + 1)
 
 
 def _can_deflate(entry: ParamEntry) -> bool:
     return entry.options.step.masks_zeros and entry.plan.rule.subsets == "rows"
 
 
-def _deflate(sampled: Sample, roots: Tensor, counts: Tensor, steps: int) -> Task[None]:
+def _deflate(sampled: Sample, roots: Tensor, is_valid: Tensor, steps: int) -> Task[None]:
     """Takes out of v, and of the momentum, what came from a large column that no measurement had seen.
 
     `roots` are the norms of the columns under the guard.
@@ -107,7 +107,7 @@ def _deflate(sampled: Sample, roots: Tensor, counts: Tensor, steps: int) -> Task
         present = yield from shard.sum(sampled.clipped_squares(1), COLUMNS)
         usual = present.mul_(in_v * sampled.micro_steps[0].parts).maximum(explained / shard.view.whole[ROWS])
         new = old.minimum(usual.mul_(_DEFLATED))
-    new = torch.where(counts & (share < 1 / _INFLATED) & (explained > 0) & (new < old), new, old)
+    new = torch.where(is_valid & (share < 1 / _INFLATED) & (explained > 0) & (new < old), new, old)
     if first.plan.rule.stateful and "exp_avg" not in first.plan.quantized:  # 8 bits hold it relative to v
         shrunk = (new / old).nan_to_num_(1).sqrt_().view(len(entries), stack, rows, 1)
         moments = [entry.read("exp_avg") for entry in entries]
@@ -134,19 +134,19 @@ def measure(sampled: Sample, step: int) -> Task[Measurement]:
     sizes = (total / _weight_of(step // GAP + 1, keep)).maximum(squares / _SPIKE**2)
     sizes = yield from shard.sum(shard.among_all_columns(sizes), COLUMNS)
 
-    counts = sampled.unless_skipped(sizes.amax(1, keepdim=True) < math.inf)
-    _copy_into(entries, "column_sq", torch.where(counts, total, old))
-    return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, counts)
+    is_valid = sampled.unless_skipped(sizes.amax(1, keepdim=True) < math.inf)
+    _copy_into(entries, "column_sq", torch.where(is_valid, total, old))
+    return Measurement(sizes.nan_to_num_(0, 0).sqrt_(), squares, is_first, is_valid)
 
 
 def by_column(entries: list[ParamEntry], name: str) -> Tensor:
     return stacked(entries, name, entries[0].shard.view.shape[COLUMNS])
 
 
-def store_scales(entries: list[ParamEntry], scales: Tensor, counts: Tensor) -> None:
+def store_scales(entries: list[ParamEntry], scales: Tensor, is_valid: Tensor) -> None:
     earlier = by_column(entries, "column_scale")
     # Scales that a user has zeroed would stop the matrix.
-    _copy_into(entries, "column_scale", torch.where(counts, scales, earlier.masked_fill(earlier == 0, 1)))
+    _copy_into(entries, "column_scale", torch.where(is_valid, scales, earlier.masked_fill(earlier == 0, 1)))
 
 
 def _copy_into(entries: list[ParamEntry], name: str, values: Tensor) -> None:

@@ -89,13 +89,13 @@ class PackedJobs:
         places: dict[backends.BackendChoice | None, list[int]] = defaultdict(list)
         for at, entry in enumerate(entries):
             places[entry.prepared.backend if entry.prepared.packed else None].append(at)
-        self.unpacked = places.pop(None, [])
+        self.uncached = places.pop(None, [])
         self.repeaters = [
             (choice, own, backends.load(choice.backend).repeater([entries[at].prepared.packed for at in own]))
             for choice, own in places.items()
             if choice
         ]
-        self.has_plain_grads = not self.unpacked and sharding.are_plain(self.params)
+        self.has_plain_grads = not self.uncached and sharding.are_plain(self.params)
 
 
 class JobCache:

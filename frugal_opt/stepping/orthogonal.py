@@ -124,7 +124,7 @@ def _adapt_scales(steps: list[_Step], found: column_guard.Measurement, before: T
     cosines = yield from _cosines(steps, found.squares * before.square(), before)
     growth = cosines.add_(_ADAPTATION_BIAS).mul_(found.squares > 0).mul_(_ADAPTATION_RATE).exp_()
     scales = torch.where(found.is_first, first, column_guard.by_column(entries, "column_scale") * growth)
-    column_guard.store_scales(entries, scales.maximum(least).clamp_(max=1), found.counts)
+    column_guard.store_scales(entries, scales.maximum(least).clamp_(max=1), found.is_valid)
 
 
 def _bound_by_momentum(steps: list[_Step], roots: Tensor) -> None:

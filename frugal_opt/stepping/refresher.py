@@ -1,8 +1,8 @@
 """Decides when subspaces and the column guard's scales are renewed, and gathers that work into batches.
 
-A first subspace and first scales have to precede the step, and so do the papers' refreshes. Later measurements and
-LeanAdamW's refreshes follow it: they keep a thin sample of the gradient, and take effect from the next step. So they
-can wait for others of their shape, also where gradients come one at a time.
+A first subspace and first scales have to precede the step, and so does any refresh that `follows_step` rules out. All
+else follows it, and takes effect from the next step. A routine refresh is on time and can run in a batch. It
+keeps a thin sketch of the gradient, and so can wait for others of its shape, also where gradients come one at a time.
 """
 
 from collections import Counter, defaultdict
@@ -38,8 +38,8 @@ class Refresher:
 
     def after_step(self, context: StepContext, to_measure: list[int], to_refresh: list[int]) -> None:
         routine = [at for at in to_refresh if _is_routine(context.entries[at])]
-        if alone := sorted({*to_refresh} - {*routine}):
-            _refresh_alone(context, alone)
+        if others := sorted({*to_refresh} - {*routine}):
+            _refresh_and_wait(context, others)
         squares = self._sketch(context, routine) if routine else {}
         for key, own in _alike(to_measure, lambda at: _guard_key(context, at)).items():
             samples = [column_guard.sample(context.select([at]), True, squares[at]) for at in own if at in squares]
@@ -126,11 +126,11 @@ def _age_and_refresh(context: StepContext, places: list[int]) -> list[int]:
         (later if steps and batched_refresh.follows_step(entry) else now).append(at)
     if now:
         context.clip_now(now)
-        _refresh_alone(context, now)
+        _refresh_and_wait(context, now)
     return later
 
 
-def _refresh_alone(context: StepContext, places: list[int]) -> None:
+def _refresh_and_wait(context: StepContext, places: list[int]) -> None:
     refresh.refresh([(context.entries[at], context.grads[at]) for at in places], dispatch.budget_for(context.entries))
 
 

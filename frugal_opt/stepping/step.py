@@ -24,16 +24,16 @@ def step(context: StepContext, jobs: PackedJobs, refresher: Refresher) -> None:
 
     for backend, places, repeat in jobs.repeaters:
         inputs = context.select(places).inputs
-        backend.attempt(functools.partial(repeat, inputs), instead=functools.partial(_step_unpacked, context, places))
-    if jobs.unpacked:
-        _step_unpacked(context, jobs.unpacked)
+        backend.attempt(functools.partial(repeat, inputs), instead=functools.partial(_step_uncached, context, places))
+    if jobs.uncached:
+        _step_uncached(context, jobs.uncached)
     if to_measure or to_refresh:
         refresher.after_step(context, to_measure, to_refresh)
     torch.autograd.graph.increment_version(jobs.params)
     replicas.confirm()
 
 
-def _step_unpacked(context: StepContext, places: list[int]) -> None:
+def _step_uncached(context: StepContext, places: list[int]) -> None:
     """For jobs that have to be made anew in each step."""
     context.clip_now(places)  # where a kernel has failed
     context = context.select(places)

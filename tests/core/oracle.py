@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-BASES = ("svd", "power", "tracking", "random", "srht")
+from frugal_opt.projections import LOW_RANK
+
+BASES = [name for name, projection in LOW_RANK.items() if projection.subspace == "basis"]
 
 
 @dataclass(frozen=True)
@@ -255,10 +257,7 @@ class Oracle:
             left, _, right = torch.linalg.svd(grad)
             return largest_entry_positive(right[:rank].T), largest_entry_positive(left[:, :rank]) if both else None
         if projection in ("power", "tracking") and self.basis is not None:
-            target = grad.T @ grad @ self.basis
-            if projection == "tracking":
-                target = target / target.norm(dim=0) + self.basis
-            basis = largest_entry_positive(torch.linalg.qr(target).Q)
+            basis = self.iterated(grad, self.basis)
             return basis, drawn["row_basis"].double().reshape(rows, rank).clone() if both else None
         if projection in ("power", "tracking", "random", "srht"):
             row_basis = drawn["row_basis"].double().reshape(rows, rank).clone() if both else None
@@ -270,13 +269,20 @@ class Oracle:
             slots = (slots + drawn["shifts"].reshape(rows, 1)) % columns
         return (slots[..., None] == torch.arange(rank)).double(), None
 
+    def iterated(self, grad, basis):
+        target = grad.T @ grad @ basis
+        if self.spec.projection == "tracking":
+            target = target / target.norm(dim=0) + basis
+        return largest_entry_positive(torch.linalg.qr(target).Q)
+
     def factor(self, grad, mode, drawn):
         fibres = grad.reshape(self.modes).movedim(mode, 0).flatten(1)
         rank = min(self.spec.rank if isinstance(self.spec.rank, int) else self.rank, *fibres.shape)
         if self.spec.projection == "svd":
             return largest_entry_positive(torch.linalg.svd(fibres).U[:, :rank])
-        if self.spec.projection == "power" and self.factors:
-            return largest_entry_positive(torch.linalg.qr(fibres @ fibres.T @ self.factors[mode]).Q)
+        if self.spec.projection in ("power", "tracking") and self.factors:
+            return self.iterated(fibres.T, self.factors[mode])
+        assert self.spec.projection in ("power", "tracking", "random", "srht"), "only a random basis may be copied"
         return drawn[f"mode{mode}_basis"].double().reshape(len(fibres), rank).clone()
 
     def refresh(self, grad, drawn):

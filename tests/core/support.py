@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import frugal_opt
+from frugal_opt.projections import PROJECTIONS
 
 CLASSES = [value for name in frugal_opt.__all__ if isinstance(value := getattr(frugal_opt, name), type)]
 ADAM_FAMILY = ["AdamSN", "AdamSNSM", "Frugal", "GaLore", "BAdam", "LeanAdamW", "LeanMuon", "PartitionedOptimizer"]
@@ -29,6 +30,7 @@ def build(name, params, **options):
     return getattr(frugal_opt, name)(params, **(gap | _COMPRESSING.get(name, {}) | options))
 
 
+LOW_RANK = [name for name, projection in PROJECTIONS.items() if projection.suits_any_rule]
 NAMES = [cls.__name__ for cls in CLASSES]
 every_class = pytest.mark.parametrize("name", NAMES)
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from core.oracle import Oracle, spec_for, window
-from core.support import takes
+from core.oracle import BASES, Oracle, spec_for, window
+from core.support import LOW_RANK, takes
 
 import frugal_opt
 
 SHAPES = [(13, 8), (8, 13), (8, 8)]
 ON_REFRESH = ["reset", "keep", "carry"]
-LOW_RANK = ["svd", "power", "tracking", "random", "srht", "topk", "columns"]
 SUBSETS = ["auto", "row", "column", "tensor", 1, 5, 8, 1000]
 ADAM = {"betas": (0.8, 0.9), "eps": 1e-3}
 
@@ -173,7 +172,7 @@ def test_subspace_momentum(projection, on_refresh, precision):
 @pytest.mark.parametrize("on_refresh", ON_REFRESH)
 @pytest.mark.parametrize(
     ("projection", "side"),
-    [*itertools.product(LOW_RANK, ["short", "long", "input"]), *((name, "both") for name in LOW_RANK[:3])],
+    [*itertools.product(LOW_RANK, ["short", "long", "input"]), *((name, "both") for name in BASES)],
 )
 def test_galore(projection, side, on_refresh, precision):
     Pair("GaLore", precision, **ADAM, update_gap=2, projection=projection, side=side, on_refresh=on_refresh).run()
@@ -222,7 +221,7 @@ CONVOLUTIONS = [(8, 5, 3, 2), (7, 6, 2), (24, 2, 2, 1, 2)]
 
 
 @pytest.mark.parametrize("on_refresh", ON_REFRESH)
-@pytest.mark.parametrize("projection", ["svd", "power", "srht"])
+@pytest.mark.parametrize("projection", BASES)
 def test_galore_in_tuckers_form(projection, on_refresh, precision):
     options = {"projection": projection, "on_refresh": on_refresh, "update_gap": 2, "rank": 3, "tucker": True}
     Pair("GaLore", precision, [*CONVOLUTIONS, (4, 13, 8), (8, 13)], **ADAM, **options).run()

@@ -4,8 +4,10 @@ import math
 
 import pytest
 import torch
+from core.oracle import BASES
 from core.support import (
     GAP,
+    LOW_RANK,
     NAMES,
     assert_same,
     build,
@@ -156,7 +158,7 @@ SHAPES = st.one_of(st.tuples(SIDES, SIDES), st.lists(SIDES, max_size=4).map(tupl
 OPTIONS = {
     "rank": st.sampled_from([1, 2, 5, 1000, 0.01, 0.5, 1.0]),
     "density": st.sampled_from([0, 0.01, 0.3, 0.99, 1]),
-    "projection": st.sampled_from(["svd", "power", "tracking", "random", "srht", "topk", "columns"]),
+    "projection": st.sampled_from(LOW_RANK),
     "side": st.sampled_from(["short", "long", "input", "both"]),
     "proj_type": st.sampled_from(["std", "reverse_std", "left", "right", "full"]),
     "update_gap": st.integers(1, 3),
@@ -192,7 +194,7 @@ def options_for(draw, name):
         options["projection"] = draw(st.sampled_from([options["projection"], *MORE_PROJECTIONS[name]]))
         if options["projection"] in ("whole", "empty", "blocks", "layers") or draw(st.booleans()):
             options["rank"] = None
-    if "side" in options and options["projection"] not in ("svd", "power", "tracking", "random", "srht"):
+    if "side" in options and options["projection"] not in BASES:
         options["side"] = "short"
         options |= {"tucker": False} if "tucker" in options else {}
     if name == "LeanAdamW" and options["side"] != "short":

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 import frugal_opt
 from frugal_opt.compat import older_torch
+from frugal_opt.projections import LOW_RANK
 
 VOCABULARY, WIDTH, BATCH = 67, 40, 12
 HIDDEN = 68 if torch.__version__ < "2.11" else 70  # an older FSDP2 refuses uneven shards under tensor parallelism
@@ -32,7 +33,7 @@ CLASSES = {
 VARIANTS = {
     **{
         f"Frugal-{projection}": {"projection": projection, "update_gap": GAP, "on_refresh": "carry"}
-        for projection in ("svd", "power", "tracking", "random", "srht", "topk", "columns", "rows", "coordinates")
+        for projection in LOW_RANK
     },
     "Frugal-random-blocks": {"block_order": "random", "update_gap": GAP},
     "BAdam-random": {"block_order": "random", "update_gap": GAP},
