@@ -35,7 +35,7 @@ _LEAST_SPAN = 256  # columns. A shorter sum would cost less than storing its res
 _SCRATCH_ALIGNMENT = 128
 
 # Exact float32 products use no matrix instructions, and hold their operands in registers.
-_PLAIN_PROJECTION = Tile(64, 16, 64, warps=8, stages=2)
+_PLAIN_PROJECTION = Tile(64, 16, 64, warps=4, stages=2)
 _PLAIN_LIFT = Tile(64, 64, 16, warps=8, stages=2)
 
 
@@ -321,7 +321,8 @@ def _spread_projection(tile: Tile, view: View, rank: int) -> Tile:
 
 def _lighter_projection(tile: Tile, form: Form) -> Tile:
     if not form.narrows_operands:
-        return _PLAIN_PROJECTION
+        is_heavy = (form.signed_remainder or form.vector == 1) and not form.clips
+        return _PLAIN_PROJECTION._replace(warps=8) if is_heavy else _PLAIN_PROJECTION
     has_more_sums = form.clips and (form.grad == tl.float16 or form.transposed)
     if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1 or has_more_sums:
         tile = tile._replace(columns=tile.columns // 2)

@@ -7,7 +7,7 @@ import torch
 from frugal_opt import sharding
 from frugal_opt.compat import wrappers
 from frugal_opt.numerics import lockstep, packing
-from frugal_opt.specs.view import COLUMNS, ROWS
+from frugal_opt.specs.view import COLUMNS, ROWS, is_stack
 from frugal_opt.stepping import counters, freezing, refresh
 from frugal_opt.stepping.entry import ParamEntry
 
@@ -69,6 +69,11 @@ def check_shards(entry: ParamEntry) -> None:
         )
     if rule.weight_format.bits and cuts_runs(entry, 2):
         _refuse_cut(entry, "its checkpoint's correction", 2, "delete its state's 'compensation'")
+    if _cuts_channels_unevenly(entry):
+        raise NotImplementedError(
+            f"The input channels of {entry.label} are cut into uneven shards, which its state cannot follow. Shard its "
+            "first dimension, as FSDP2 does, or give it a group with role='dense'."
+        )
     scattered = sharding.interleaved_axes(entry.param, entry.plan.view)
     if not scattered or not (rule.rank or rule.column_guard or rule.subsets not in (None, "elements")):
         return
@@ -79,9 +84,23 @@ def check_shards(entry: ParamEntry) -> None:
         )
 
 
+def _cuts_channels_unevenly(entry: ParamEntry) -> bool:
+    """State that runs along a kernel's flattened inputs is cut evenly, and the weight only between channels."""
+    shape, view = entry.param.shape, entry.plan.view
+    axis, shards = ROWS if view.transposed else COLUMNS, _column_shards(entry)
+    if shards == 1 or len(shape) < 3 or is_stack(shape) or shape[1] == view.whole[axis] or not shape[1] % shards:
+        return False
+    specs = entry.plan.tensors.values()
+    return any((axis, view.whole[axis]) in zip(spec.axes or (), spec.shape, strict=False) for spec in specs)
+
+
+def _column_shards(entry: ParamEntry) -> int:
+    return math.prod(group.size() for group in entry.shard.stored_groups[COLUMNS])
+
+
 def cuts_runs(entry: ParamEntry, length: int) -> bool:
     """Whether a shard may end within a run of this many values of a stored row, which share a scale or a byte."""
-    view, shards = entry.plan.view, math.prod(group.size() for group in entry.shard.stored_groups[COLUMNS])
+    view, shards = entry.plan.view, _column_shards(entry)
     if shards == 1:
         return False
     width = sharding.largest_box(entry.param)[COLUMNS]
@@ -90,7 +109,7 @@ def cuts_runs(entry: ParamEntry, length: int) -> bool:
 
 
 def _refuse_cut(entry: ParamEntry, what: str, length: int, remedy: str) -> None:
-    shards = math.prod(group.size() for group in entry.shard.stored_groups[COLUMNS])
+    shards = _column_shards(entry)
     raise NotImplementedError(
         f"The {entry.plan.view.stored[COLUMNS]} columns of {entry.label} are cut into {shards} shards, and {what} "
         f"needs each to be one slice with the same multiple of {length} columns. Shard its rows, as FSDP2 does, or "

@@ -24,7 +24,7 @@ from frugal_opt.stepping.entry import ParamEntry
 
 # A longer matrix goes through in runs of rows, each with at most this many values of G P.
 _PIECE = {"cpu": 2**18, "other": 2**25}
-_WEIGHTS_A_VALUE, _LEAST_BUDGET = 100, 2**21
+_LEAST_BUDGET, _MOST_BUDGET = 2**21, 80 * 2**20
 
 
 def follows_step(entry: ParamEntry) -> bool:
@@ -41,8 +41,12 @@ def can_take(entry: ParamEntry) -> bool:
 
 
 def budget_for(entries: list[ParamEntry]) -> int:
-    """How many float32 values the sketches and their batches may hold together."""
-    return max(sum(entry.param.numel() for entry in entries) // _WEIGHTS_A_VALUE, _LEAST_BUDGET)
+    """How many float32 values the sketches and their batches may hold together.
+
+    That is one for a hundred weights, and at most a third of the largest gradient's bytes.
+    """
+    weights, largest = sum(entry.param.numel() for entry in entries), max(entry.param.nbytes for entry in entries)
+    return max(min(weights // 100, largest // 12, _MOST_BUDGET), _LEAST_BUDGET)
 
 
 def scratch_values(entry: ParamEntry, device_type: str) -> int:

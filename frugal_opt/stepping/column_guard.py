@@ -67,11 +67,10 @@ def sample(context: StepContext, deflates: bool = False, known: Tensor | None = 
 def measuring_key(sampled: Sample) -> object:
     """Equal for samples that `measure` can take as one, though their matrices have other rows. All ranks agree."""
     entry, squares = sampled.entries[0], sampled.tensors[0]
-    (stack, _, columns), parts = entry.plan.view.whole, sampled.micro_steps[0].parts
     if entry.shard.groups[BATCH] or entry.shard.groups[COLUMNS]:
         return entry.index_in_optimizer
     tensors = entry.shard.groups, squares.dtype, squares.device, sampled.clips[0] is None
-    return stack, columns, tensors, parts, _keep(entry)
+    return entry.plan.tensors["column_sq"].shape, tensors, sampled.micro_steps[0].parts, _keep(entry)
 
 
 def renew(kinds: list[Sample], step: int, deflates: bool = False) -> Task[None]:

@@ -104,7 +104,7 @@ class Sample(NamedTuple):
         if self.clips[0] is not None:
             unscale, cap, eps, most, norm = torch.stack(self.clips).split(1, 1)
             factors = (cap / (norm + eps)).fmin(most).mul_(unscale).square_()
-            squares.view(len(factors), squares.numel() // len(factors)).mul_(factors)
+            squares.view(len(factors), len(squares) // len(factors), squares.shape[1]).mul_(factors[:, :, None])
         return squares
 
 

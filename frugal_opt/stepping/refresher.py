@@ -19,15 +19,33 @@ from frugal_opt.stepping.context import Sample, StepContext
 from frugal_opt.stepping.entry import ParamEntry
 
 
+class _Queue:
+    """The sketches that wait on one mesh and stream. It counts only what all the ranks of that mesh have."""
+
+    def __init__(self, entries: list[ParamEntry]) -> None:
+        self.kinds: dict[Hashable, list[Sample]] = defaultdict(list)
+        self.budget = batched_refresh.budget_for(entries)
+        trained = (entry for entry in entries if entry.param.requires_grad and batched_refresh.can_take(entry))
+        self._to_come = Counter(entry.param.shape for entry in trained)
+
+    def add(self, kind: Hashable, sketch: Sample, cost: int) -> list[list[Sample]]:
+        """Returns their batch if it has no room for as many again. `cost` is what one adds to a batch."""
+        self.kinds[kind].append(sketch)
+        self._to_come[shape := sketch.entries[0].param.shape] -= len(sketch.entries)
+        waiting = [(key, entry) for key, samples in self.kinds.items() for each in samples for entry in each.entries]
+        held = sum(cost if key == kind else batched_refresh.sketch_values(entry) for key, entry in waiting)
+        # The last of a shape do not wait either, or they would lie beside the embedding's gradient.
+        is_due = held + cost * len(sketch.entries) > self.budget or not self._to_come[shape]
+        return [self.kinds.pop(kind)] if is_due else []
+
+
 class Refresher:
     """A step calls `before_step` and `after_step`. `finish` comes before any parameter's next step."""
 
     def __init__(self) -> None:
         self.entries: list[ParamEntry] = []  # all of the optimizer's
         self._measured: dict[Any, list[Sample]] = defaultdict(list)
-        self._sketched: dict[Hashable, dict[Hashable, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-        self._to_come: Counter[torch.Size] = Counter()  # the sketches that this step may yet bring, by shape
-        self._budget = 0
+        self._queues: dict[Hashable, _Queue] = {}
         self._unconfirmed: dict[int, batched_refresh.Outcome] = {}  # by a parameter's id
 
     def before_step(self, context: StepContext, guarded: list[int], low_rank: list[int]) -> tuple[list[int], list[int]]:
@@ -49,32 +67,31 @@ class Refresher:
 
     def _sketch(self, context: StepContext, places: list[int]) -> dict[int, Tensor]:
         """Returns the squared norms of their columns, which come from the same read."""
-        if not self._sketched:
-            trained = [entry for entry in self.entries if entry.param.requires_grad and batched_refresh.can_take(entry)]
-            self._to_come = Counter(entry.param.shape for entry in trained)
-            self._budget = batched_refresh.budget_for(self.entries)
         squares: dict[int, Tensor] = {}
-        for (queue, kind), own in _alike(places, lambda at: _sketch_key(context, at)).items():
-            first, kinds = context.entries[own[0]], self._sketched[queue]
-            cost = batched_refresh.scratch_values(first, context.grads[own[0]].device.type)
-            for part in lockstep.waves(((at, cost) for at in own), self._budget):
+        for kind, own in _alike(places, lambda at: _sketch_key(context, at)).items():
+            first, device = context.entries[own[0]], context.grads[own[0]].device
+            queue, cost = self._queue_of(first, device), batched_refresh.scratch_values(first, device.type)
+            for part in lockstep.waves(((at, cost) for at in own), queue.budget):
                 ((sketch, found),) = lockstep.run([batched_refresh.sketch(context.select(part))])
-                kinds[kind].append(sketch)
                 squares.update(zip(part, found.chunk(len(part)), strict=True))
-                self._to_come[first.param.shape] -= len(part)
-                # The last of a shape do not wait, or they would lie beside the embedding's gradient.
-                if not self._to_come[first.param.shape] or _room_for(kinds, kind, cost, len(part)) > self._budget:
-                    self._finish_sketches([kinds.pop(kind)])
+                self._finish_sketches(queue.add(kind, sketch, cost))
         return squares
+
+    def _queue_of(self, entry: ParamEntry, device: torch.device) -> _Queue:
+        """Only the ranks of one mesh see the same arrivals, and a stream only its own work."""
+        place = _place_of(entry)
+        if (key := (place, device.type == "cpu" or torch.accelerator.current_stream(device))) not in self._queues:
+            self._queues[key] = _Queue([each for each in self.entries if _place_of(each) == place])
+        return self._queues[key]
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._sketched or self._measured)
+        return bool(self._queues or self._measured)
 
     def finish(self) -> None:
-        sketched = [samples for kinds in self._sketched.values() for samples in kinds.values()]
+        sketched = [samples for queue in self._queues.values() for samples in queue.kinds.values()]
         measured = _joined(self._measured.values())
-        self._sketched.clear()
+        self._queues.clear()
         self._measured.clear()
         self._finish_sketches(sketched)
         alike = _alike(measured, lambda kind: (column_guard.measuring_key(kind), _steps_of(kind.entries[0])))
@@ -153,17 +170,13 @@ def _steps_of(entry: ParamEntry) -> int:
     return max(0, counters.read(entry.state, "step"))
 
 
-def _sketch_key(context: StepContext, at: int) -> tuple[Hashable, Hashable]:
-    """A queue, and a kind in it. Only the ranks of one mesh see the same arrivals, and a stream only its own work."""
+def _sketch_key(context: StepContext, at: int) -> Hashable:
     entry, grad = context.entries[at], context.grads[at]
-    queue = getattr(entry.param, "device_mesh", None), grad.is_cpu or torch.accelerator.current_stream(grad.device)
-    return queue, (entry.batch_key(grad), entry.options.step.on_refresh, context.clips[at] is None)
+    return entry.batch_key(grad), entry.options.step.on_refresh, context.clips[at] is None
 
 
-def _room_for(kinds: dict[Hashable, list[Sample]], kind: Hashable, cost: int, more: int) -> int:
-    """How many values it would take to finish one kind with so many more sketches, beside those of the others."""
-    waiting = [(key, entry) for key, samples in kinds.items() for each in samples for entry in each.entries]
-    return cost * more + sum(cost if key == kind else batched_refresh.sketch_values(entry) for key, entry in waiting)
+def _place_of(entry: ParamEntry) -> Hashable:
+    return getattr(entry.param, "device_mesh", entry.param.device)
 
 
 def _joined(kinds: Iterable[list[Sample]]) -> list[Sample]:

@@ -345,6 +345,20 @@ def test_measuring_the_columns_of_a_whole_model_never_waits():
     assert waits.count == 0 and not torch.equal(optimizer.state[params[0]]["column_sq"], before)
 
 
+def test_matrices_of_one_width_are_measured_together_as_each_would_be_alone():
+    shapes = [(40, 32), (48, 32), (1, 48, 32), (2, 48, 32), (40, 8, 2, 2)]
+    params, together = lean(*shapes)
+    twins = copy.deepcopy(params)
+    apart = [frugal_opt.LeanAdamW([twin], role="matrix", update_gap=3, rank=4) for twin in twins]
+    for step in range(column_guard.GAP + 2):
+        give_gradients(together, step)
+        for param, twin, optimizer in zip(params, twins, apart, strict=True):
+            twin.grad = param.grad
+            optimizer.step()
+        together.step()
+    assert_same(params, twins)
+
+
 def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too():
     def calls(count):
         optimizer = frugal_opt.LeanAdamW(host_cost.parameters([(32, 400)] * count))

@@ -385,6 +385,28 @@ def shards_that_cannot_be_addressed_are_refused():
     uneven = DTensor.from_local(part, mesh_for("fsdp"), [Shard(0)], shape=torch.Size((96, 40)), stride=(40, 1))
     with pytest.raises(NotImplementedError, match=r"placements give \(48, 40\)"):
         frugal_opt.LeanAdamW([torch.nn.Parameter(uneven)])
+    kernel = older_torch.distributed(torch.zeros(40, 9, 2, 2), mesh_for("fsdp"), [Shard(1)])
+    with pytest.raises(NotImplementedError, match="input channels"):
+        frugal_opt.LeanAdamW([torch.nn.Parameter(kernel)])
+
+
+def a_ranks_own_matrix_has_no_say_in_a_refresh():
+    """It has the shape of a sharded one, and on one rank no gradient in the step that refreshes."""
+
+    def trained(has_own):
+        torch.manual_seed(0)
+        shards = [older_torch.distributed(torch.randn(rows, 32), mesh_for("fsdp"), [Shard(0)]) for rows in (48, 64)]
+        shared, own = [*map(torch.nn.Parameter, shards)], [torch.nn.Parameter(torch.ones(48, 32))] * has_own
+        optimizer = frugal_opt.LeanAdamW([*shared, *own], role="matrix", update_gap=2)
+        for step in range(4):
+            for param in shared:
+                param.grad = older_torch.distributed(torch.randn(param.shape), mesh_for("fsdp"), [Shard(0)])
+            for param in own:
+                param.grad = None if (dist.get_rank(), step) == (1, 2) else torch.eye(48, 32)
+            optimizer.step()
+        return [*map(local, shared)]
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
 
 
 def a_first_stage_without_its_module_warns():

@@ -157,3 +157,7 @@ def test_rows_interleaved_between_ranks(ranks, name):
 
 def test_any_interleaving_of_a_dense_parameter(ranks):
     ranks(2).run(scenarios.interleaved_shards_match, "LeanAdamW", dim=1, role="dense")
+
+
+def test_a_ranks_own_matrix_has_no_say_in_a_refresh(ranks):
+    ranks(2).run(scenarios.a_ranks_own_matrix_has_no_say_in_a_refresh)

@@ -74,8 +74,7 @@ def test_a_pass_of_an_8b_model_takes_at_most_900_launches():
     assert launches.count("llama-3-8b", in_backward=True, refresh=False).total() <= 900
 
 
-@pytest.mark.slow
-def test_its_refresh_takes_at_most_5600():
+def test_its_refresh_takes_at_most_2000():
     assert launches.count("llama-3-8b", in_backward=True, refresh=True).total() <= 2000
 
 
@@ -88,6 +87,21 @@ def test_the_guard_measures_the_gradient_that_a_kernel_has_clipped_or_skipped(si
     ours, theirs = ([each["column_sq"] for each in run[1].state.values() if "column_sq" in each] for run in runs)
     assert ours
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
+
+
+def test_the_guard_takes_a_lone_stacks_columns_from_its_sketch(monkeypatch, float32_products):
+    def measured(backend):
+        torch.manual_seed(0)
+        stack = torch.nn.Parameter(torch.zeros(2, 32, 32, device=DEVICE))
+        optimizer = frugal_opt.LeanAdamW([stack], role="matrix", update_gap=1, backend=backend)
+        frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
+        for _ in range(2):
+            stack.backward(torch.randn_like(stack))
+            optimizer.step()
+        return optimizer.state[stack]["column_sq"]
+
+    monkeypatch.setattr("frugal_opt.stepping.column_guard.GAP", 1)
+    torch.testing.assert_close(measured("triton"), measured("torch"), rtol=1e-4, atol=0)
 
 
 def test_a_resumed_run_clips_bit_for_bit():
