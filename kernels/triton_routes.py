@@ -287,7 +287,8 @@ def _tile(kernel: DeviceFunction, form: Form, request: Request, tiling: Tiling) 
     heavy = form.stateful == "adam" or form.subsets == "elements" or form.has_parts or form.vector == 1
     if tiling.fits_registers and (heavy or form.packed_bits) and not form.selects:
         tile = tile._replace(rows=tile.rows // 2)
-    if kernel is kernels.elementwise_kernel and form.subspace == "empty" and form.subsets != "none":
+    is_tight = (form.subspace == "empty" and form.subsets != "none") or (form.packed_bits and form.vector == 1)
+    if kernel is kernels.elementwise_kernel and is_tight:
         tile = tile._replace(warps=8)  # with four, the assembler aims at too few registers, and spills
 
     _, stored_rows, stored_columns = request.view.stored
@@ -321,10 +322,12 @@ def _spread_projection(tile: Tile, view: View, rank: int) -> Tile:
 
 def _lighter_projection(tile: Tile, form: Form) -> Tile:
     if not form.narrows_operands:
-        is_heavy = (form.signed_remainder or form.vector == 1) and not form.clips
+        is_heavy = form.signed_remainder or form.vector == 1 or form.column_guard
+        if form.clips:  # nothing but the gradient is loaded then, and 16 bits of it are too little for more threads
+            is_heavy = form.column_guard and form.grad == tl.float32
         return _PLAIN_PROJECTION._replace(warps=8) if is_heavy else _PLAIN_PROJECTION
-    has_more_sums = form.clips and (form.grad == tl.float16 or form.transposed)
-    if tl.float32 in (form.grad, form.basis) or form.rank_vector == 1 or has_more_sums:
+    more_values = (form.clips and form.grad == tl.float16) or (form.transposed and form.clips | form.signed_remainder)
+    if tl.float32 in (form.grad, form.basis) or 1 in (form.vector, form.rank_vector) or more_values:
         tile = tile._replace(columns=tile.columns // 2)
     return tile._replace(rank=tile.rank // 2) if form.rank_vector == 1 else tile
 
@@ -337,7 +340,7 @@ def _lighter_lift(tile: Tile, form: Form, tiling: Tiling) -> Tile:
     unaligned = form.vector == 1 or form.rank_vector == 1  # each value then has its own address and register
     if wide_values or more_values or unaligned or form.state_free == "sgd":  # which masks the gradient's zeros
         tile = tiling.apply
-    if form.vector == 1 and (wide_values or more_values):
+    if form.vector == 1 and (wide_values or more_values or (form.column_guard and form.transposed)):
         tile = tile._replace(columns=max(64, tile.columns // 2))
     if form.precision == "tf32" and form.signed_remainder and form.transposed:  # sm_80 would spill
         tile = tile._replace(rows=max(32, tile.rows // 2))

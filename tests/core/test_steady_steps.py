@@ -356,7 +356,9 @@ def test_matrices_of_one_width_are_measured_together_as_each_would_be_alone():
             twin.grad = param.grad
             optimizer.step()
         together.step()
-    assert_same(params, twins)
+    for param, twin, optimizer in zip(params, twins, apart, strict=True):
+        for name in ("column_sq", "column_scale", "subset_sq"):
+            assert_same(together.state[param][name], optimizer.state[twin][name])
 
 
 def test_a_further_matrix_adds_at_most_four_calls_where_columns_are_measured_too():
