@@ -324,7 +324,7 @@ def _lighter_projection(tile: Tile, form: Form) -> Tile:
     if not form.narrows_operands:
         is_heavy = form.signed_remainder or form.vector == 1 or form.column_guard
         if form.clips:  # nothing but the gradient is loaded then, and 16 bits of it are too little for more threads
-            is_heavy = form.column_guard and form.grad == tl.float32
+            is_heavy = form.column_guard and form.grad == tl.float32 and form.vector > 1
         return _PLAIN_PROJECTION._replace(warps=8) if is_heavy else _PLAIN_PROJECTION
     more_values = (form.clips and form.grad == tl.float16) or (form.transposed and form.clips | form.signed_remainder)
     if tl.float32 in (form.grad, form.basis) or 1 in (form.vector, form.rank_vector) or more_values:

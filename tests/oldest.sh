@@ -37,4 +37,4 @@ fi
 triton=$(python -c 'from frugal_opt.backends import OLDEST_TRITON; print(OLDEST_TRITON)')
 folder=$VIRTUAL_ENV/triton-$triton
 [ -d "$folder" ] || pip install --quiet --no-compile --no-deps --target "$folder" "triton==$triton"
-PYTHONPATH=$folder pytest -q "${workers[@]}" "${@:2}" tests/kernels/test_triton_*.py
+PYTHONPATH=$folder pytest -q "${workers[@]}" "${@:2}" tests/kernels/test_{triton_*,sketches}.py
