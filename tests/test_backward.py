@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -328,16 +329,35 @@ def test_remove_returns_to_ordinary_steps():
     assert_modes_agree(scenario)
 
 
-def test_a_discarded_optimizer_stops_training():
+@pytest.mark.parametrize("keeps_handle", [False, True])
+@pytest.mark.parametrize("is_in_cycle", [False, True])
+def test_a_discarded_optimizer_stops_training(keeps_handle, is_in_cycle):
     model = new_model()
     optimizer = build("LeanAdamW", model)
-    handle = frugal_opt.step_in_backward(optimizer)
+    optimizer.owner = optimizer if is_in_cycle else None
+    handles = [frugal_opt.step_in_backward(optimizer)][:keeps_handle]
     trained = train(model, optimizer, stop=1)["weights"]
     del optimizer
     gc.collect()
     loss_of(model, 0).backward()
     assert_same([param.detach() for param in model.parameters()], trained)
-    handle.remove()
+    assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
+    for handle in handles:
+        handle.remove()
+
+
+def test_a_discarded_run_is_freed_though_a_hook_refers_to_its_optimizer():
+    def run():
+        optimizer = build("LeanAdamW", model := new_model())
+        next(model.parameters()).register_hook(lambda _: optimizer.state.get(None))
+        frugal_opt.step_in_backward(optimizer, max_grad_norm=1.0)
+        train(model, optimizer, stop=2)
+        torch.save(optimizer.state_dict(), io.BytesIO())
+        return [*map(weakref.ref, (optimizer, *model.parameters()))]
+
+    held = run()
+    gc.collect()
+    assert [each() is None for each in held] == [True] * len(held)
 
 
 def test_copies_of_the_model_and_the_optimizer_are_ordinary():

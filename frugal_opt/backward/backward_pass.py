@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
 from frugal_opt.backward import segments
@@ -88,14 +87,16 @@ class BackwardPass:
 
     def __init__(self, core: Core, clipper: Clipper, may_step: Callable[[], bool], on_begin: Callable[[], None]):
         self._core, self.clipper, self._may_step, self._on_begin = core, clipper, may_step, on_begin
-        self.ddp, self.micro = DDPReducer(self._on_replicas_gradient), micro_steps.Schedule()
+        self.ddp = DDPReducer(functools.partial(BackwardPass._on_replicas_gradient, weakref.proxy(self)))
+        self.micro, self._hook = micro_steps.Schedule(), functools.partial(self._on_gradient, weakref.ref(self))
         self._lock = threading.RLock()  # autograd runs one thread a device
-        self._hooks: dict[int, RemovableHandle] = {}
+        self._hooks: dict[int, Callable[[], object]] = {}  # what removes each
         self.params: list[Tensor] = []
         self._entries: dict[int, ParamEntry] = {}
         self._slots: dict[int, _Slot] = {}
         self._buckets: list[Bucket] = []
         self._slots_for: object = None
+        self._latest_stream: Any = None
         self.open_step()
 
     def watches(self, params: Iterable[Tensor]) -> bool:
@@ -104,13 +105,13 @@ class BackwardPass:
     def watch(self, params: list[Tensor]) -> None:
         """One that is missed for a pass is left to `step_the_rest`, which is as exact."""
         new = [param for param in params if id(param) not in self._hooks and param.is_floating_point()]
-        self._hooks.update({id(param): hook_gradient(param, self._on_gradient) for param in new})
+        self._hooks.update({id(param): hook_gradient(param, self._hook, self) for param in new})
         self.params += new
 
     def watch_only(self, params: list[Tensor]) -> None:
         if [*map(id, params)] != [*self._hooks]:
             for key in self._hooks.keys() - map(id, params):
-                self._hooks.pop(key).remove()
+                self._hooks.pop(key)()
                 self._entries, self._slots_for = {}, None  # they would keep the optimizer's state alive
             self.params = [param for param in self.params if id(param) in self._hooks]
             self.watch(params)
@@ -147,9 +148,11 @@ class BackwardPass:
         for bucket in self._buckets:
             bucket.restart()
 
+    @staticmethod
     @hidden_from_dynamo
-    def _on_gradient(self, param: Tensor) -> None:
+    def _on_gradient(reference: Callable[[], Any], param: Tensor) -> None:
         """Most gradients only join a bucket. That needs no lock, since a bucket belongs to one device."""
+        self: BackwardPass = reference()
         key = id(param)
         is_awaited = key in self._awaited and _graph_task() in self._tasks and self._is_stepping
         if not ((is_awaited and param.grad is not None) or self._admits(param)):

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from frugal_opt.backward.buckets import bound_for
 from frugal_opt.backward.gradients import gradient_bytes, hook_gradient, own_gradient
@@ -66,7 +65,7 @@ class DDPReducer:
         self._on_gradient = on_gradient
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._params: dict[int, Any] = {}  # in the same order on every rank
-        self._hooks: list[RemovableHandle] = []
+        self._undo: list[Callable[[], object]] = []
         self._pending: list[_PendingReduce] = []
         self._steps = 0
         self.open_step()
@@ -96,17 +95,16 @@ class DDPReducer:
         params = [param for param in ddp.params_of(wrapper) if id(param) not in self._params]
         params = [param for param in params if param.is_floating_point()]
         self._params.update(zip(map(id, params), params, strict=True))
-        self._hooks += [hook_gradient(param, self._on_gradient) for param in params]
+        self._undo += [hook_gradient(param, self._on_gradient, self) for param in params]
+        self._undo.append(weakref.finalize(self, ddp.give_back, self._wrappers))
         trained = sum(gradient_bytes(param) for param in self._params.values() if param.requires_grad)
         self._bound = bound_for(trained)
         self._most_pending = max(2 * self._bound, _SHARE_PENDING * trained)
 
     def release(self) -> None:
-        for wrapper in self._wrappers:
-            ddp.give_back(wrapper)
-        for hook in self._hooks:
-            hook.remove()
-        self._wrappers, self._params, self._hooks = weakref.WeakSet(), {}, []
+        for undo in self._undo:
+            undo()
+        self._wrappers, self._params, self._undo = weakref.WeakSet(), {}, []
 
     def open_step(self) -> None:
         for pending in self._pending:  # of a pass that was cut short

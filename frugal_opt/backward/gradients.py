@@ -1,22 +1,25 @@
 """Access to a parameter's gradient during the backward pass."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from frugal_opt import sharding
 from frugal_opt.compat.older_torch import gradient_dtype
 
 
-def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    """torch refuses a hook on a frozen parameter, but keeps it through freezing and thawing."""
-    trainable = param.requires_grad
+def hook_gradient(param: Tensor, hook: Callable[[Tensor], None], owner: object) -> Callable[[], object]:
+    """Returns what removes the hook, as the owner's end does too.
+
+    The garbage collector cannot see these hooks, so one that held its owner would keep a discarded run alive.
+    """
+    trainable = param.requires_grad  # torch refuses a hook on a frozen parameter, but keeps it through freezing
     handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
     param.requires_grad_(trainable)
-    return handle
+    return weakref.finalize(owner, handle.remove)
 
 
 def gradient_bytes(param: Tensor) -> int:

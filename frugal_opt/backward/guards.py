@@ -7,7 +7,7 @@ wrapped for as long as a handle lives. A wrapper minds only the parameters of a 
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.utils.checkpoint  # so that its patches are in place before the first forward pass
@@ -32,30 +32,17 @@ _CLIPPING = (
 )
 
 
-class Listener(NamedTuple):
-    on_prepared: Callable[[Any], None]  # is given each optimizer that accelerate has wrapped
-    on_scaled: Callable[[Any], None]  # is given the scaler of a loss that reaches its parameters
-
-
-_live: dict[BackwardPass, Listener] = {}
 # For each FSDP2 model's communication context, the layer that was reduced last.
 _latest_layers: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
-def install(backward: BackwardPass, listener: Listener) -> None:
-    """A further call covers the libraries that have been imported since."""
-    _live[backward] = listener
-    _PATCHES.hold(backward)
-
-
-def remove(backward: BackwardPass) -> None:
-    _live.pop(backward, None)
-    _PATCHES.release(backward)
+def _passes() -> list[BackwardPass]:
+    return [handle._pass for handle in live_handles()]
 
 
 def _watching(params: Iterable[Tensor]) -> list[BackwardPass]:
     params = list(params)
-    return [backward for backward in _live if backward.watches(params)]
+    return [backward for backward in _passes() if backward.watches(params)]
 
 
 def warn_of_replicas(backward: BackwardPass) -> bool:
@@ -72,10 +59,10 @@ def warn_of_replicas(backward: BackwardPass) -> bool:
 def _scale(scale: Callable[..., Any], self: Any, outputs: Any) -> Any:
     outputs = list(outputs) if isinstance(outputs, Iterator) else outputs
     scaled = scale(self, outputs)
-    for backward, listener in _live.items() if self.is_enabled() else ():
+    for handle in live_handles() if self.is_enabled() else ():
         # Under FSDP2 the graph ends in gathered copies, which cannot be told from another model's parameters.
-        if any(map(sharding.is_sharded, backward.params)) or backward.watches(_leaves_behind(outputs)):
-            listener.on_scaled(self)
+        if any(map(sharding.is_sharded, handle._pass.params)) or handle._pass.watches(_leaves_behind(outputs)):
+            handle._on_scaled(self)
     return scaled
 
 
@@ -109,8 +96,8 @@ def _before_ddp_forward(prepare: Callable[..., Any], self: Any, /, *args: Any, *
 def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     prepared = prepare(*args, **kwargs)
     for each in prepared if isinstance(prepared, tuple) else (prepared,):
-        for listener in list(_live.values()) if isinstance(each, torch.optim.Optimizer) else ():
-            listener.on_prepared(each)
+        for handle in live_handles() if isinstance(each, torch.optim.Optimizer) else ():
+            handle._on_prepared(each)
     return prepared
 
 
@@ -118,7 +105,7 @@ def _prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _reduce_layer(post_backward: Callable[..., Any], layer: Any, *args: Any) -> None:
     post_backward(layer, *args)
     params = [param.sharded_param for param in layer.fsdp_params]
-    streams = [stream for backward in _live if (stream := backward.end_layer(params, layer.device_handle))]
+    streams = [stream for backward in _passes() if (stream := backward.end_layer(params, layer.device_handle))]
     if streams and getattr(layer.mesh_info, "replicate_mesh_dim", None) is not None:
         # HSDP would keep every layer's buffer to the end. It comes from the reduce-scatter stream, which must not reuse
         # it before its steps are done. Staying one layer behind lets an all-reduce overlap the next reduce-scatter.
@@ -133,7 +120,7 @@ def _reduce_layer(post_backward: Callable[..., Any], layer: Any, *args: Any) -> 
 
 def _run_reentrant(forward: Callable[..., Any], node: Any, *args: Any) -> Any:
     def on_recompute() -> None:
-        for backward in _live:
+        for backward in _passes():
             backward.follow_task()
 
     with segments.record_node(node, on_recompute):
@@ -143,7 +130,7 @@ def _run_reentrant(forward: Callable[..., Any], node: Any, *args: Any) -> Any:
 def _clip(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     # Callers often leave out the parameters that have no gradient, which may be all of them.
-    if any(backward.stepped for backward in (_watching(parameters) if parameters else _live)):
+    if any(backward.stepped for backward in (_watching(parameters) if parameters else _passes())):
         raise RuntimeError(_CLIPPING)
     return clip(parameters, *args, **kwargs)
 
@@ -160,3 +147,5 @@ _PATCHES = patches.Shared(
     accelerate_clip=lambda clip, self, *args, **kwargs: _clip(clip.__get__(self), *args, **kwargs),
     accelerate_prepare=_prepare,
 )
+# Only its optimizer keeps a handle alive. A further `install` covers the libraries that have been imported since.
+install, remove, live_handles = _PATCHES.hold, _PATCHES.release, _PATCHES.holders

@@ -32,9 +32,6 @@ _LATE_OPTIONS = (
     "backward(), and call scheduler.step() after optimizer.step()."
 )
 
-# A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
-live_handles: weakref.WeakKeyDictionary[Optimizer, "BackwardHandle"] = weakref.WeakKeyDictionary()
-
 
 class BackwardHandle:
     """What `step_in_backward` returns. The hooks stay until `remove()`, or until the optimizer is gone.
@@ -52,18 +49,18 @@ class BackwardHandle:
         model: nn.Module | None = None,
     ) -> None:
         optimizer = wrappers.unwrap(given)
-        self._optimizer: Any = weakref.ref(optimizer)
+        self._undo = undo = contextlib.ExitStack()
+        # A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
+        self._optimizer: Any = weakref.ref(optimizer, lambda _: undo.close())
         self._clipper, self._accumulating, self._has_warned = Clipper(max_grad_norm, clip), False, False
         self._pass = BackwardPass(weakref.proxy(core), self._clipper, self._may_step, self._before_pass)
         self._gradient_state: Any = None
         self._options: list[Any] = []  # as the latest pass found them
         self._complaint: str | None = None
-        self._undo = contextlib.ExitStack()
-        self._finalizer: Any = weakref.finalize(optimizer, self._undo.close)
         try:
             self._attach(given, optimizer, micro_batches, model)
         except BaseException:
-            self._finalizer()
+            undo.close()
             raise
 
     def _attach(self, given: Any, optimizer: Optimizer, micro_batches: int, model: nn.Module | None) -> None:
@@ -72,12 +69,11 @@ class BackwardHandle:
         self._before_load(optimizer, {"param_groups": optimizer.param_groups}, forget=False)
         self._follow_accelerate(given)
         self._claim(optimizer, looks_at_stack=model is None)
-        for undo in (self._pass.close, lambda: guards.remove(self._pass), lambda: self._end_scaled_step(None)):
+        for undo in (self._pass.close, lambda: guards.remove(self), lambda: self._end_scaled_step(None)):
             self._undo.callback(undo)
         for wrapper in replicas:
             self._pass.ddp.adopt(wrapper)
-        self._listener = guards.Listener(self._on_prepared, self._on_scaled)
-        guards.install(self._pass, self._listener)
+        guards.install(self)
         for hook in (
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -87,13 +83,12 @@ class BackwardHandle:
         ):
             self._undo.enter_context(hook)
         self._after_load(optimizer)
-        live_handles[optimizer] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return {"grad_norm": self.grad_norm, "skipped": self.skipped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._clipper, self._accumulating, self._finalizer = Clipper(None, "global"), False, None
+        self._clipper, self._accumulating = Clipper(None, "global"), False
         self._clipper.last_norm, self._clipper.skips = state["grad_norm"], Skips(state["skipped"])
 
     @property
@@ -125,7 +120,7 @@ class BackwardHandle:
 
     @property
     def _is_live(self) -> bool:
-        return bool(self._finalizer and self._finalizer.alive)
+        return self in guards.live_handles()
 
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
@@ -145,8 +140,7 @@ class BackwardHandle:
         if self._is_live:
             for key in NOTES:
                 self._optimizer().param_groups[0].pop(key, None)
-            del live_handles[self._optimizer()]
-            self._finalizer()
+            self._undo.close()
 
     def _hand_over(self) -> dict[str, Any]:
         """Readies the optimizer for being copied, and returns the arguments for the copy's handle."""
@@ -157,7 +151,7 @@ class BackwardHandle:
         params = _params_of(optimizer)
 
         def rivals() -> list[BackwardHandle]:
-            return [handle for handle in live_handles.values() if handle._pass.watches(params)]
+            return [handle for handle in guards.live_handles() if handle._pass.watches(params)]
 
         # Lightning drops the earlier optimizer when it asks for a new one, as after its rate finder.
         self._setup_call = wrappers.lightning_setup_call() if looks_at_stack or rivals() else None
@@ -172,7 +166,7 @@ class BackwardHandle:
     def _follow_accelerate(self, prepared: Any) -> None:
         """Its wrapper knows which micro-batch is the last."""
         _refuse_deepspeed(prepared)
-        state, count = getattr(prepared, "gradient_state", None), self.micro_batches
+        state, count = getattr(prepared, "gradient_state", None), self._pass.micro.count
         if count != 1 and (steps := getattr(state, "num_steps", 1)) not in (1, count):
             raise ValueError(f"micro_batches={count!r} must equal accelerate's gradient_accumulation_steps={steps}.")
         self._gradient_state = state
@@ -181,9 +175,9 @@ class BackwardHandle:
     def _average_every_pass(self) -> None:
         """Otherwise accelerate would have FSDP2 hold whole gradients until the last micro-batch."""
         options = getattr(self._gradient_state, "plugin_kwargs", None)
-        if self.micro_batches > 1 and options is not None and not options.get("sync_each_batch"):
+        if self._pass.micro.count > 1 and options is not None and not options.get("sync_each_batch"):
             options["sync_each_batch"] = True
-            self._undo.callback(options.pop, "sync_each_batch")
+            self._undo.callback(weakref.finalize(self, options.pop, "sync_each_batch", None))  # they outlive a model
 
     def _on_prepared(self, prepared: Any) -> None:
         """Under FSDP2 accelerate has swapped the parameters, and the first pass must not find them without hooks."""
@@ -206,7 +200,7 @@ class BackwardHandle:
 
     def _before_pass(self) -> None:
         self._options = _options_of(self._optimizer())
-        guards.install(self._pass, self._listener)
+        guards.install(self)
         self._has_warned = self._has_warned or guards.warn_of_replicas(self._pass)
 
     def _open_step(self) -> None:
@@ -268,10 +262,14 @@ class BackwardHandle:
         self._open_step()
 
 
+def handle_of(optimizer: Optimizer) -> BackwardHandle | None:
+    return next((handle for handle in guards.live_handles() if handle._optimizer() is optimizer), None)
+
+
 @contextlib.contextmanager
 def hooked_anew(model: nn.Module) -> Iterator[None]:
     """Around a replacement of the model's parameters, since hooks belong to the tensors that go."""
-    handles = [handle for handle in live_handles.values() if handle._pass.watches(model.parameters())]
+    handles = [handle for handle in guards.live_handles() if handle._pass.watches(model.parameters())]
     for handle in handles:
         handle._pass.watch_only([])
     try:

@@ -7,7 +7,7 @@ So a stand-in takes its place. The wrapper still broadcasts weights and buffers,
 import inspect
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -87,8 +87,8 @@ def take(wrapper: nn.Module) -> None:
     drop_buckets(wrapper)
 
 
-def give_back(wrapper: nn.Module) -> None:
-    _taken.discard(wrapper)
+def give_back(wrappers: Iterable[nn.Module]) -> None:
+    _taken.difference_update(wrappers)
 
 
 def params_of(wrapper: Any) -> list[nn.Parameter]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from frugal_opt.backward.handle import BackwardHandle, live_handles
+from frugal_opt.backward.handle import BackwardHandle, handle_of
 from frugal_opt.compat import wrappers
 from frugal_opt.optimizer import checkpoint, intake, option_checks, option_help, savings, templates, versions
 from frugal_opt.optimizer.param_table import ParamTable
@@ -110,14 +110,14 @@ class PartitionedOptimizer(Optimizer):
         tucker: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, compress=compress)
-        defaults |= dict(projection=projection, rank=rank, density=density, side=side, update_gap=update_gap)
-        defaults |= dict(on_refresh=on_refresh, block_order=block_order, blocks=blocks, stateful=stateful, scale=scale)
-        defaults |= dict(state_free=state_free, state_free_lr_scale=state_free_lr_scale, step_size=step_size)
-        defaults |= dict(subset=subset, subset_reduction=subset_reduction, bias_correction=bias_correction)
-        defaults |= dict(nesterov=nesterov, column_guard=column_guard, subset_guard=subset_guard, max_step=max_step)
-        defaults |= dict(orthogonalize=orthogonalize, update_rms=update_rms, state_bits=state_bits, tucker=tucker)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, compress=compress)
+        own |= dict(projection=projection, rank=rank, density=density, side=side, update_gap=update_gap)
+        own |= dict(on_refresh=on_refresh, block_order=block_order, blocks=blocks, stateful=stateful, scale=scale)
+        own |= dict(state_free=state_free, state_free_lr_scale=state_free_lr_scale, step_size=step_size, subset=subset)
+        own |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, nesterov=nesterov)
+        own |= dict(column_guard=column_guard, subset_guard=subset_guard, max_step=max_step)
+        own |= dict(orthogonalize=orthogonalize, update_rms=update_rms, state_bits=state_bits, tucker=tucker)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         """The one thing that a preset decides: what a role gets, given the group's options."""
@@ -189,7 +189,7 @@ class PartitionedOptimizer(Optimizer):
     @property
     def backward_handle(self) -> Any:
         """What `step_in_backward` has returned for this optimizer, or None while it takes ordinary steps."""
-        return live_handles.get(wrappers.unwrap(self))
+        return handle_of(wrappers.unwrap(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, in time proportional to their number.

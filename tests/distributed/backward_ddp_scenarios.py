@@ -286,3 +286,18 @@ def averaging_overlaps_the_pass_and_holds_few_gradients(handle_first):
     assert reducer.called != handle_first
     assert ours < 0.25 and peak_over_weights(in_backward=False) >= 1, ours
     assert len(overlapped) > 20 and all(overlapped)
+
+
+def a_discarded_optimizer_gives_the_wrapper_back():
+    def gradients_of(wrapped):
+        wrapped(tokens_of(0, dist.get_rank(), 2)).backward()
+        return [param.grad for param in wrapped.parameters()]
+
+    wrapped = DistributedDataParallel(toy.Model())
+    for _ in range(2):  # a second handle would be refused while the first had the wrapper
+        optimizer = frugal_opt.LeanAdamW(wrapped)
+        optimizer.owner = optimizer  # so that only the garbage collector ends it
+        frugal_opt.step_in_backward(optimizer, model=wrapped)
+        del optimizer
+        gc.collect()
+    torch.testing.assert_close(gradients_of(wrapped), gradients_of(DistributedDataParallel(toy.Model())))

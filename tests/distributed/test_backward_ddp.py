@@ -45,6 +45,10 @@ def test_ranks_that_are_out_of_step_raise_before_a_weight_moves(ranks):
     ranks(2).run(scenarios.a_rank_that_leaves_out_a_pass_is_noticed)
 
 
+def test_a_discarded_optimizer_gives_the_wrapper_back(ranks):
+    ranks(2).run(scenarios.a_discarded_optimizer_gives_the_wrapper_back)
+
+
 def test_what_cannot_be_served_is_refused(ranks):
     ranks(2).run(scenarios.what_cannot_be_served_is_refused)
 
