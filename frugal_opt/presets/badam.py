@@ -57,11 +57,11 @@ class BAdam(Preset):
         update_ratio: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, update_gap=update_gap)
-        defaults |= dict(block_order=block_order, on_refresh=on_refresh, blocks=blocks, exclude=exclude)
-        defaults |= dict(freeze_inactive=freeze_inactive, master_weights=master_weights, max_step=max_step)
-        defaults |= dict(always_train=always_train, update_ratio=update_ratio)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        own |= dict(update_gap=update_gap, block_order=block_order, on_refresh=on_refresh, blocks=blocks)
+        own |= dict(exclude=exclude, freeze_inactive=freeze_inactive, master_weights=master_weights, max_step=max_step)
+        own |= dict(always_train=always_train, update_ratio=update_ratio)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if group["update_ratio"] is None:

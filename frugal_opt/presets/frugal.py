@@ -57,11 +57,11 @@ class Frugal(Preset):
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, density=density)
-        defaults |= dict(rank=rank, projection=projection, update_gap=update_gap, on_refresh=on_refresh)
-        defaults |= dict(block_order=block_order, stateful=stateful, state_free=state_free)
-        defaults |= dict(state_free_lr_scale=state_free_lr_scale, bias_correction=bias_correction, max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, density=density)
+        own |= dict(rank=rank, projection=projection, update_gap=update_gap, on_refresh=on_refresh)
+        own |= dict(block_order=block_order, stateful=stateful, state_free=state_free)
+        own |= dict(state_free_lr_scale=state_free_lr_scale, bias_correction=bias_correction, max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return RoleOptions.of(group) if role == "matrix" else RoleOptions.adamw(group)

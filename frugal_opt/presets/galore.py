@@ -48,10 +48,10 @@ class GaLore(Preset):
         tucker: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
-        defaults |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, scale=scale, side=side)
-        defaults |= dict(bias_correction=bias_correction, max_step=max_step, tucker=tucker)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
+        own |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, scale=scale, side=side)
+        own |= dict(bias_correction=bias_correction, max_step=max_step, tucker=tucker)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return RoleOptions.of(group) if role == "matrix" else RoleOptions.adamw(group)
@@ -92,9 +92,9 @@ class GaLoreAdamW(Preset):
         tucker: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, correct_bias=correct_bias, rank=rank)
-        defaults |= dict(update_proj_gap=update_proj_gap, scale=scale, proj_type=proj_type, tucker=tucker)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, correct_bias=correct_bias, rank=rank)
+        own |= dict(update_proj_gap=update_proj_gap, scale=scale, proj_type=proj_type, tucker=tucker)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         adam = {"bias_correction": group["correct_bias"], "eps_before_correction": True}

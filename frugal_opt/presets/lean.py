@@ -64,12 +64,12 @@ class LeanAdamW(WithLeanEnds):
         max_step: float | None = 4.0,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
-        defaults |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, scale=scale)
-        defaults |= dict(subset=subset, subset_reduction=subset_reduction, bias_correction=bias_correction)
-        defaults |= dict(embedding_lr_scale=embedding_lr_scale, head_momentum=head_momentum, side=side)
-        defaults |= dict(nesterov=nesterov, column_guard=column_guard, subset_guard=subset_guard, max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
+        own |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, scale=scale, subset=subset)
+        own |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction)
+        own |= dict(embedding_lr_scale=embedding_lr_scale, head_momentum=head_momentum, side=side, nesterov=nesterov)
+        own |= dict(column_guard=column_guard, subset_guard=subset_guard, max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role == "dense":

@@ -68,10 +68,10 @@ class LeanMuon(WithLeanEnds):
         head_momentum: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, state_bits=state_bits)
-        defaults |= dict(update_rms=update_rms, nesterov=nesterov, column_guard=column_guard)
-        defaults |= dict(embedding_lr_scale=embedding_lr_scale, head_momentum=head_momentum)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        own |= dict(state_bits=state_bits, update_rms=update_rms, nesterov=nesterov, column_guard=column_guard)
+        own |= dict(embedding_lr_scale=embedding_lr_scale, head_momentum=head_momentum)
+        self._set_up(params, own, common)
 
     def _role(self, group: Group, position: int) -> str:
         return super()._role(group, position) if group.get("use_muon", True) else "dense"

@@ -43,10 +43,10 @@ class AdamSN(Preset):
         state_bits: int | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, subset=subset)
-        defaults |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, column_guard=column_guard)
-        defaults |= dict(subset_guard=subset_guard, max_step=max_step, state_bits=state_bits)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, subset=subset)
+        own |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, column_guard=column_guard)
+        own |= dict(subset_guard=subset_guard, max_step=max_step, state_bits=state_bits)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role not in MATRIX_AND_HEAD:
@@ -84,10 +84,10 @@ class RMSPropSN(Preset):
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, subset=subset)
-        defaults |= dict(subset_reduction=subset_reduction, column_guard=column_guard, subset_guard=subset_guard)
-        defaults |= dict(max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, subset=subset)
+        own |= dict(subset_reduction=subset_reduction, column_guard=column_guard, subset_guard=subset_guard)
+        own |= dict(max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return RoleOptions.of(
@@ -129,9 +129,9 @@ class AdaGradSN(Preset):
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, eps=eps, weight_decay=weight_decay, subset=subset, subset_reduction=subset_reduction)
-        defaults |= dict(column_guard=column_guard, max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, eps=eps, weight_decay=weight_decay, subset=subset, subset_reduction=subset_reduction)
+        own |= dict(column_guard=column_guard, max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         subset = group["subset"] if role in MATRIX_AND_HEAD else 1

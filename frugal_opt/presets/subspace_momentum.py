@@ -46,11 +46,11 @@ class AdamSNSM(Preset):
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
-        defaults |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, subset=subset)
-        defaults |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, column_guard=column_guard)
-        defaults |= dict(subset_guard=subset_guard, max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, rank=rank)
+        own |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, subset=subset)
+        own |= dict(subset_reduction=subset_reduction, bias_correction=bias_correction, column_guard=column_guard)
+        own |= dict(subset_guard=subset_guard, max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         if role not in MATRIX_AND_HEAD:
@@ -92,10 +92,10 @@ class AdaGradSNSM(Preset):
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, momentum=momentum, eps=eps, weight_decay=weight_decay, rank=rank, projection=projection)
-        defaults |= dict(update_gap=update_gap, on_refresh=on_refresh, subset=subset, subset_reduction=subset_reduction)
-        defaults |= dict(column_guard=column_guard, max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, momentum=momentum, eps=eps, weight_decay=weight_decay, rank=rank)
+        own |= dict(projection=projection, update_gap=update_gap, on_refresh=on_refresh, subset=subset)
+        own |= dict(subset_reduction=subset_reduction, column_guard=column_guard, max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return _uncorrected(group, role, step_size="sum")
@@ -130,9 +130,9 @@ class SGDSM(Preset):
         max_step: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, rank=rank, projection=projection)
-        defaults |= dict(update_gap=update_gap, on_refresh=on_refresh, max_step=max_step)
-        self._set_up(params, defaults, common)
+        own: Group = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, rank=rank, projection=projection)
+        own |= dict(update_gap=update_gap, on_refresh=on_refresh, max_step=max_step)
+        self._set_up(params, own, common)
 
     def _options_for(self, group: Group, role: str) -> RoleOptions:
         return _uncorrected(group, role, step_size=None)
