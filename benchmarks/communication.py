@@ -31,7 +31,7 @@ class Traffic(NamedTuple):
 
 def llama_parameters(preset: str, device: str) -> nn.ParameterList:
     """A LLaMA's float32 parameters in their order. Only the shapes matter here."""
-    model = Llama(Shapes(**PRESETS[preset]), torch.float32)  # type: ignore[arg-type]
+    model = Llama(Shapes(**PRESETS[preset]), torch.float32)
     return nn.ParameterList(torch.zeros_like(param, device=device) for param in model.parameters())
 
 

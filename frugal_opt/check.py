@@ -70,6 +70,10 @@ def machine_of(device: torch.device) -> str:
     return f"{proof.name_of(device)}, {details}, {platform.platform()}, {versions}"
 
 
+def llama_shapes(sizes: Shapes) -> dict[str, tuple[int, ...]]:
+    return {name: (*param.shape,) for name, param in Llama(sizes, torch.float32).named_parameters()}
+
+
 def random_parameters(shapes: dict[str, tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> Named:
     """Seeded weights, each with a gradient of full rank."""
     generator = torch.Generator(device).manual_seed(0)
@@ -83,8 +87,8 @@ def random_parameters(shapes: dict[str, tuple[int, ...]], device: torch.device, 
 def _parameters(setting: Setting, layers: int, is_whole: bool) -> Named:
     """A LLaMA's. Unless it `is_whole`, a layer has each shape of matrix once and the vocabulary is small."""
     width, mlp, words = (_MODELS[setting.model][name] for name in ("hidden_size", "intermediate_size", "vocab_size"))
-    model = Llama(Shapes(width, mlp, 1, layers, min(words, 32_000 if is_whole else 4 * width)), setting.dtype)
-    shapes = {name: (*each.shape,) for name, each in model.named_parameters() if is_whole or not _REPEATED.search(name)}
+    shapes = llama_shapes(Shapes(width, mlp, 1, layers, min(words, 32_000 if is_whole else 4 * width)))
+    shapes = {name: shape for name, shape in shapes.items() if is_whole or not _REPEATED.search(name)}
     return random_parameters(shapes, setting.device, setting.dtype)
 
 

@@ -1,1 +1,1 @@
-"""The parameters and optimizers that the benchmarks measure, and the timing of their steps."""
+"""The optimizers that the benchmarks measure, and the timing of their steps."""

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 import frugal_opt
-from benchmarks.step_timing.shapes import NamedParameters, is_layer_matrix, quarter_rank
+from frugal_opt.check import Named
 
 _FRUGALS = ("Frugal", "Frugal-columns", "Frugal-svd")  # a projection may follow the hyphen
 OURS = ("LeanAdamW", "LeanMuon", "RMSPropSN", "AdamSN", "AdamSNSM", "GaLore", "BAdam", *_FRUGALS)
@@ -20,16 +20,16 @@ _DROP_INS: dict[str, tuple[str, str, dict[str, Any]]] = {
 PEERS = (*_DROP_INS, "Muon", "galore-torch")
 
 
-def build(name: str, named: NamedParameters, lr: float) -> list[Optimizer]:
+def build(name: str, named: Named, lr: float) -> list[Optimizer]:
     if name in OURS:
         cls, _, projection = name.partition("-")
         return [getattr(frugal_opt, cls)(named, lr=lr, **({"projection": projection} if projection else {}))]
-    matrices = [param for key, param in named if is_layer_matrix(key, param)]
-    rest = [param for key, param in named if not is_layer_matrix(key, param)]
+    matrices = [param for key, param in named if param.ndim == 2 and ".layers." in key]
+    rest = [param for key, param in named if param.ndim != 2 or ".layers." not in key]
     if name == "Muon":
         return [torch.optim.Muon(matrices, lr=lr), torch.optim.AdamW(rest, lr=lr, fused=True)]
     if name == "galore-torch":
-        projected = {"rank": quarter_rank(named), "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
+        projected = {"rank": min(matrices[0].shape) // 4, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
         groups = [{"params": rest}, {"params": matrices, **projected}]
         return [importlib.import_module("galore_torch").GaLoreAdamW(groups, lr=lr, no_deprecation_warning=True)]
     module, cls, options = _DROP_INS[name]

@@ -7,15 +7,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import frugal_opt
-from benchmarks.step_timing.shapes import named_shapes
 from frugal_opt import backends
 from frugal_opt.interop.model_shapes import PUBLISHED
 from frugal_opt.optimizer import param_table_of
+from frugal_opt.reports.estimate.models import Llama, Shapes
 
 _LAUNCH_NOTHING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
 
@@ -74,8 +74,7 @@ class _Use(torch.autograd.Function):
 
 def _steps(model: str, in_backward: bool) -> Generator[Counter[str], None, None]:
     """The launches of the ninth step, the tenth, and the eleventh, which refreshes and renews the column guard."""
-    shapes = named_shapes(PUBLISHED[model]).items()
-    named = {name: nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device="meta")) for name, shape in shapes}
+    named = dict(Llama(Shapes(**PUBLISHED[model]), torch.bfloat16).named_parameters())
     optimizer = frugal_opt.LeanAdamW(named.items())
     for entry in param_table_of(optimizer, "count").entries:  # a first step would read values
         optimizer.state[entry.param] = entry.new_state()

@@ -29,11 +29,11 @@ def publish(measured: Record, device: torch.device, path: Path | None) -> None:
 
 
 def render(results: Record) -> str:
-    tables = [_host_costs(results)] if "host_cost" in results else map(_times, results["runs"])
+    table = _host_costs(results) if "host_cost" in results else _times(results)
     host = results["machine"]
     cpu = f"{host['processor']}, {host['cpu_instructions']}, threads: {host['threads']}"
     versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
-    return "\n\n".join([*tables, f"{cpu}, {results['dtype']}. {versions}."])
+    return f"{table}\n\n{cpu}, {results['dtype']}. {versions}."
 
 
 def _host_costs(results: Record) -> str:

@@ -11,7 +11,7 @@ def _llama(*sizes: int, vocabulary: int = 32_000) -> dict[str, int]:
 
 
 # Arguments of LlamaConfig. All but the first are the models of the GaLore, FRUGAL and Subset-Norm papers.
-PRESETS: dict[str, dict[str, int]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "llama-tiny": _llama(128, 344, 4, 3, vocabulary=1024),
     "llama-60m": _llama(512, 1376, 8, 8),
     "llama-130m": _llama(768, 2048, 12, 12),

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from benchmarks import step_time
-from benchmarks.step_timing import contenders, shapes
+from benchmarks.step_timing import contenders
+from frugal_opt.reports.estimate.models import Shapes
 
 
 @pytest.fixture
@@ -18,11 +19,9 @@ def timed(tmp_path, monkeypatch):
         path = tmp_path / "a folder" / "results.json"
         flags = ["--seconds", "0", "--shapes", "small", "--dtype", dtype, "--json", str(path)]
         step_time.main([*flags, "--optimizers", *names])
-        return json.loads(path.read_bytes())["runs"][0]["optimizers"]
+        return json.loads(path.read_bytes())["optimizers"]
 
-    monkeypatch.setitem(
-        shapes.SHAPES, "small", dict(zip(shapes.LLAMA_SIZES, (32, 40, 2, 1), strict=True), vocab_size=50)
-    )
+    monkeypatch.setitem(step_time.SHAPES, "small", Shapes(32, 40, 2, 1, vocab_size=50))
     return run
 
 
