@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -358,6 +360,20 @@ def test_a_discarded_run_is_freed_though_a_hook_refers_to_its_optimizer():
     held = run()
     gc.collect()
     assert [each() is None for each in held] == [True] * len(held)
+
+
+def test_a_script_that_keeps_its_handle_ends_without_a_traceback():
+    script = """
+import torch, frugal_opt
+model = torch.nn.Linear(4, 4)
+optimizer = frugal_opt.LeanAdamW(model.parameters())
+handle = frugal_opt.step_in_backward(optimizer)
+model(torch.ones(4)).sum().backward()
+optimizer.step()
+"""
+    assert "Traceback" not in subprocess.check_output(
+        [sys.executable, "-c", script], stderr=subprocess.STDOUT, text=True
+    )
 
 
 def test_copies_of_the_model_and_the_optimizer_are_ordinary():

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,7 +52,8 @@ class BackwardHandle:
         optimizer = wrappers.unwrap(given)
         self._undo = undo = contextlib.ExitStack()
         # A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
-        self._optimizer: Any = weakref.ref(optimizer, lambda _: undo.close())
+        # At the interpreter's exit, the modules that `undo` calls may already be empty.
+        self._optimizer: Any = weakref.ref(optimizer, lambda _, is_exit=sys.is_finalizing: is_exit() or undo.close())  # type: ignore[misc]
         self._clipper, self._accumulating, self._has_warned = Clipper(max_grad_norm, clip), False, False
         self._pass = BackwardPass(weakref.proxy(core), self._clipper, self._may_step, self._before_pass)
         self._gradient_state: Any = None
