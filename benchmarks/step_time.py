@@ -27,6 +27,11 @@ SHAPES = {"50m": Shapes(1024, 2736, 16, 4, vocab_size=1)} | {name: Shapes(**size
 _LR = 1e-5  # small enough that the weights stay ordinary numbers under a gradient that never changes
 
 
+def shapes_of(name: str) -> dict[str, tuple[int, ...]]:
+    """`50m` is its layers alone. A tiny embedding would be the block that BAdam is timed on."""
+    return {key: shape for key, shape in llama_shapes(SHAPES[name]).items() if name != "50m" or "layers." in key}
+
+
 def time_optimizer(name: str, named: Named, watch: measure.Stopwatch) -> measure.Record:
     print(name, file=sys.stderr, flush=True)
     gc.collect()  # of the optimizer before
@@ -56,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         PAGE.write_text(page_text(), encoding="utf-8")
         return
     watch = measure.Stopwatch(torch.device("cpu"), args.seconds)
-    named: Any = random_parameters(llama_shapes(SHAPES[args.shapes]), watch.device, getattr(torch, args.dtype))
+    named: Any = random_parameters(shapes_of(args.shapes), watch.device, getattr(torch, args.dtype))
     weights, grads = [param.detach() for _, param in named], [param.grad for _, param in named]
     floor = watch.sample(lambda: torch._foreach_add_(weights, grads, alpha=_LR))  # the least that a step can move
     times = {name: time_optimizer(name, named, watch) for name in args.optimizers}
