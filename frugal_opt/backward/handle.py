@@ -1,6 +1,7 @@
 """Ties a backward pass to its optimizer: to `step()`, to checkpoints, and to the frameworks around it."""
 
 import contextlib
+import functools
 import gc
 import sys
 import weakref
@@ -52,8 +53,7 @@ class BackwardHandle:
         optimizer = wrappers.unwrap(given)
         self._undo = undo = contextlib.ExitStack()
         # A strong reference would let a discarded optimizer live in its parameters' hooks and go on training them.
-        # At the interpreter's exit, the modules that `undo` calls may already be empty.
-        self._optimizer: Any = weakref.ref(optimizer, lambda _, is_exit=sys.is_finalizing: is_exit() or undo.close())  # type: ignore[misc]
+        self._optimizer: Any = weakref.ref(optimizer, functools.partial(_close_unless_exiting, undo))
         self._clipper, self._accumulating, self._has_warned = Clipper(max_grad_norm, clip), False, False
         self._pass = BackwardPass(weakref.proxy(core), self._clipper, self._may_step, self._before_pass)
         self._gradient_state: Any = None
@@ -279,6 +279,12 @@ def hooked_anew(model: nn.Module) -> Iterator[None]:
     finally:
         for handle in handles:
             handle._open_step()
+
+
+def _close_unless_exiting(undo: contextlib.ExitStack, _: Any, exits: Callable[[], bool] = sys.is_finalizing) -> None:
+    """At the interpreter's exit, this module and those that `undo` calls may already be empty."""
+    if not exits():
+        undo.close()
 
 
 def _params_of(optimizer: Optimizer) -> list[Tensor]:
