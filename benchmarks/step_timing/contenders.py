@@ -20,12 +20,16 @@ _DROP_INS: dict[str, tuple[str, str, dict[str, Any]]] = {
 PEERS = (*_DROP_INS, "Muon", "galore-torch")
 
 
+def _is_layer_matrix(name: str, param: torch.Tensor) -> bool:
+    return param.ndim == 2 and ".layers." in name
+
+
 def build(name: str, named: Named, lr: float) -> list[Optimizer]:
     if name in OURS:
         cls, _, projection = name.partition("-")
         return [getattr(frugal_opt, cls)(named, lr=lr, **({"projection": projection} if projection else {}))]
-    matrices = [param for key, param in named if param.ndim == 2 and ".layers." in key]
-    rest = [param for key, param in named if param.ndim != 2 or ".layers." not in key]
+    matrices = [param for key, param in named if _is_layer_matrix(key, param)]
+    rest = [param for key, param in named if not _is_layer_matrix(key, param)]
     if name == "Muon":
         return [torch.optim.Muon(matrices, lr=lr), torch.optim.AdamW(rest, lr=lr, fused=True)]
     if name == "galore-torch":

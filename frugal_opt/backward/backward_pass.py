@@ -88,7 +88,9 @@ class BackwardPass:
     def __init__(self, core: Core, clipper: Clipper, may_step: Callable[[], bool], on_begin: Callable[[], None]):
         self._core, self.clipper, self._may_step, self._on_begin = core, clipper, may_step, on_begin
         self.ddp = DDPReducer(functools.partial(BackwardPass._on_replicas_gradient, weakref.proxy(self)))
-        self.micro, self._hook = micro_steps.Schedule(), functools.partial(self._on_gradient, weakref.ref(self))
+        # No proxy here, since this hook reads many attributes for every gradient.
+        self._hook = functools.partial(self._on_gradient, weakref.ref(self))
+        self.micro = micro_steps.Schedule()
         self._lock = threading.RLock()  # autograd runs one thread a device
         self._hooks: dict[int, Callable[[], object]] = {}  # what removes each
         self.params: list[Tensor] = []
